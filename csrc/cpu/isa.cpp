@@ -1,0 +1,11 @@
+#include "cpu/isa.h"
+
+#define FASTCTC_QUOTE(name) #name
+#define FASTCTC_NAME(name) FASTCTC_QUOTE(name)
+
+namespace fastctc::cpu::FASTCTC_ISA {
+
+const Kernels kernels = {FASTCTC_NAME(FASTCTC_ISA), FASTCTC_LANES, row_stats, row_gradient,
+                         ctc_lattice_scratch,       ctc_lattice};
+
+}  // namespace fastctc::cpu::FASTCTC_ISA

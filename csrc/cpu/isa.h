@@ -1,0 +1,18 @@
+// The kernels that are compiled once per instruction set, each time in its own namespace.
+//
+// These sources call no inline function from outside that namespace, not even std::min: the linker
+// keeps one copy of such a function, which could be the one with instructions the processor lacks.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace fastctc::cpu::FASTCTC_ISA {
+
+void row_stats(const RowStatsParams&, int threads);
+void row_gradient(const RowGradientParams&, int threads);
+int64_t ctc_lattice_scratch(const CtcLatticeParams&, int threads);
+void ctc_lattice(const CtcLatticeParams&, void* scratch, int threads);
+
+extern const Kernels kernels;
+
+}  // namespace fastctc::cpu::FASTCTC_ISA

@@ -1,0 +1,24 @@
+// The CPU backend's entry points.
+#pragma once
+
+#include "params.h"
+
+namespace fastctc::cpu {
+
+// The vector kernels of one instruction set.
+struct Kernels {
+  const char* name;
+  int lanes;
+  void (*row_stats)(const RowStatsParams&, int threads);
+  void (*row_gradient)(const RowGradientParams&, int threads);
+  int64_t (*ctc_lattice_scratch)(const CtcLatticeParams&, int threads);  // in bytes
+  void (*ctc_lattice)(const CtcLatticeParams&, void* scratch, int threads);
+};
+
+// The i-th build that this processor can run, or null past the last.
+const Kernels* supported_kernels(int i);
+
+void ctc_labels(const CtcLabelsParams&);
+void ctc_reduce(const CtcReduceParams&);
+
+}  // namespace fastctc::cpu

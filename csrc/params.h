@@ -1,0 +1,82 @@
+// What the kernels are given: pointers, shapes and strides. fastctc/backends/interface.py says what
+// each primitive computes. Arrays are contiguous unless they come with strides, which count
+// elements.
+//
+// Plain data only: a function defined here would be shared between the instruction sets' builds.
+#pragma once
+
+#include <cstdint>
+
+namespace fastctc {
+
+enum class Dtype : int { float32, bfloat16, float16 };
+enum class Reduction : int { none, sum, mean };
+
+// A (B, T, V) tensor.
+struct Rows {
+  void* data;
+  Dtype dtype;
+  int64_t batch, time, width;
+  int64_t stride_b, stride_t, stride_v;
+};
+
+struct RowStatsParams {
+  Rows x;
+  const int32_t* frames;  // (B)
+  float* stats;           // (B, T, 2)
+};
+
+struct RowGradientParams {
+  Rows x;
+  Rows grad;              // stride_v is 1
+  const int32_t* frames;  // (B)
+  const float* stats;     // (B, T, 2), or null where x is normalised already
+  const float* scale;     // (B)
+  const float* upstream;  // (B)
+  int64_t upstream_stride;
+  const int32_t* columns;  // (B, U)
+  const float* posterior;  // (B, T, U)
+  int64_t max_columns;     // U
+  bool dense;
+};
+
+struct CtcLabels {
+  int32_t* frames;   // (B)
+  int32_t* sizes;    // (B)
+  int32_t* columns;  // (B, U)
+  int32_t* places;   // (B, longest + 1): the column of each of blank, label 0, label 1, ...
+  int64_t max_columns, longest;
+};
+
+struct CtcLabelsParams {
+  CtcLabels out;
+  const int64_t* targets;  // (B, target_width) if padded, else (target_width)
+  int64_t target_width;
+  bool padded;
+  const int64_t* input_lengths;   // (B)
+  const int64_t* target_lengths;  // (B)
+  const float* weight;            // (B), or null
+  int64_t batch, time, width, blank;
+};
+
+struct CtcLatticeParams {
+  Rows x;
+  CtcLabels labels;
+  const float* stats;  // (B, T, 2), or null where x is normalised already
+  double* nll;         // (B)
+  float* posterior;    // (B, T, U), or null where no gradient is needed
+};
+
+struct CtcReduceParams {
+  const double* nll;        // (B)
+  const int32_t* sizes;     // (B)
+  const float* weight;      // (B), or null
+  const float* normalizer;  // one number, or null
+  int64_t batch;
+  Reduction reduction;
+  bool zero_infinity;
+  float* loss;   // (B) for Reduction::none, else one number
+  float* scale;  // (B)
+};
+
+}  // namespace fastctc

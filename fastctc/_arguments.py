@@ -1,0 +1,82 @@
+"""Checks of the arguments that losses share. They look at types and shapes, never at values."""
+
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastctc.backends.interface import KERNEL_DTYPES, REDUCTIONS, result_dtype
+
+
+def require_tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor, not {kind}")
+    return value
+
+
+def require_floats(name: str, value: object) -> Tensor:
+    tensor = require_tensor(name, value)
+    if tensor.dtype not in KERNEL_DTYPES and tensor.dtype != torch.float64:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}")
+    return tensor
+
+
+def as_integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def as_reduction(reduction: object) -> str:
+    if not isinstance(reduction, str):
+        raise TypeError(f"reduction must be a string, not {reduction!r}")
+    if reduction == "elementwise_mean":  # torch's older name, which it still takes
+        return "mean"
+    if reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
+    return reduction
+
+
+def as_constant(name: str, value: object, like: Tensor) -> Tensor:
+    """A weight or divisor, in the dtype of the loss of `like`."""
+    tensor = require_tensor(name, value)
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, not {tensor.dtype}")
+    if tensor.requires_grad:
+        raise ValueError(f"{name} requires grad, but it gets no gradient: pass {name}.detach()")
+    return tensor.to(result_dtype(like))
+
+
+def as_normalizer(normalizer: object, reduction: str, like: Tensor) -> Tensor | None:
+    if normalizer is None:
+        return None
+    if reduction == "none":
+        raise ValueError("normalizer needs reduction 'mean' or 'sum': 'none' has no divisor")
+    if isinstance(normalizer, Tensor):
+        if normalizer.dim() != 0:
+            raise ValueError(
+                f"normalizer must be a number or a 0-d tensor, not shape {tuple(normalizer.shape)}"
+            )
+        return as_constant("normalizer", normalizer, like)
+    if isinstance(normalizer, bool) or not isinstance(normalizer, (int, float, numbers.Real)):
+        raise TypeError(f"normalizer must be a number or a 0-d tensor, not {normalizer!r}")
+    # As a product, a changing number does not make torch.compile compile again.
+    return like.new_ones((), dtype=result_dtype(like)) * normalizer

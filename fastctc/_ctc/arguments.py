@@ -1,0 +1,113 @@
+"""Brings every argument form of `ctc_loss` into one, checking types and shapes on the way."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fastctc._arguments import as_constant, as_integer, require_floats, require_tensor
+
+Lengths: TypeAlias = Tensor | Sequence[int] | int
+
+MAX_FRAMES = 1 << 24
+MAX_TARGET_LENGTH = 65_535
+MAX_CLASSES = 1 << 30
+
+
+class Batch(NamedTuple):
+    x: Tensor  # (B, T, V), a view
+    targets: Tensor  # (B, S) or (S,), int64
+    input_lengths: Tensor  # (B,), int64
+    target_lengths: Tensor  # (B,), int64
+    sample_weight: Tensor | None  # (B,)
+    blank: int
+    longest: int  # no valid target is longer
+
+
+def canonical_batch(
+    log_probs: object,
+    targets: object,
+    input_lengths: object,
+    target_lengths: object,
+    sample_weight: object,
+    blank: object,
+    batch_first: bool,
+) -> Batch:
+    x = require_floats("log_probs", log_probs)
+    if x.dim() == 3:
+        x = x if batch_first else x.transpose(0, 1)
+    elif x.dim() == 2:
+        x = x.unsqueeze(0)
+    else:
+        layout = "(B, T, V)" if batch_first else "(T, B, V)"
+        raise ValueError(f"log_probs must have shape {layout} or (T, V), not {tuple(x.shape)}")
+    batch, time, width = x.shape
+    if time > MAX_FRAMES:
+        raise ValueError(f"log_probs has {time} frames, above the limit of {MAX_FRAMES}")
+    if width > MAX_CLASSES:
+        raise ValueError(f"log_probs has {width} classes, above the limit of {MAX_CLASSES}")
+    blank = as_integer("blank", blank)
+    if not 0 <= blank < width:
+        raise ValueError(f"blank is {blank}, but log_probs has {width} classes")
+
+    frames = _as_lengths("input_lengths", input_lengths, x, batch_first)
+    sizes = _as_lengths("target_lengths", target_lengths, x, batch_first)
+    labels = require_tensor("targets", targets)
+    if labels.dim() != 1 and (labels.dim() != 2 or labels.shape[0] != batch):
+        raise ValueError(
+            f"targets must be padded, of shape ({batch}, S), or concatenated, with one dimension, "
+            f"not of shape {tuple(labels.shape)}"
+        )
+    if labels.dtype != torch.int64:
+        labels = labels.long()
+
+    weight = None
+    if sample_weight is not None:
+        weight = as_constant("sample_weight", sample_weight, x)
+        if weight.dim() > 1 or weight.numel() != batch:
+            raise ValueError(f"sample_weight must have shape ({batch},), not {tuple(weight.shape)}")
+        weight = weight.reshape(batch)
+    return Batch(x, labels, frames, sizes, weight, blank, _longest(labels, sizes))
+
+
+def _as_lengths(name: str, value: Any, x: Tensor, batch_first: bool) -> Tensor:
+    if isinstance(value, Tensor):
+        lengths = require_tensor(name, value)
+        if lengths.dtype != torch.int64:
+            if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
+                raise TypeError(f"{name} must hold integers, not {lengths.dtype}")
+            lengths = lengths.long()
+    else:
+        values = value.tolist() if hasattr(value, "tolist") else value  # NumPy
+        values = [values] if isinstance(values, int) else values
+        if not isinstance(values, (list, tuple, range)):
+            raise TypeError(f"{name} must be a tensor, list or tuple, not {type(value).__name__}")
+        integers = [as_integer(f"{name}[{b}]", n) for b, n in enumerate(values)]
+        for b, n in enumerate(integers):
+            if abs(n) >= 1 << 63:
+                raise ValueError(f"{name} is {n} for sample {b}, which does not fit in int64")
+        lengths = torch.tensor(integers, dtype=torch.int64, device="cpu")
+
+    batch, time, _ = x.shape
+    if lengths.numel() != batch:
+        hint = f": should batch_first be {not batch_first}?" if lengths.numel() == time else ""
+        raise ValueError(
+            f"{name} has {lengths.numel()} entries, but log_probs has a batch of {batch}{hint}"
+        )
+    return lengths if lengths.dim() == 1 else lengths.reshape(batch)
+
+
+def _longest(targets: Tensor, target_lengths: Tensor) -> int:
+    """The longest target where it is cheap to know, else what the shape of `targets` allows."""
+    if torch.compiler.is_compiling() or type(target_lengths) is not Tensor:
+        return torch.sym_min(targets.shape[-1], MAX_TARGET_LENGTH)  # type: ignore[no-any-return]
+    bound = min(targets.shape[-1], MAX_TARGET_LENGTH)
+    # Concatenated targets' shape says so little that their lengths are worth a synchronisation.
+    if target_lengths.is_cpu or (
+        targets.dim() == 1
+        and target_lengths.is_cuda
+        and not torch.cuda.is_current_stream_capturing()
+    ):
+        return min(max([0, *target_lengths.tolist()]), bound)
+    return bound

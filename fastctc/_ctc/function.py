@@ -1,0 +1,88 @@
+"""CTC's autograd Function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastctc._arguments import as_flag, as_normalizer, as_reduction
+from fastctc._ctc.arguments import Lengths, canonical_batch
+from fastctc._ctc.library import ctc_backward, ctc_forward
+from fastctc.backends import requested_backend
+
+
+def detach_without_grad(value: Any) -> Any:
+    """Keeps `needs_input_grad` honest: by itself it stays true under `no_grad`."""
+    if not torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad:
+        return value.detach()
+    return value
+
+
+class CTCLossFunction(torch.autograd.Function):
+    """`fastctc.ctc_loss`, whose arguments `apply` takes positionally and checks in the same way."""
+
+    @classmethod
+    def apply(cls, log_probs: Tensor, *args: Any) -> Any:
+        return super().apply(detach_without_grad(log_probs), *args)
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        log_probs: Tensor,
+        targets: Tensor,
+        input_lengths: Lengths,
+        target_lengths: Lengths,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        from_logits: bool = False,
+        batch_first: bool = False,
+        exact_grad: bool = False,
+        sample_weight: Tensor | None = None,
+        normalizer: Tensor | float | None = None,
+    ) -> Tensor:
+        from_logits = as_flag("from_logits", from_logits)
+        batch_first = as_flag("batch_first", batch_first)
+        reduction = as_reduction(reduction)
+        batch = canonical_batch(
+            log_probs, targets, input_lengths, target_lengths, sample_weight, blank, batch_first
+        )
+        divisor = as_normalizer(normalizer, reduction, log_probs)
+        ctx.unbatched, ctx.batch_first = log_probs.dim() == 2, batch_first
+        ctx.dense = not as_flag("exact_grad", exact_grad) or from_logits
+        ctx.backend = requested_backend()
+        loss, scale, frames, stats, columns, posterior = ctc_forward(
+            batch.x,
+            batch.targets,
+            batch.input_lengths,
+            batch.target_lengths,
+            batch.sample_weight,
+            divisor,
+            batch.blank,
+            batch.longest,
+            "sum" if ctx.unbatched and reduction == "none" else reduction,
+            as_flag("zero_infinity", zero_infinity),
+            from_logits,
+            ctx.needs_input_grad[0],
+            ctx.backend,
+        )
+        ctx.save_for_backward(
+            batch.x, scale, frames, stats if from_logits else None, columns, posterior
+        )
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "fastctc.ctc_loss has no second derivative: run backward without create_graph=True"
+            )
+        x, scale, frames, stats, columns, posterior = ctx.saved_tensors
+        grad = ctc_backward(
+            x, upstream, scale, frames, stats, columns, posterior, ctx.dense, ctx.backend
+        )
+        if ctx.unbatched:
+            grad = grad.squeeze(0)
+        elif not ctx.batch_first:
+            grad = grad.transpose(0, 1)
+        return (grad,) + (None,) * (len(ctx.needs_input_grad) - 1)

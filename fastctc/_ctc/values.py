@@ -1,0 +1,63 @@
+"""Checks of CTC's lengths and labels, for those that are on the host.
+
+These give the errors. Safety does not rest on them: every backend bounds what it reads, and gives
+a NaN loss to a sample with a bad value.
+"""
+
+import torch
+from torch import Tensor
+
+from fastctc._ctc.arguments import MAX_TARGET_LENGTH
+
+
+def check_values(
+    x: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    weight: Tensor | None,
+) -> None:
+    _, time, width = x.shape
+    if input_lengths.is_cpu:
+        _check_range("input_lengths", input_lengths.tolist(), time, "the frames of log_probs")
+    if not target_lengths.is_cpu:
+        return
+    sizes = target_lengths.tolist()
+    _check_range("target_lengths", sizes, MAX_TARGET_LENGTH, "the limit")
+    if targets.dim() == 2:
+        _check_range("target_lengths", sizes, targets.shape[1], "the width of targets")
+    elif sum(sizes) != targets.shape[0]:
+        raise ValueError(
+            f"targets has {targets.shape[0]} concatenated labels, but target_lengths sum to "
+            f"{sum(sizes)} (padded targets have two dimensions)"
+        )
+    if targets.is_cpu and targets.numel() > 0 and (weight is None or weight.is_cpu):
+        lowest, highest = torch.aminmax(targets)
+        if lowest.item() < 0 or highest.item() >= width:  # which may only be padding
+            _check_labels(targets, target_lengths, weight, width)
+
+
+def _check_range(name: str, lengths: list[int], bound: int, bound_name: str) -> None:
+    if lengths and not 0 <= min(lengths) <= max(lengths) <= bound:
+        b, n = next((b, n) for b, n in enumerate(lengths) if not 0 <= n <= bound)
+        raise ValueError(
+            f"{name} is {n} for sample {b}, but must be between 0 and {bound} ({bound_name})"
+        )
+
+
+def _check_labels(targets: Tensor, sizes: Tensor, weight: Tensor | None, width: int) -> None:
+    bad = (targets < 0) | (targets >= width)
+    padded = targets.dim() == 2
+    if padded:
+        bad &= torch.arange(targets.shape[1], device="cpu") < sizes[:, None]
+    if weight is not None:
+        bad &= (weight != 0)[:, None] if padded else (weight != 0).repeat_interleave(sizes)
+    if not bad.any():
+        return
+    where = bad.nonzero()[0].tolist()
+    sample = where[0] if padded else int((sizes.cumsum(0) <= where[0]).sum())
+    position = where[1] if padded else where[0] - int(sizes[:sample].sum())
+    raise ValueError(
+        f"targets has label {int(targets[tuple(where)])} in sample {sample} at position "
+        f"{position}, but log_probs has classes 0 to {width - 1}"
+    )

@@ -1,0 +1,130 @@
+"""Which backend runs an op."""
+
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+
+from fastctc.backends.interface import KERNEL_DTYPES, Backend
+
+__all__ = ["available_backends", "use_backend"]
+
+NAMES = ("cpu", "triton", "cuda", "reference")
+_AUTOMATIC = "auto"
+
+# A process global, since Dynamo cannot trace a ContextVar.
+_override: str | None = None
+
+
+def available_backends(device: torch.device | str | int) -> list[str]:
+    """The backends that can run on `device`, the automatic choice first."""
+    kind = torch.device(device).type
+    usable = [name for name in NAMES if why_unavailable(name, kind) is None]
+    first = _automatic(kind)
+    return [first, *(name for name in usable if name != first)]
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs the ops in the block, and their backward passes, on the named backend.
+
+    An op that the backend cannot run raises, with the reason. The choice holds for all threads, and
+    comes before the variable `FASTCTC_BACKEND`.
+    """
+    global _override
+    if not isinstance(name, str):
+        raise TypeError(f"the backend's name must be a string, not {name!r}")
+    _check_name("backend", name)
+    previous, _override = _override, name
+    try:
+        yield
+    finally:
+        _override = previous
+
+
+def requested_backend() -> str:
+    """The user's choice right now, for `resolve`. torch.compile can trace this, but not that."""
+    return _override or os.environ.get("FASTCTC_BACKEND") or _AUTOMATIC
+
+
+@functools.cache
+def resolve(requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
+    if requested == _AUTOMATIC:
+        return load(_automatic(device.type) if dtype in KERNEL_DTYPES else "reference")
+    _check_name("FASTCTC_BACKEND", requested)
+    reason = why_unavailable(requested, device.type)
+    if reason is None and requested != "reference" and dtype not in KERNEL_DTYPES:
+        reason = f"only the reference backend takes {dtype}"
+    if reason is not None:
+        raise RuntimeError(f"fastctc's {requested!r} backend cannot run on {device}: {reason}")
+    return load(requested)
+
+
+def load(name: str) -> Backend:
+    module = "fastctc.reference" if name == "reference" else f"fastctc.backends.{name}"
+    return cast(Backend, importlib.import_module(module))
+
+
+@functools.cache
+def why_unavailable(name: str, device_type: str) -> str | None:
+    if name == "reference":
+        return None
+    if name == "cuda":
+        return "this version has no CUDA C++ kernels"
+    if name == "cpu":
+        return _why_no_cpu() if device_type == "cpu" else "it takes CPU tensors"
+    return _why_no_triton(device_type)
+
+
+def _why_no_cpu() -> str | None:
+    try:
+        importlib.import_module("fastctc._cpu")
+    except ModuleNotFoundError:
+        return (
+            f"there is no compiled module in {os.path.dirname(os.path.dirname(__file__))}. If that "
+            "is a clone, it may be hiding the installed package: start Python in another folder, "
+            "or run `pip install -e .` in the clone"
+        )
+    except ImportError as error:
+        return f"the compiled module does not load ({error}); install fastctc again"
+    return None
+
+
+def _why_no_triton(device_type: str) -> str | None:
+    if device_type not in ("cpu", "cuda"):
+        return "it takes GPU tensors (CUDA or ROCm)"
+    if device_type == "cuda" and not torch.cuda.is_available():
+        return "torch finds no GPU"
+    if device_type == "cpu" and os.environ.get("TRITON_INTERPRET", "0") in ("", "0"):
+        return "it takes GPU tensors, or CPU tensors under TRITON_INTERPRET=1"
+    try:
+        from fastctc.backends import triton
+    except Exception as error:  # a broken Triton can raise anything
+        return f"Triton does not load ({type(error).__name__}: {error})"
+    return triton.why_unavailable(device_type)
+
+
+@functools.cache
+def _automatic(device_type: str) -> str:
+    """The best backend; cached, so that a fallback warns once."""
+    name = {"cpu": "cpu", "cuda": "triton"}.get(device_type, "reference")
+    reason = why_unavailable(name, device_type)
+    if reason is None:
+        return name
+    if device_type == "cpu" or torch.cuda.is_available():
+        warnings.warn(
+            f"fastctc falls back to its slow reference backend on {device_type}: {reason}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return "reference"
+
+
+def _check_name(source: str, name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"{source} must be one of {', '.join(NAMES)}, not {name!r}")

@@ -1,0 +1,77 @@
+"""Weights, divisor and reduction, in one program: the loss, and its derivative by each nll."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastctc.kernels.launch import launch
+
+
+@triton.jit
+def _weights(weight: tl.tensor, b: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    values = b < batch if weight is None else tl.load(weight + b, mask=b < batch, other=0.0)
+    return values.to(tl.float64)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _reduce_kernel(
+    nll: tl.tensor,
+    sizes: tl.tensor,
+    weight: tl.tensor,
+    normalizer: tl.tensor,
+    loss: tl.tensor,
+    scale: tl.tensor,
+    batch: tl.tensor,
+    REDUCTION: tl.constexpr,
+    ZERO_INFINITY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, BLOCK)
+    if normalizer is not None:
+        divisor = tl.load(normalizer).to(tl.float64)
+    elif REDUCTION == "mean":
+        divisor = tl.zeros((), tl.float64)
+        for first in range(0, batch, BLOCK):
+            divisor += tl.sum(_weights(weight, first + lane, batch))
+    else:
+        divisor = tl.full((), 1, tl.float64)
+
+    total = tl.zeros((BLOCK,), tl.float64)
+    for first in range(0, batch, BLOCK):
+        b = first + lane
+        value, w = tl.load(nll + b, mask=b < batch, other=0.0), _weights(weight, b, batch)
+        rounded = value.to(tl.float32)
+        kept = tl.where(divisor != 0, w, 0.0) != 0
+        if ZERO_INFINITY:
+            kept &= rounded != float("inf")
+        factor = w / divisor
+        if REDUCTION == "mean":
+            factor /= tl.maximum(tl.load(sizes + b, mask=b < batch, other=1), 1).to(tl.float64)
+        losses = tl.where(kept, factor * value, 0.0)
+        factor = tl.where(tl.abs(rounded) < float("inf"), factor, float("nan"))
+        tl.store(scale + b, tl.where(kept, factor, 0.0), mask=b < batch)
+        if REDUCTION == "none":
+            tl.store(loss + b, losses, mask=b < batch)
+        total += losses
+    if REDUCTION != "none":
+        tl.store(loss, tl.sum(total))
+
+
+def ctc_reduce(
+    nll: Tensor,
+    sizes: Tensor,
+    weight: Tensor | None,
+    normalizer: Tensor | None,
+    loss: Tensor,
+    scale: Tensor,
+    reduction: str,
+    zero_infinity: bool,
+) -> None:
+    launch(
+        _reduce_kernel,
+        (1,),
+        *(nll, sizes, weight, normalizer, loss, scale, len(nll)),
+        REDUCTION=reduction,
+        ZERO_INFINITY=zero_infinity,
+        BLOCK=128,
+    )
