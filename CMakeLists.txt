@@ -18,7 +18,7 @@ include_directories(csrc)
 
 # NO_EXTRAS turns link-time optimisation off: it could move code between instruction sets.
 pybind11_add_module(_cpu NO_EXTRAS csrc/bindings_cpu.cpp csrc/cpu/dispatch.cpp
-                    csrc/cpu/ctc_labels.cpp csrc/cpu/ctc_reduce.cpp)
+                    csrc/cpu/ctc_forward.cpp csrc/cpu/ctc_labels.cpp csrc/cpu/ctc_reduce.cpp)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
 
 # One build of the vector kernels, in namespace fastctc::cpu::<name>. Further arguments are flags.

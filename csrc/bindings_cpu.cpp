@@ -8,32 +8,32 @@ using cpu::Kernels;
 
 namespace {
 
-// Unpacks the parameters, then calls kernel(params, rest...) without the GIL.
-template <class Params, class Result, class... Rest>
-Result run(Result (*kernel)(const Params&, Rest...), const py::tuple& fields, Rest... rest) {
-  const auto params = unpack<Params>(fields);
+bool ctc_forward(const Kernels& kernels, const py::tuple& fields, int threads,
+                 const py::function& empty_int32) {
+  const auto params = unpack<CtcForwardParams>(fields);
+  py::object scratch;
   py::gil_scoped_release released;
-  return kernel(params, rest...);
+  return cpu::ctc_forward(kernels, params, threads, [&](int64_t bytes) -> void* {
+    py::gil_scoped_acquire held;
+    scratch = empty_int32((bytes + 3) / 4);
+    return reinterpret_cast<void*>(scratch.attr("data_ptr")().cast<uintptr_t>());
+  });
+}
+
+void row_gradient(const Kernels& kernels, const py::tuple& fields, int threads) {
+  const auto params = unpack<RowGradientParams>(fields);
+  py::gil_scoped_release released;
+  kernels.row_gradient(params, threads);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(_cpu, m) {
-  using Fields = const py::tuple&;
   py::class_<Kernels>(m, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
       .def_readonly("lanes", &Kernels::lanes)
-      .def("row_stats",
-           [](const Kernels& k, Fields p, int threads) { run(k.row_stats, p, threads); })
-      .def("row_gradient",
-           [](const Kernels& k, Fields p, int threads) { run(k.row_gradient, p, threads); })
-      .def("ctc_lattice_scratch", [](const Kernels& k, Fields p,
-                                     int threads) { return run(k.ctc_lattice_scratch, p, threads); })
-      .def("ctc_lattice", [](const Kernels& k, Fields p, uintptr_t scratch, int threads) {
-        run(k.ctc_lattice, p, reinterpret_cast<void*>(scratch), threads);
-      });
-  m.def("ctc_labels", [](Fields p) { run(cpu::ctc_labels, p); });
-  m.def("ctc_reduce", [](Fields p) { run(cpu::ctc_reduce, p); });
+      .def("ctc_forward", ctc_forward)
+      .def("row_gradient", row_gradient);
   m.def("supported_kernels", [] {
     py::dict found;
     for (int i = 0; const Kernels* k = cpu::supported_kernels(i); ++i) {

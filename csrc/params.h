@@ -40,23 +40,35 @@ struct RowGradientParams {
   bool dense;
 };
 
-struct CtcLabels {
-  int32_t* frames;   // (B)
-  int32_t* sizes;    // (B)
-  int32_t* columns;  // (B, U)
-  int32_t* places;   // (B, longest + 1): the column of each of blank, label 0, label 1, ...
-  int64_t max_columns, longest;
-};
-
-struct CtcLabelsParams {
-  CtcLabels out;
+struct CtcForwardParams {
+  Rows x;
   const int64_t* targets;  // (B, target_width) if padded, else (target_width)
   int64_t target_width;
   bool padded;
   const int64_t* input_lengths;   // (B)
   const int64_t* target_lengths;  // (B)
   const float* weight;            // (B), or null
-  int64_t batch, time, width, blank;
+  const float* normalizer;        // one number, or null
+  int64_t blank, longest;
+  Reduction reduction;
+  bool zero_infinity;
+
+  float* loss;          // (B) for Reduction::none, else one number
+  float* scale;         // (B)
+  int32_t* frames;      // (B)
+  float* stats;         // (B, T, 2), or null where x is normalised already
+  int32_t* columns;     // (B, U)
+  float* posterior;     // (B, T, U), or null where no gradient is needed
+  int64_t max_columns;  // U
+};
+
+// A batch's targets, ready for the lattice.
+struct CtcLabels {
+  int32_t* frames;   // (B)
+  int32_t* sizes;    // (B): target lengths; 0 for a masked sample, -1 for one with a bad value
+  int32_t* columns;  // (B, U)
+  int32_t* places;   // (B, longest + 1): the column of each of blank, label 0, label 1, ...
+  int64_t max_columns, longest;
 };
 
 struct CtcLatticeParams {
@@ -65,18 +77,6 @@ struct CtcLatticeParams {
   const float* stats;  // (B, T, 2), or null where x is normalised already
   double* nll;         // (B)
   float* posterior;    // (B, T, U), or null where no gradient is needed
-};
-
-struct CtcReduceParams {
-  const double* nll;        // (B)
-  const int32_t* sizes;     // (B)
-  const float* weight;      // (B), or null
-  const float* normalizer;  // one number, or null
-  int64_t batch;
-  Reduction reduction;
-  bool zero_infinity;
-  float* loss;   // (B) for Reduction::none, else one number
-  float* scale;  // (B)
 };
 
 }  // namespace fastctc

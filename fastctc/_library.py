@@ -9,10 +9,12 @@ _Op = TypeVar("_Op", bound=Callable[..., Any])
 _library = torch.library.Library("fastctc", "DEF")
 
 
-def define(name: str, run: _Op, shapes: Callable[..., Any]) -> _Op:
-    """`run` as `torch.ops.fastctc.<name>`, with `shapes` in its place while tracing."""
-    schema = torch.library.infer_schema(run, mutates_args=(), op_name=name)
+def define(schema: str, run: _Op, shapes: Callable[..., Any]) -> _Op:
+    """`run` as an op in `torch.ops.fastctc`, with `shapes` in its place while tracing."""
+    name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     _library.impl(name, run, "CompositeExplicitAutograd")
+    # The ops run inside autograd Functions, so the dispatcher's slow autograd fallback is skipped.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fastctc::{name}", shapes, lib=_library)
     return cast(_Op, getattr(torch.ops.fastctc, name).default)

@@ -18,6 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastctc.backends import triton as backend
+from fastctc.backends.interface import CtcProblem, empty_ctc_results, empty_gradient
 from fastctc.kernels import ctc_labels, ctc_lattice, ctc_reduce, rows
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -54,14 +55,13 @@ def call(
     targets = torch.empty((batch, size) if padded else (batch * size,), dtype=torch.int64)
     lengths = torch.empty(batch, dtype=torch.int64)
     weight = torch.empty(batch) if weighted else None
-    labels = backend.ctc_labels(x, targets, lengths, lengths, weight, 0, size)
-    stats = backend.row_stats(x, labels.frames) if from_logits else None
-    if not grad:
-        backend.ctc_lattice(x, stats, labels, False)
-    nll, posterior = backend.ctc_lattice(x, stats, labels, True)
     normalizer = torch.empty(()) if normalized else None
-    loss, scale = backend.ctc_reduce(nll, labels.sizes, weight, normalizer, reduction, weighted, F32)
-    backend.row_gradient(x, stats, labels.frames, scale, loss, labels.columns, posterior, dense)
+    options = (0, size, reduction, weighted, from_logits, grad)
+    problem = CtcProblem(x, targets, lengths, lengths, weight, normalizer, *options)
+    loss, scale, frames, stats, columns, posterior = results = empty_ctc_results(problem)
+    backend.ctc_forward(problem, results)
+    stats = stats if from_logits else None
+    backend.row_gradient(x, empty_gradient(x), stats, frames, scale, loss, columns, posterior, dense)
 
 
 def describe(kernel):

@@ -40,16 +40,16 @@ class Numbering {
 
 }  // namespace
 
-void ctc_labels(const CtcLabelsParams& p) {
-  const CtcLabels& out = p.out;
+bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out) {
   Numbering numbering(out.max_columns);
   int64_t consumed = 0;
-  for (int64_t b = 0; b < p.batch; ++b) {
+  bool all_valid = true;
+  for (int64_t b = 0; b < p.x.batch; ++b) {
     const int64_t frames = p.input_lengths[b], size = p.target_lengths[b];
     const int64_t start = p.padded ? 0 : consumed;
     consumed += std::clamp<int64_t>(size, 0, p.target_width);
     const bool masked = p.weight && p.weight[b] == 0;
-    bool valid = frames >= 0 && frames <= p.time && size >= 0 && size <= out.longest &&
+    bool valid = frames >= 0 && frames <= p.x.time && size >= 0 && size <= out.longest &&
                  start + size <= p.target_width;
 
     int32_t* columns = out.columns + b * out.max_columns;
@@ -59,12 +59,14 @@ void ctc_labels(const CtcLabelsParams& p) {
     places[0] = numbering.number(int32_t(p.blank));
     for (int64_t i = 0; valid && !masked && i < size; ++i) {
       const int64_t label = p.targets[(p.padded ? b * p.target_width : start) + i];
-      valid = label >= 0 && label < p.width;
+      valid = label >= 0 && label < p.x.width;
       if (valid) places[i + 1] = numbering.number(int32_t(label));
     }
-    out.frames[b] = masked ? 0 : int32_t(std::clamp<int64_t>(frames, 0, p.time));
+    out.frames[b] = masked ? 0 : int32_t(std::clamp<int64_t>(frames, 0, p.x.time));
     out.sizes[b] = masked ? 0 : valid ? int32_t(size) : -1;
+    all_valid &= valid;
   }
+  return all_valid && (p.padded || consumed == p.target_width);
 }
 
 }  // namespace fastctc::cpu

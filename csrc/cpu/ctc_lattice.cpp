@@ -28,7 +28,7 @@ namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
 
 constexpr int64_t kCachedBytes = 1 << 20;  // the largest half that is kept whole
-constexpr int64_t kMinThreadedSlots = 1 << 14;
+constexpr int64_t kMinThreadedSlots = 1 << 11;
 constexpr int64_t kFramesAhead = 4;
 constexpr int64_t kAlignment = 64;
 

@@ -1,6 +1,8 @@
 // The CPU backend's entry points.
 #pragma once
 
+#include <functional>
+
 #include "params.h"
 
 namespace fastctc::cpu {
@@ -18,7 +20,11 @@ struct Kernels {
 // The i-th build that this processor can run, or null past the last.
 const Kernels* supported_kernels(int i);
 
-void ctc_labels(const CtcLabelsParams&);
-void ctc_reduce(const CtcReduceParams&);
+// Both return whether all lengths and labels are valid. allocate(bytes) gives scratch memory.
+bool ctc_forward(const Kernels&, const CtcForwardParams&, int threads,
+                 const std::function<void*(int64_t)>& allocate);
+bool ctc_labels(const CtcForwardParams&, const CtcLabels& out);
+
+void ctc_reduce(const CtcForwardParams&, const double* nll, const int32_t* sizes);
 
 }  // namespace fastctc::cpu

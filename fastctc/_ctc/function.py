@@ -52,6 +52,7 @@ class CTCLossFunction(torch.autograd.Function):
         ctx.dense = not as_flag("exact_grad", exact_grad) or from_logits
         ctx.backend = requested_backend()
         loss, scale, frames, stats, columns, posterior = ctc_forward(
+            ctx.backend,
             batch.x,
             batch.targets,
             batch.input_lengths,
@@ -64,7 +65,6 @@ class CTCLossFunction(torch.autograd.Function):
             as_flag("zero_infinity", zero_infinity),
             from_logits,
             ctx.needs_input_grad[0],
-            ctx.backend,
         )
         ctx.save_for_backward(
             batch.x, scale, frames, stats if from_logits else None, columns, posterior
@@ -79,7 +79,7 @@ class CTCLossFunction(torch.autograd.Function):
             )
         x, scale, frames, stats, columns, posterior = ctx.saved_tensors
         grad = ctc_backward(
-            x, upstream, scale, frames, stats, columns, posterior, ctx.dense, ctx.backend
+            ctx.backend, x, upstream, scale, frames, stats, columns, posterior, ctx.dense
         )
         if ctx.unbatched:
             grad = grad.squeeze(0)

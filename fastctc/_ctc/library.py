@@ -1,23 +1,26 @@
-"""CTC's two `torch.library` ops, which put a backend's primitives together.
+"""CTC's two `torch.library` ops, which allocate the results and call a backend.
 
-They are opaque to torch.compile, and private: only `CTCLossFunction` makes their checks.
+They are opaque to torch.compile, and private: `CTCLossFunction` checks their shapes.
 """
 
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastctc._ctc.arguments import MAX_TARGET_LENGTH
 from fastctc._ctc.values import check_values
 from fastctc._library import define
 from fastctc.backends import resolve
-from fastctc.backends.interface import column_count, empty_gradient, result_dtype
+from fastctc.backends.interface import CtcProblem, CtcResults, empty_ctc_results, empty_gradient
 
-# The loss, and for backward: scale, frames, stats, columns and posterior.
-Forward = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+_SMALL = slice(1, 6)  # the fields of a CtcProblem that may be on any device
 
 
-def _to_device(value: Tensor, device: torch.device) -> Tensor:
+def _to_device(value: Tensor | None, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
     if value.device != device:
         upload = value.is_cpu and device.type == "cuda"
         # An upload need not wait for the GPU, but pinned memory would be read after the caller is
@@ -27,82 +30,31 @@ def _to_device(value: Tensor, device: torch.device) -> Tensor:
     return value.contiguous()
 
 
-def _forward(
-    x: Tensor,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    blank: int,
-    longest: int,
-    reduction: str,
-    zero_infinity: bool,
-    from_logits: bool,
-    need_grad: bool,
-    requested_backend: str,
-) -> Forward:
-    device = x.device
-    backend = resolve(requested_backend, device, x.dtype)
-    if x.is_cpu or os.environ.get("FASTCTC_DEBUG", "0") not in ("", "0"):
-        targets, input_lengths = targets.cpu(), input_lengths.cpu()
-        target_lengths, weight = target_lengths.cpu(), None if weight is None else weight.cpu()
-    check_values(x, targets, input_lengths, target_lengths, weight)
-    weight = None if weight is None else _to_device(weight, device)
-    normalizer = None if normalizer is None else _to_device(normalizer, device)
-
-    labels = backend.ctc_labels(
-        x,
-        _to_device(targets, device),
-        _to_device(input_lengths, device),
-        _to_device(target_lengths, device),
-        weight,
-        blank,
-        longest,
-    )
-    stats = backend.row_stats(x, labels.frames) if from_logits else None
-    nll, posterior = backend.ctc_lattice(x, stats, labels, need_grad)
-    loss, scale = backend.ctc_reduce(
-        nll, labels.sizes, weight, normalizer, reduction, zero_infinity, result_dtype(x)
-    )
-    return (
-        loss,
-        scale,
-        labels.frames,
-        scale.new_empty(0) if stats is None else stats,
-        labels.columns,
-        scale.new_empty(0) if posterior is None else posterior,
-    )
+def _moved(fields: tuple[Any, ...], device: torch.device) -> CtcProblem:
+    moved = list(fields)
+    moved[_SMALL] = [_to_device(value, device) for value in fields[_SMALL]]
+    return CtcProblem._make(moved)
 
 
-def _forward_shapes(
-    x: Tensor,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    blank: int,
-    longest: int,
-    reduction: str,
-    zero_infinity: bool,
-    from_logits: bool,
-    need_grad: bool,
-    requested_backend: str,
-) -> Forward:
-    batch, time, width = x.shape
-    columns, real = column_count(width, longest), result_dtype(x)
-    return (
-        x.new_empty((batch,) if reduction == "none" else (), dtype=real),
-        x.new_empty(batch, dtype=real),
-        x.new_empty(batch, dtype=torch.int32),
-        x.new_empty((batch, time, 2) if from_logits else (0,), dtype=real),
-        x.new_empty(batch, columns, dtype=torch.int32),
-        x.new_empty((batch, time, columns) if need_grad else (0,), dtype=real),
-    )
+def _check(fields: tuple[Any, ...]) -> None:
+    if fields[0].is_cpu or os.environ.get("FASTCTC_DEBUG", "0") not in ("", "0"):
+        fields = _moved(fields, torch.device("cpu"))
+    check_values(CtcProblem._make(fields))
+
+
+def _forward(requested_backend: str, *fields: Any) -> CtcResults:
+    x = fields[0]
+    backend, problem = resolve(requested_backend, x.device, x.dtype), _moved(fields, x.device)
+    if problem.longest == MAX_TARGET_LENGTH:  # refuse a longer one before allocating for it
+        _check(fields)
+    results = empty_ctc_results(problem)
+    if not backend.ctc_forward(problem, results):
+        _check(fields)
+    return results
 
 
 def _backward(
+    requested_backend: str,
     x: Tensor,
     upstream: Tensor,
     scale: Tensor,
@@ -111,11 +63,12 @@ def _backward(
     columns: Tensor,
     posterior: Tensor,
     dense: bool,
-    requested_backend: str,
 ) -> Tensor:
+    grad = empty_gradient(x)
     # Saved-tensor hooks may give tensors back with other strides.
-    return resolve(requested_backend, x.device, x.dtype).row_gradient(
+    resolve(requested_backend, x.device, x.dtype).row_gradient(
         x,
+        grad,
         None if stats is None else stats.contiguous(),
         frames.contiguous(),
         scale.contiguous(),
@@ -124,7 +77,20 @@ def _backward(
         posterior.contiguous(),
         dense,
     )
+    return grad
 
 
-ctc_forward = define("_ctc_forward", _forward, _forward_shapes)
-ctc_backward = define("_ctc_backward", _backward, lambda x, *_: empty_gradient(x))
+ctc_forward = define(
+    "_ctc_forward(str backend, Tensor x, Tensor targets, Tensor input_lengths,"
+    " Tensor target_lengths, Tensor? weight, Tensor? normalizer, int blank, SymInt longest,"
+    " str reduction, bool zero_infinity, bool from_logits, bool need_grad)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    lambda _, *fields: tuple(empty_ctc_results(CtcProblem._make(fields))),
+)
+ctc_backward = define(
+    "_ctc_backward(str backend, Tensor x, Tensor upstream, Tensor scale, Tensor frames,"
+    " Tensor? stats, Tensor columns, Tensor posterior, bool dense) -> Tensor",
+    _backward,
+    lambda _, x, *rest: empty_gradient(x),
+)

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor
 
 from fastctc._ctc.arguments import MAX_TARGET_LENGTH
+from fastctc.backends.interface import CtcProblem
 
 
-def check_values(
-    x: Tensor,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    weight: Tensor | None,
-) -> None:
+def check_values(problem: CtcProblem) -> None:
+    x, targets, input_lengths, target_lengths, weight = problem[:5]
     _, time, width = x.shape
     if input_lengths.is_cpu:
         _check_range("input_lengths", input_lengths.tolist(), time, "the frames of log_probs")
@@ -31,10 +27,8 @@ def check_values(
             f"targets has {targets.shape[0]} concatenated labels, but target_lengths sum to "
             f"{sum(sizes)} (padded targets have two dimensions)"
         )
-    if targets.is_cpu and targets.numel() > 0 and (weight is None or weight.is_cpu):
-        lowest, highest = torch.aminmax(targets)
-        if lowest.item() < 0 or highest.item() >= width:  # which may only be padding
-            _check_labels(targets, target_lengths, weight, width)
+    if targets.is_cpu and (weight is None or weight.is_cpu):
+        _check_labels(targets, target_lengths, weight, width)
 
 
 def _check_range(name: str, lengths: list[int], bound: int, bound_name: str) -> None:

@@ -1,5 +1,6 @@
 """The C++ backend. The tuples built here list the fields of the structs in csrc/params.h."""
 
+import functools
 import os
 from typing import TypeAlias
 
@@ -7,16 +8,7 @@ import torch
 from torch import Tensor
 
 from fastctc import _cpu
-from fastctc.backends.interface import (
-    KERNEL_DTYPES,
-    REDUCTIONS,
-    Labels,
-    empty_gradient,
-    empty_labels,
-    empty_lattice,
-    empty_loss,
-    empty_stats,
-)
+from fastctc.backends.interface import KERNEL_DTYPES, REDUCTIONS, CtcProblem, CtcResults
 
 Fields: TypeAlias = tuple["int | Fields", ...]
 
@@ -26,6 +18,7 @@ SUPPORTED = _cpu.supported_kernels()
 _DEFAULT = "avx2" if "avx2" in SUPPORTED else "baseline"
 
 
+@functools.cache
 def kernels() -> _cpu.Kernels:
     name = os.environ.get("FASTCTC_CPU_ISA") or _DEFAULT
     if name in SUPPORTED:
@@ -43,18 +36,34 @@ def _rows(x: Tensor) -> Fields:
     return (x.data_ptr(), KERNEL_DTYPES.index(x.dtype), *x.shape, *x.stride())
 
 
-def _labels(labels: Labels) -> Fields:
-    return (*map(Tensor.data_ptr, labels), labels.columns.shape[1], labels.places.shape[1] - 1)
-
-
-def row_stats(x: Tensor, frames: Tensor) -> Tensor:
-    stats = empty_stats(x)
-    kernels().row_stats((_rows(x), frames.data_ptr(), stats.data_ptr()), torch.get_num_threads())
-    return stats
+def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
+    params = (
+        _rows(p.x),
+        p.targets.data_ptr(),
+        p.targets.shape[-1],
+        p.targets.dim() == 2,
+        p.input_lengths.data_ptr(),
+        p.target_lengths.data_ptr(),
+        _address(p.weight),
+        _address(p.normalizer),
+        p.blank,
+        p.longest,
+        REDUCTIONS.index(p.reduction),
+        p.zero_infinity,
+        out.loss.data_ptr(),
+        out.scale.data_ptr(),
+        out.frames.data_ptr(),
+        out.stats.data_ptr() if p.from_logits else 0,
+        out.columns.data_ptr(),
+        out.posterior.data_ptr() if p.need_grad else 0,
+        out.columns.shape[1],
+    )
+    return kernels().ctc_forward(params, torch.get_num_threads(), out.frames.new_empty)
 
 
 def row_gradient(
     x: Tensor,
+    grad: Tensor,
     stats: Tensor | None,
     frames: Tensor,
     scale: Tensor,
@@ -62,8 +71,7 @@ def row_gradient(
     columns: Tensor,
     posterior: Tensor,
     dense: bool,
-) -> Tensor:
-    grad = empty_gradient(x)
+) -> None:
     params = (
         _rows(x),
         _rows(grad),
@@ -78,65 +86,3 @@ def row_gradient(
         dense,
     )
     kernels().row_gradient(params, torch.get_num_threads())
-    return grad
-
-
-def ctc_labels(
-    x: Tensor,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    weight: Tensor | None,
-    blank: int,
-    longest: int,
-) -> Labels:
-    labels = empty_labels(x, longest)
-    params = (
-        _labels(labels),
-        targets.data_ptr(),
-        targets.shape[-1],
-        targets.dim() == 2,
-        input_lengths.data_ptr(),
-        target_lengths.data_ptr(),
-        _address(weight),
-        *x.shape,
-        blank,
-    )
-    _cpu.ctc_labels(params)
-    return labels
-
-
-def ctc_lattice(
-    x: Tensor, stats: Tensor | None, labels: Labels, need_posterior: bool
-) -> tuple[Tensor, Tensor | None]:
-    nll, posterior = empty_lattice(x, labels, need_posterior)
-    params = (_rows(x), _labels(labels), _address(stats), nll.data_ptr(), _address(posterior))
-    isa, threads = kernels(), torch.get_num_threads()
-    scratch = x.new_empty(isa.ctc_lattice_scratch(params, threads), dtype=torch.uint8)
-    isa.ctc_lattice(params, scratch.data_ptr(), threads)
-    return nll, posterior
-
-
-def ctc_reduce(
-    nll: Tensor,
-    sizes: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    reduction: str,
-    zero_infinity: bool,
-    real: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    loss, scale = empty_loss(nll, reduction, real)
-    params = (
-        nll.data_ptr(),
-        sizes.data_ptr(),
-        _address(weight),
-        _address(normalizer),
-        nll.shape[0],
-        REDUCTIONS.index(reduction),
-        zero_infinity,
-        loss.data_ptr(),
-        scale.data_ptr(),
-    )
-    _cpu.ctc_reduce(params)
-    return loss, scale

@@ -1,15 +1,15 @@
-"""The Triton backend: allocates each primitive's results, and calls its launcher."""
+"""The Triton backend."""
 
 import torch
 import triton
-from torch import Tensor
 
-from fastctc.backends import interface
-from fastctc.backends.interface import Labels
-from fastctc.kernels import ctc_labels as labels_kernel
-from fastctc.kernels import ctc_lattice as lattice_kernel
-from fastctc.kernels import ctc_reduce as reduce_kernel
-from fastctc.kernels import launch, rows
+from fastctc.backends.interface import CtcProblem, CtcResults
+from fastctc.kernels import launch
+from fastctc.kernels.ctc_labels import ctc_labels
+from fastctc.kernels.ctc_lattice import ctc_lattice
+from fastctc.kernels.ctc_reduce import ctc_reduce
+from fastctc.kernels.rows import row_gradient as row_gradient
+from fastctc.kernels.rows import row_stats
 
 _OLDEST = (3, 6)
 
@@ -22,61 +22,16 @@ def why_unavailable(device_type: str) -> str | None:
     return None
 
 
-def row_stats(x: Tensor, frames: Tensor) -> Tensor:
-    stats = interface.empty_stats(x)
-    rows.row_stats(x, frames, stats)
-    return stats
+def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
+    batch, time, width = p.x.shape
+    sizes, places = torch.empty_like(out.frames), out.frames.new_empty(batch, 3, p.longest + 1)
+    labels = (out.frames, sizes, out.columns, places)
+    nll = p.x.new_empty(batch, dtype=torch.float64)
+    stats = out.stats if p.from_logits else None
 
-
-def row_gradient(
-    x: Tensor,
-    stats: Tensor | None,
-    frames: Tensor,
-    scale: Tensor,
-    upstream: Tensor,
-    columns: Tensor,
-    posterior: Tensor,
-    dense: bool,
-) -> Tensor:
-    grad = interface.empty_gradient(x)
-    rows.row_gradient(x, grad, stats, frames, scale, upstream, columns, posterior, dense)
-    return grad
-
-
-def ctc_labels(
-    x: Tensor,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    weight: Tensor | None,
-    blank: int,
-    longest: int,
-) -> Labels:
-    labels = interface.empty_labels(x, longest, 3)
-    _, time, width = x.shape
-    labels_kernel.ctc_labels(
-        targets, input_lengths, target_lengths, weight, *labels, time, width, blank
-    )
-    return labels
-
-
-def ctc_lattice(
-    x: Tensor, stats: Tensor | None, labels: Labels, need_posterior: bool
-) -> tuple[Tensor, Tensor | None]:
-    nll, posterior = interface.empty_lattice(x, labels, need_posterior)
-    lattice_kernel.ctc_lattice(x, stats, *labels, nll, posterior)
-    return nll, posterior
-
-
-def ctc_reduce(
-    nll: Tensor,
-    sizes: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    reduction: str,
-    zero_infinity: bool,
-    real: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    loss, scale = interface.empty_loss(nll, reduction, real)
-    reduce_kernel.ctc_reduce(nll, sizes, weight, normalizer, loss, scale, reduction, zero_infinity)
-    return loss, scale
+    ctc_labels(p.targets, p.input_lengths, p.target_lengths, p.weight, *labels, time, width, p.blank)
+    if stats is not None:
+        row_stats(p.x, out.frames, stats)
+    ctc_lattice(p.x, stats, *labels, nll, out.posterior if p.need_grad else None)
+    ctc_reduce(nll, sizes, p.weight, p.normalizer, out.loss, out.scale, p.reduction, p.zero_infinity)
+    return False

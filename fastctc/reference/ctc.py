@@ -9,20 +9,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc.backends.interface import Labels, column_count, result_dtype
-from fastctc.reference.rows import counts, widen
+from fastctc.backends.interface import CtcProblem, CtcResults
+from fastctc.reference.rows import counts, row_stats, widen
 
 
-def ctc_labels(
-    x: Tensor,
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    weight: Tensor | None,
-    blank: int,
-    longest: int,
-) -> Labels:
-    batch, time, width = x.shape
+def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
+    sizes, places = _labels(p, out)
+    if p.from_logits:
+        row_stats(p.x, out.stats)
+    _reduce(p, out, _lattice(p, out, sizes, places), sizes)
+    return False
+
+
+def _labels(p: CtcProblem, out: CtcResults) -> tuple[Tensor, Tensor]:
+    """Fills frames and columns. Returns the target lengths (0 if masked, -1 with a bad value), and
+    the column of each of blank, label 0, label 1, ..."""
+    x, targets, input_lengths, target_lengths, weight, _, blank, longest = p[:8]
+    _, time, width = x.shape
     room = targets.shape[-1]
     sizes, frames = target_lengths.clamp(0, room), input_lengths.clamp(0, time)
     good = (sizes == target_lengths) & (sizes <= longest) & (frames == input_lengths)
@@ -40,32 +43,27 @@ def ctc_labels(
     ordered, order = sequence.sort(stable=True)
     first = order.gather(1, torch.searchsorted(ordered, sequence))  # where each label first appears
     places = ((first == position).cumsum(1) - 1).gather(1, first)
-    columns = sequence.new_full((batch, column_count(width, longest)), -1)
-    columns.scatter_(1, places, sequence)
-    return Labels(
-        frames.where(~masked, 0).int(),
-        sizes.where(good, -1).where(~masked, 0).int(),
-        columns.int(),
-        places.int(),
-    )
+    out.columns.fill_(-1).scatter_(1, places, sequence.int())
+    out.frames.copy_(frames.where(~masked, 0))
+    return sizes.where(good, -1).where(~masked, 0), places
 
 
-def ctc_lattice(
-    x: Tensor, stats: Tensor | None, labels: Labels, need_posterior: bool
-) -> tuple[Tensor, Tensor | None]:
+def _lattice(p: CtcProblem, out: CtcResults, sizes: Tensor, places: Tensor) -> Tensor:
+    """Fills the posterior, and returns each sample's negative log-likelihood."""
+    x = p.x
     batch, time, _ = x.shape
-    columns = labels.columns.where(labels.columns >= 0, labels.columns[:, :1]).long()
+    columns = out.columns.where(out.columns >= 0, p.blank).long()
     log_y = widen(x.gather(2, columns[:, None].expand(-1, time, -1)))  # (B, T, U)
-    if stats is not None:
-        top, log_sum = stats[..., :1], stats[..., 1:]
+    if p.from_logits:
+        top, log_sum = out.stats[..., :1], out.stats[..., 1:]
         log_y = (log_y - top - log_sum).where(log_sum != -inf, -inf)
-    live = counts(labels.frames, time)
-    invalid = (~(log_y < inf) & live[..., None]).flatten(1).any(1) | (labels.sizes < 0)
+    live = counts(out.frames, time)
+    invalid = (~(log_y < inf) & live[..., None]).flatten(1).any(1) | (sizes < 0)
 
-    column = columns.new_zeros(batch, 2 * labels.places.shape[1] - 1)  # of each state
-    column[:, 1::2] = labels.places[:, 1:]
+    column = columns.new_zeros(batch, 2 * places.shape[1] - 1)  # of each state
+    column[:, 1::2] = places[:, 1:]
     state = torch.arange(column.shape[1], device=x.device)
-    last = 2 * labels.sizes[:, None]
+    last = 2 * sizes[:, None]
     zero = log_y.new_zeros(column.shape)
     skip = zero.where(column != column.roll(2, 1), -inf)  # 0 where state s may follow s - 2
 
@@ -76,12 +74,12 @@ def ctc_lattice(
         moved, peak = _centre((arriving + log_y[:, t].gather(1, column)).where(state <= last, -inf))
         alpha = moved.where(live[:, t, None], alpha)
         log_scale = log_scale + peak.where(live[:, t], 0)
-        if need_posterior:
+        if p.need_grad:
             alphas.append(alpha)
     ends = zero.where((state == last) | (state == last - 1), -inf)
     nll = (0 - (alpha + ends).logsumexp(1) - log_scale).where(~invalid, nan)
-    if not need_posterior:
-        return nll, None
+    if not p.need_grad:
+        return nll
 
     posterior = torch.zeros_like(log_y)
     sample = torch.arange(batch, device=x.device)[:, None]
@@ -93,7 +91,8 @@ def ctc_lattice(
         here = beta + log_y[:, t].gather(1, column)
         moved, _ = _centre(here.logaddexp(_shift(here, -1)).logaddexp(_shift(here + skip, -2)))
         beta = moved.where(live[:, t, None], beta)
-    return nll, posterior.to(result_dtype(x)).contiguous()
+    out.posterior.copy_(posterior)
+    return nll
 
 
 def _shift(states: Tensor, by: int) -> Tensor:
@@ -106,21 +105,14 @@ def _centre(states: Tensor) -> tuple[Tensor, Tensor]:
     return states - peak[:, None], peak
 
 
-def ctc_reduce(
-    nll: Tensor,
-    sizes: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    reduction: str,
-    zero_infinity: bool,
-    real: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    weight = torch.ones_like(nll) if weight is None else widen(weight)
-    divisor = weight.sum() if reduction == "mean" else nll.new_ones(())
-    divisor = divisor if normalizer is None else widen(normalizer)
-    scale = weight / divisor / (sizes.clamp(min=1) if reduction == "mean" else 1)
-    rounded = nll.to(real)
-    kept = (weight != 0) & (divisor != 0) & ~((rounded == inf) & zero_infinity)
+def _reduce(p: CtcProblem, out: CtcResults, nll: Tensor, sizes: Tensor) -> None:
+    mean = p.reduction == "mean"
+    weight = torch.ones_like(nll) if p.weight is None else widen(p.weight)
+    divisor = weight.sum() if mean else nll.new_ones(())
+    divisor = divisor if p.normalizer is None else widen(p.normalizer)
+    scale = weight / divisor / (sizes.clamp(min=1) if mean else 1)
+    rounded = nll.to(out.loss.dtype)
+    kept = (weight != 0) & (divisor != 0) & ~((rounded == inf) & p.zero_infinity)
     losses = (scale * nll).where(kept, 0)
-    loss = losses if reduction == "none" else losses.sum()
-    return loss.to(real), scale.where(rounded.isfinite(), nan).where(kept, 0).to(real)
+    out.loss.copy_(losses if p.reduction == "none" else losses.sum())
+    out.scale.copy_(scale.where(rounded.isfinite(), nan).where(kept, 0))

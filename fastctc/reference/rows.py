@@ -5,8 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastctc.backends.interface import empty_gradient, empty_stats
-
 _CHUNK_ELEMENTS = 1 << 18
 
 
@@ -27,17 +25,16 @@ def _chunks(x: Tensor) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, time, step))
 
 
-def row_stats(x: Tensor, frames: Tensor) -> Tensor:
-    stats = empty_stats(x)
+def row_stats(x: Tensor, stats: Tensor) -> None:
     for t in _chunks(x):
         rows = widen(x[:, t])
         top = rows.amax(-1, keepdim=True).clamp(min=torch.finfo(stats.dtype).min)
         stats[:, t] = torch.cat([top, (rows - top).exp().sum(-1, keepdim=True).log()], -1)
-    return stats
 
 
 def row_gradient(
     x: Tensor,
+    grad: Tensor,
     stats: Tensor | None,
     frames: Tensor,
     scale: Tensor,
@@ -45,8 +42,7 @@ def row_gradient(
     columns: Tensor,
     posterior: Tensor,
     dense: bool,
-) -> Tensor:
-    grad = empty_gradient(x)
+) -> None:
     factor = (widen(scale) * upstream)[:, None, None]
     live = counts(frames, x.shape[1]) & ((scale != 0) & (upstream != 0))[:, None]
     columns = columns[:, None].long()
@@ -59,4 +55,3 @@ def row_gradient(
         occupancy = widen(posterior[:, t]).where(columns >= 0, 0)
         p.scatter_add_(2, columns.clamp(min=0).expand_as(occupancy), -occupancy)
         grad[:, t] = (factor * p).where(live[:, t, None], 0)
-    return grad
