@@ -40,7 +40,7 @@ def as_integer(name: str, value: Any) -> int:
 def as_flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value
-    if value not in (0, 1):
+    if getattr(value, "ndim", 0) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 

@@ -296,7 +296,7 @@ def ctc_lattice(
             *(emissions, offsets, frames, sizes, places, states, carry, edges, nll, units, *shape),
             PART=part.value,
             BLOCK=block,
-            num_warps=min(block // 32, 16),
+            num_warps=min(block // 32, 8),
         )
     if posterior is not None:
         tensors_in = (states, nll, units, frames, sizes, columns, places)

@@ -55,6 +55,14 @@ def _read(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at, mask=mask, other=float("-inf")).to(tl.float32)
 
 
+@triton.jit
+def _sum_exp(gap: tl.tensor) -> tl.tensor:
+    """Each row's sum, in float64. The maximum's term is counted apart: in float32 that 1 would
+    swallow the small terms, which are all that the loss of a confident model is made of."""
+    small = tl.sum(tl.where(gap == 0, 0.0, tl.exp(gap)), 1, keep_dims=True)
+    return small.to(tl.float64) + tl.sum((gap == 0).to(tl.int32), 1, keep_dims=True)
+
+
 @triton.jit(do_not_specialize=_VARYING)
 def _stats_kernel(
     x: tl.tensor,
@@ -76,13 +84,13 @@ def _stats_kernel(
     values = _read(x + start + edge * stride_v, live & on_edge)
     # The lowest finite number keeps x - top from being -inf + inf. The sum catches NaN.
     top = tl.maximum(tl.max(values, 1, keep_dims=True), _LOWEST)
-    total = tl.sum(tl.exp(values - top), 1, keep_dims=True)
+    total = _sum_exp(values - top)
     x_body = x + _aligned(start + head.to(tl.int64) * stride_v, ALIGNED)
     for first in range(0, width, BLOCK):
         v = first + tl.arange(0, BLOCK)[None, :]
         block = _read(x_body + v.to(tl.int64) * stride_v, live & (v < body))
         higher = tl.maximum(tl.max(block, 1, keep_dims=True), top)
-        total = total * tl.exp(top - higher) + tl.sum(tl.exp(block - higher), 1, keep_dims=True)
+        total = total * tl.exp(top - higher) + _sum_exp(block - higher)
         top = higher
     tl.store(stats + 2 * row, top, mask=live)
     tl.store(stats + 2 * row + 1, tl.log(total), mask=live)

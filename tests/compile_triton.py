@@ -61,7 +61,9 @@ def call(
     loss, scale, frames, stats, columns, posterior = results = empty_ctc_results(problem)
     backend.ctc_forward(problem, results)
     stats = stats if from_logits else None
-    backend.row_gradient(x, empty_gradient(x), stats, frames, scale, loss, columns, posterior, dense)
+    backend.row_gradient(
+        x, empty_gradient(x), stats, frames, scale, loss, columns, posterior, dense
+    )
 
 
 def describe(kernel):

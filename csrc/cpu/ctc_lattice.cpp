@@ -175,7 +175,7 @@ class Lattice {
 
   void meet() {
     const double offset = sweeps_[0].offset + sweeps_[1].offset;
-    const double log_total = size_ < 0        ? kNan
+    const double log_total = size_ < 0         ? kNan
                              : size_ > frames_ ? -kInf
                              : frames_ == 0    ? 0.0
                                                : total();
@@ -420,9 +420,11 @@ void ctc_lattice(const CtcLatticeParams& p, void* scratch, int threads) {
   }
   // With threads to spare, a sample's two sweeps run at the same time.
   for (int64_t b = 0; b < batch; ++b) lattice(b)->start(b);
-  parallel_for(2 * batch, layout.threads, [&](int64_t i, int) { lattice(i / 2)->first_half(i % 2); });
+  parallel_for(2 * batch, layout.threads,
+               [&](int64_t i, int) { lattice(i / 2)->first_half(i % 2); });
   for (int64_t b = 0; b < batch; ++b) lattice(b)->meet();
-  parallel_for(2 * batch, layout.threads, [&](int64_t i, int) { lattice(i / 2)->second_half(i % 2); });
+  parallel_for(2 * batch, layout.threads,
+               [&](int64_t i, int) { lattice(i / 2)->second_half(i % 2); });
 }
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

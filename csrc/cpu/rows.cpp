@@ -66,18 +66,30 @@ FASTCTC_INLINE void log_sum_exp(const Row<Format> x, float* stats) {
       odd = max(x.read(v + kLanes), odd);
     }
     tops = max(v < end ? max(x.read(v), odd) : odd, tops);
+    const auto add_block = [&](auto term) __attribute__((always_inline)) {
+      Floats sums = end == body && body < x.width ? term(tail - top) : Floats{};
+#pragma GCC unroll 2
+      for (int64_t v = start; v < end; v += kLanes) {
+        prefetch_ahead(x, v);
+        sums += term(x.read(v) - top);
+      }
+      sum += fold_sum(sums);
+    };
     if (any(tops > top)) {
       const float higher = fold_max(tops);
       if (sum != 0) sum *= __builtin_exp(double(top) - higher);
       top = higher;
+      // The maximum's term is counted apart. In float32 that 1 would swallow the small terms, which
+      // are all that the loss of a confident model is made of.
+      Ints ones{};
+      add_block([&](Floats gap) {
+        ones -= gap == 0;
+        return gap == 0 ? Floats{} : exp_bounded(gap);
+      });
+      sum += fold_sum(__builtin_convertvector(ones, Floats));
+    } else {
+      add_block([](Floats gap) { return exp_bounded(gap); });
     }
-    Floats sums = end == body && body < x.width ? exp_bounded(tail - top) : Floats{};
-#pragma GCC unroll 2
-    for (v = start; v < end; v += kLanes) {
-      prefetch_ahead(x, v);
-      sums += exp_bounded(x.read(v) - top);
-    }
-    sum += fold_sum(sums);
     start = end;
   } while (start < body);
   stats[0] = top;

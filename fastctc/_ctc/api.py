@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from fastctc._ctc.arguments import Lengths
-from fastctc._ctc.function import CTCLossFunction
+from fastctc._ctc.function import CTCLossFunction, detach_without_grad
 
 
 def ctc_loss(
@@ -45,7 +45,7 @@ def ctc_loss(
         The loss in float32, or in float64 for float64 input.
     """
     loss: Tensor = CTCLossFunction.apply(
-        log_probs,
+        detach_without_grad(log_probs),  # torch.compile does not trace the `apply` that does this
         targets,
         input_lengths,
         target_lengths,

@@ -34,14 +34,7 @@ def canonical_batch(
     blank: object,
     batch_first: bool,
 ) -> Batch:
-    x = require_floats("log_probs", log_probs)
-    if x.dim() == 3:
-        x = x if batch_first else x.transpose(0, 1)
-    elif x.dim() == 2:
-        x = x.unsqueeze(0)
-    else:
-        layout = "(B, T, V)" if batch_first else "(T, B, V)"
-        raise ValueError(f"log_probs must have shape {layout} or (T, V), not {tuple(x.shape)}")
+    x = batch_major(require_floats("log_probs", log_probs), batch_first)
     batch, time, width = x.shape
     if time > MAX_FRAMES:
         raise ValueError(f"log_probs has {time} frames, above the limit of {MAX_FRAMES}")
@@ -69,6 +62,15 @@ def canonical_batch(
             raise ValueError(f"sample_weight must have shape ({batch},), not {tuple(weight.shape)}")
         weight = weight.reshape(batch)
     return Batch(x, labels, frames, sizes, weight, blank, _longest(labels, sizes))
+
+
+def batch_major(log_probs: Tensor, batch_first: bool) -> Tensor:
+    if log_probs.dim() == 3:
+        return log_probs if batch_first else log_probs.transpose(0, 1)
+    if log_probs.dim() == 2:
+        return log_probs.unsqueeze(0)
+    layout = "(B, T, V)" if batch_first else "(T, B, V)"
+    raise ValueError(f"log_probs must have shape {layout} or (T, V), not {tuple(log_probs.shape)}")
 
 
 def _as_lengths(name: str, value: Any, x: Tensor, batch_first: bool) -> Tensor:

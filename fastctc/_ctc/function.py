@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastctc._arguments import as_flag, as_normalizer, as_reduction
-from fastctc._ctc.arguments import Lengths, canonical_batch
+from fastctc._ctc.arguments import Lengths, batch_major, canonical_batch
 from fastctc._ctc.library import ctc_backward, ctc_forward
 from fastctc.backends import requested_backend
 
@@ -48,7 +48,7 @@ class CTCLossFunction(torch.autograd.Function):
             log_probs, targets, input_lengths, target_lengths, sample_weight, blank, batch_first
         )
         divisor = as_normalizer(normalizer, reduction, log_probs)
-        ctx.unbatched, ctx.batch_first = log_probs.dim() == 2, batch_first
+        ctx.batch_first = batch_first
         ctx.dense = not as_flag("exact_grad", exact_grad) or from_logits
         ctx.backend = requested_backend()
         loss, scale, frames, stats, columns, posterior = ctc_forward(
@@ -61,13 +61,13 @@ class CTCLossFunction(torch.autograd.Function):
             divisor,
             batch.blank,
             batch.longest,
-            "sum" if ctx.unbatched and reduction == "none" else reduction,
+            "sum" if log_probs.dim() == 2 and reduction == "none" else reduction,
             as_flag("zero_infinity", zero_infinity),
             from_logits,
             ctx.needs_input_grad[0],
         )
         ctx.save_for_backward(
-            batch.x, scale, frames, stats if from_logits else None, columns, posterior
+            log_probs, scale, frames, stats if from_logits else None, columns, posterior
         )
         return loss
 
@@ -77,11 +77,12 @@ class CTCLossFunction(torch.autograd.Function):
             raise RuntimeError(
                 "fastctc.ctc_loss has no second derivative: run backward without create_graph=True"
             )
-        x, scale, frames, stats, columns, posterior = ctx.saved_tensors
+        log_probs, scale, frames, stats, columns, posterior = ctx.saved_tensors
+        x = batch_major(log_probs, ctx.batch_first)
         grad = ctc_backward(
             ctx.backend, x, upstream, scale, frames, stats, columns, posterior, ctx.dense
         )
-        if ctx.unbatched:
+        if log_probs.dim() == 2:
             grad = grad.squeeze(0)
         elif not ctx.batch_first:
             grad = grad.transpose(0, 1)

@@ -53,6 +53,14 @@ def _forward(requested_backend: str, *fields: Any) -> CtcResults:
     return results
 
 
+def _forward_shapes(requested_backend: str, *fields: Any) -> tuple[Tensor, ...]:
+    # Any meta tensor sends a call here, which must not return unfilled memory for real input.
+    for name, value in zip(CtcProblem._fields[_SMALL], fields[_SMALL], strict=True):
+        if value is not None and value.device.type == "meta" != fields[0].device.type:
+            raise ValueError(f"{name} is on the meta device, but log_probs is not")
+    return tuple(empty_ctc_results(CtcProblem._make(fields)))
+
+
 def _backward(
     requested_backend: str,
     x: Tensor,
@@ -86,7 +94,7 @@ ctc_forward = define(
     " str reduction, bool zero_infinity, bool from_logits, bool need_grad)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _forward,
-    lambda _, *fields: tuple(empty_ctc_results(CtcProblem._make(fields))),
+    _forward_shapes,
 )
 ctc_backward = define(
     "_ctc_backward(str backend, Tensor x, Tensor upstream, Tensor scale, Tensor frames,"

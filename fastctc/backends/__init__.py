@@ -54,15 +54,19 @@ def requested_backend() -> str:
 
 @functools.cache
 def resolve(requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
+    return load(choose(requested, device, dtype))
+
+
+def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     if requested == _AUTOMATIC:
-        return load(_automatic(device.type) if dtype in KERNEL_DTYPES else "reference")
+        return _automatic(device.type) if dtype in KERNEL_DTYPES else "reference"
     _check_name("FASTCTC_BACKEND", requested)
     reason = why_unavailable(requested, device.type)
     if reason is None and requested != "reference" and dtype not in KERNEL_DTYPES:
         reason = f"only the reference backend takes {dtype}"
     if reason is not None:
         raise RuntimeError(f"fastctc's {requested!r} backend cannot run on {device}: {reason}")
-    return load(requested)
+    return requested
 
 
 def load(name: str) -> Backend:

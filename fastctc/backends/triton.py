@@ -29,9 +29,13 @@ def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
     nll = p.x.new_empty(batch, dtype=torch.float64)
     stats = out.stats if p.from_logits else None
 
-    ctc_labels(p.targets, p.input_lengths, p.target_lengths, p.weight, *labels, time, width, p.blank)
+    ctc_labels(
+        p.targets, p.input_lengths, p.target_lengths, p.weight, *labels, time, width, p.blank
+    )
     if stats is not None:
         row_stats(p.x, out.frames, stats)
     ctc_lattice(p.x, stats, *labels, nll, out.posterior if p.need_grad else None)
-    ctc_reduce(nll, sizes, p.weight, p.normalizer, out.loss, out.scale, p.reduction, p.zero_infinity)
+    ctc_reduce(
+        nll, sizes, p.weight, p.normalizer, out.loss, out.scale, p.reduction, p.zero_infinity
+    )
     return False

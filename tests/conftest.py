@@ -1,0 +1,110 @@
+"""The `device` fixture runs a test once per backend, and proves that this backend ran."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+for variable in ("FASTCTC_BACKEND", "FASTCTC_CPU_ISA", "FASTCTC_DEBUG"):
+    os.environ.pop(variable, None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the processes that tests start
+    torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
+
+import fastctc  # noqa: E402
+from fastctc import backends  # noqa: E402
+from fastctc.backends import cpu  # noqa: E402
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+# avx2x16 is the AVX-512 build's 16-lane source, compiled for AVX2.
+BACKENDS = [*(f"cpu-{isa}" for isa in cpu.SUPPORTED), "triton", "reference"]
+if GPU:
+    BACKENDS.append("reference-gpu")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="interpret the long Triton tests too")
+
+
+def pytest_report_header():
+    return f"fastctc: {', '.join(BACKENDS)}; Triton {'on the GPU' if GPU else 'interpreted'}"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes minutes under Triton's interpreter")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """(backend, function) for each call into a backend."""
+    seen = []
+    for name in ("cpu", "reference", *["triton"] * HAS_TRITON):
+        module = backends.load(name)
+        for function in ("ctc_forward", "row_gradient"):
+            real = getattr(module, function)
+
+            def spy(*args, key=(name, function), real=real):
+                seen.append(key)
+                return real(*args)
+
+            monkeypatch.setattr(module, function, spy)
+    return seen
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request, monkeypatch, calls):
+    """Selects a backend and gives its device. Fresh buffers are full of NaN meanwhile."""
+    name, _, variant = request.param.partition("-")
+    if name == "cpu":
+        monkeypatch.setenv("FASTCTC_CPU_ISA", variant)
+        cpu.kernels.cache_clear()
+        assert cpu.kernels().name == variant
+    if name == "triton":
+        if not HAS_TRITON:
+            pytest.skip("Triton is not installed")
+        if request.node.get_closest_marker("long") and not (GPU or request.config.option.long):
+            pytest.skip("takes minutes under Triton's interpreter: pass --long")
+
+    torch.use_deterministic_algorithms(True)
+    with fastctc.use_backend(name):
+        yield torch.device(
+            "cuda" if GPU and request.param in ("triton", "reference-gpu") else "cpu"
+        )
+    torch.use_deterministic_algorithms(False)
+    cpu.kernels.cache_clear()
+    assert {backend for backend, _ in calls} == {name}
+
+
+@pytest.fixture
+def threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    if not os.environ.get("FASTCTC_TEST_DATA"):
+        pytest.skip("FASTCTC_TEST_DATA is not set")
+    return Path(os.environ["FASTCTC_TEST_DATA"])

@@ -1,0 +1,50 @@
+"""What is particular to Triton: long targets' tiles, and compiling for real GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastctc
+from ctc_cases import assert_matches, by_hand, expected, run
+
+pytest.importorskip("triton")
+from fastctc.kernels import ctc_lattice
+
+KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_targets_that_take_several_tiles(device, monkeypatch):
+    monkeypatch.setattr(ctc_lattice, "MAX_SLOTS", 32)
+    first = [1 + i % 4 for i in range(65)]
+    second = [*first[:31], 2, 2]  # a repeat across the edge of a tile
+    case = by_hand(torch.randn(71, 3, 5), [first, second, first[:32]], [71, 40, 35])
+    options = dict(reduction="none", from_logits=True)
+    loss, grad = run(case, device, **options)
+    assert_matches((loss, grad), expected(case, **options))
+    assert torch.equal(fastctc.ctc_loss(*case.to(device), **options).cpu(), loss)
+
+
+@pytest.mark.parametrize("target", ["cuda:80", "cuda:90", "cuda:100", "hip:gfx942"])
+def test_every_launch_compiles_for_a_real_gpu(target):
+    env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_triton.py")
+    output = subprocess.check_output([sys.executable, script, target], env=env, text=True)
+    records = json.loads(output.splitlines()[-1])
+    assert {record["kernel"] for record in records} == {f"_{name}_kernel" for name in KERNELS}
+    for record in records:
+        assert record["spilled"] == 0, record
+        assert not record["atomics"], record
+        assert record["threads"] <= 1024, record
+        assert record["shared"] <= 48 << 10, record
+    if target.startswith("cuda"):
+        # V = 50,002 in bfloat16: most rows start off a 16-byte boundary.
+        owsm = {record["kernel"]: record for record in records if record["case"] == "owsm"}
+        assert owsm["_stats_kernel"]["wide_loads"]
+        assert owsm["_gradient_kernel"]["wide_loads"]
+        assert owsm["_gradient_kernel"]["wide_stores"]
