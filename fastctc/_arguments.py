@@ -65,7 +65,7 @@ def as_constant(name: str, value: object, like: Tensor) -> Tensor:
     return tensor.to(result_dtype(like))
 
 
-def as_normalizer(normalizer: object, reduction: str, like: Tensor) -> Tensor | None:
+def as_normalizer(normalizer: Any, reduction: str, like: Tensor) -> Tensor | None:
     if normalizer is None:
         return None
     if reduction == "none":
@@ -79,4 +79,4 @@ def as_normalizer(normalizer: object, reduction: str, like: Tensor) -> Tensor | 
     if isinstance(normalizer, bool) or not isinstance(normalizer, (int, float, numbers.Real)):
         raise TypeError(f"normalizer must be a number or a 0-d tensor, not {normalizer!r}")
     # As a product, a changing number does not make torch.compile compile again.
-    return like.new_ones((), dtype=result_dtype(like)) * normalizer
+    return like.new_ones((), dtype=result_dtype(like)) * float(normalizer)

@@ -45,7 +45,7 @@ class CtcResults(NamedTuple):
     # int32 (B,): the frames that count, between 0 and T; none for a masked sample.
     frames: Tensor
     # Real (B, T, 2), empty unless from_logits: each row's maximum m (at least the lowest finite
-    # number) and log(sum(exp(x - m))). Their sum would lose the digits that a small loss is made of.
+    # number) and log(sum(exp(x - m))). Their sum would lose the digits of a small loss.
     stats: Tensor
     # int32 (B, U): the blank, the other distinct labels as they first appear, then -1.
     columns: Tensor
@@ -102,7 +102,7 @@ def empty_ctc_results(problem: CtcProblem) -> CtcResults:
 
 
 def empty_gradient(x: Tensor) -> Tensor:
-    """Dense, with contiguous rows in the order that `x` has them, so that autograd need not copy."""
+    """Dense, with contiguous rows in the order of `x`'s, so that autograd need not copy it."""
     batch, time, width = x.shape
     if x.stride(0) < x.stride(1):
         return x.new_empty_strided((batch, time, width), (width, batch * width, 1))
