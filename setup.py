@@ -1,5 +1,8 @@
 """Builds the native modules with CMake and Ninja. Neither links nor includes torch."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,25 +11,74 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+CPU = Extension("fastctc._cpu", sources=[])
+CUDA = Extension("fastctc._cuda", sources=[], optional=True)
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    in_home = home and shutil.which("nvcc", path=str(Path(home, "bin")))
+    return os.environ.get("CUDACXX") or in_home or shutil.which("nvcc")
+
+
+def cuda_architectures() -> str:
+    """In CMake's form, where a bare number means machine code and PTX."""
+    if chosen := os.environ.get("FASTCTC_CUDA_ARCHS"):
+        return ";".join(re.split(r"[;, ]+", chosen.strip().replace(".", "")))
+    try:
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        listed = ""
+    local = {major + minor for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listed)}
+    return ";".join(sorted(local)) or "80-real;90"
+
 
 class CMakeBuild(build_ext):
-    def build_extension(self, ext: Extension) -> None:
+    def build_extensions(self) -> None:
+        why_no_cuda = self.try_cuda()
+        if why_no_cuda:
+            self.warn(f"fastctc is built without its CUDA C++ backend: {why_no_cuda}")
+        self.cmake(CPU, WHY_NO_CUDA=re.sub(r"[^\w .,:/'()=+-]", " ", why_no_cuda))
+
+    def try_cuda(self) -> str:
+        """Builds the CUDA module, or returns why not. Triton serves GPUs without it."""
+        Path(self.get_ext_fullpath(CUDA.name)).unlink(missing_ok=True)
+        nvcc, architectures = find_nvcc(), cuda_architectures()
+        if architectures == "none":
+            return "FASTCTC_CUDA_ARCHS was 'none'"
+        if nvcc is None:
+            return "nvcc was not found at install time"
+        try:
+            self.cmake(CUDA, CMAKE_CUDA_COMPILER=nvcc, CMAKE_CUDA_ARCHITECTURES=architectures)
+        except subprocess.CalledProcessError as failure:
+            first = re.search(r"(?m)^.*(fatal|error:).*$", failure.output)
+            detail = f" ({first[0].strip()[-200:]})" if first else ""
+            return f"{nvcc} could not compile it{detail}. 'pip install -v' shows the whole log"
+        return ""
+
+    def cmake(self, ext: Extension, **variables: object) -> None:
         target = ext.name.rpartition(".")[2]
         tree = Path(self.build_temp).resolve() / target
-        output = Path(self.get_ext_fullpath(ext.name)).resolve().parent
-        # A cache left by an earlier build names tools in a build environment that is gone.
-        (tree / "CMakeCache.txt").unlink(missing_ok=True)
-        configure = [
-            f"-S{Path(__file__).resolve().parent}",
-            f"-B{tree}",
-            "-GNinja",
-            "-DCMAKE_BUILD_TYPE=Release",
-            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
-            f"-DPython_EXECUTABLE={sys.executable}",
-            f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-        ]
-        subprocess.run(["cmake", *configure], check=True)
-        subprocess.run(["cmake", "--build", str(tree), "--target", target], check=True)
+        # What an earlier build left names tools in a build environment that is gone.
+        shutil.rmtree(tree, ignore_errors=True)
+        variables |= {
+            "MODULE": target,
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": Path(self.get_ext_fullpath(ext.name))
+            .resolve()
+            .parent,
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11.get_cmake_dir(),
+        }
+        configure = [f"-S{Path(__file__).resolve().parent}", f"-B{tree}", "-GNinja"]
+        configure += [f"-D{name}={value}" for name, value in variables.items()]
+        for arguments in (configure, ["--build", str(tree)]):
+            done = subprocess.run(
+                ["cmake", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            )
+            print(done.stdout, flush=True)
+            done.check_returncode()
 
 
-setup(ext_modules=[Extension("fastctc._cpu", sources=[])], cmdclass={"build_ext": CMakeBuild})
+setup(ext_modules=[CPU, CUDA], cmdclass={"build_ext": CMakeBuild})

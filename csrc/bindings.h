@@ -1,4 +1,4 @@
-// Turns the tuples that fastctc/backends/cpu.py builds into the structs of params.h. A tuple
+// Turns the tuples that fastctc/backends/native.py builds into the structs of params.h. A tuple
 // lists its struct's fields in order, with integers for pointers and enums.
 #pragma once
 
@@ -56,5 +56,17 @@ template <class Struct>
 Struct unpack(pybind11::handle fields) {
   return unpack<Struct>(fields.cast<pybind11::tuple>(), std::index_sequence<>{});
 }
+
+// Scratch memory from torch, held until this is destroyed. May be called without the GIL.
+struct Scratch {
+  pybind11::function empty_int32;
+  pybind11::object tensor;
+
+  void* operator()(int64_t bytes) {
+    pybind11::gil_scoped_acquire held;
+    tensor = empty_int32((bytes + 3) / 4);
+    return reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>());
+  }
+};
 
 }  // namespace fastctc

@@ -11,13 +11,9 @@ namespace {
 bool ctc_forward(const Kernels& kernels, const py::tuple& fields, int threads,
                  const py::function& empty_int32) {
   const auto params = unpack<CtcForwardParams>(fields);
-  py::object scratch;
+  Scratch scratch{empty_int32, {}};
   py::gil_scoped_release released;
-  return cpu::ctc_forward(kernels, params, threads, [&](int64_t bytes) -> void* {
-    py::gil_scoped_acquire held;
-    scratch = empty_int32((bytes + 3) / 4);
-    return reinterpret_cast<void*>(scratch.attr("data_ptr")().cast<uintptr_t>());
-  });
+  return cpu::ctc_forward(kernels, params, threads, std::ref(scratch));
 }
 
 void row_gradient(const Kernels& kernels, const py::tuple& fields, int threads) {
@@ -29,6 +25,7 @@ void row_gradient(const Kernels& kernels, const py::tuple& fields, int threads) 
 }  // namespace
 
 PYBIND11_MODULE(_cpu, m) {
+  m.attr("why_no_cuda") = FASTCTC_WHY_NO_CUDA;
   py::class_<Kernels>(m, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
       .def_readonly("lanes", &Kernels::lanes)

@@ -12,6 +12,14 @@ namespace fastctc {
 enum class Dtype : int { float32, bfloat16, float16 };
 enum class Reduction : int { none, sum, mean };
 
+// The lattice's exponents stop at kZero, which stands for probability zero; three of them add
+// without wrapping. Sums can lift a zero by log2(3) a frame, 2^25 in all, so it stays far below
+// kImpossible, under which a total counts as zero.
+constexpr int32_t kZero = -(1 << 29);
+constexpr int32_t kImpossible = -(1 << 28);
+constexpr double kLog2E = 1.4426950408889634;
+constexpr double kLn2 = 0.6931471805599453;
+
 // A (B, T, V) tensor.
 struct Rows {
   void* data;
@@ -67,7 +75,7 @@ struct CtcLabels {
   int32_t* frames;   // (B)
   int32_t* sizes;    // (B): target lengths; 0 for a masked sample, -1 for one with a bad value
   int32_t* columns;  // (B, U)
-  int32_t* places;   // (B, longest + 1): the column of each of blank, label 0, label 1, ...
+  int32_t* places;   // (B, ..., longest + 1): first, the column of each of blank, label 0, ...
   int64_t max_columns, longest;
 };
 

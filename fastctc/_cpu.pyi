@@ -2,7 +2,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fastctc.backends.cpu import Fields
+from fastctc.backends.native import Fields
+
+why_no_cuda: str
 
 class Kernels:
     name: str

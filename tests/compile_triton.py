@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastctc.backends import triton as backend
-from fastctc.backends.interface import CtcProblem, empty_ctc_results, empty_gradient
+from fastctc.backends.interface import CtcProblem, RowGradient, empty_ctc_results, empty_gradient
 from fastctc.kernels import ctc_labels, ctc_lattice, ctc_reduce, rows
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -61,9 +61,8 @@ def call(
     loss, scale, frames, stats, columns, posterior = results = empty_ctc_results(problem)
     backend.ctc_forward(problem, results)
     stats = stats if from_logits else None
-    backend.row_gradient(
-        x, empty_gradient(x), stats, frames, scale, loss, columns, posterior, dense
-    )
+    saved = (frames, scale, loss, columns, posterior)
+    backend.row_gradient(RowGradient(x, empty_gradient(x), stats, *saved, dense))
 
 
 def describe(kernel):

@@ -17,15 +17,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the processes that tests start
     torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
 
+import cuda_host  # noqa: E402
 import fastctc  # noqa: E402
 from fastctc import backends  # noqa: E402
-from fastctc.backends import cpu  # noqa: E402
+from fastctc.backends import cpu, cuda  # noqa: E402
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-# avx2x16 is the AVX-512 build's 16-lane source, compiled for AVX2.
-BACKENDS = [*(f"cpu-{isa}" for isa in cpu.SUPPORTED), "triton", "reference"]
-if GPU:
-    BACKENDS.append("reference-gpu")
+BACKENDS = [
+    # Among these, avx2x16 is the AVX-512 build's 16-lane source, compiled for AVX2.
+    *(f"cpu-{isa}" for isa in cpu.SUPPORTED),
+    "triton",
+    # The CUDA sources on the host, with threads in either order.
+    *("cuda-forward", "cuda-reverse"),
+    "reference",
+    *("cuda-gpu", "reference-gpu") * GPU,
+]
 
 settings.register_profile(
     "seeded",
@@ -58,7 +64,7 @@ def _seed():
 def calls(monkeypatch):
     """(backend, function) for each call into a backend."""
     seen = []
-    for name in ("cpu", "reference", *["triton"] * HAS_TRITON):
+    for name in ("cpu", "cuda", "reference", *["triton"] * HAS_TRITON):
         module = backends.load(name)
         for function in ("ctc_forward", "row_gradient"):
             real = getattr(module, function)
@@ -71,14 +77,32 @@ def calls(monkeypatch):
     return seen
 
 
+@pytest.fixture
+def fresh_choice():
+    """Forgets what is cached about backends and instruction sets, before and after the test."""
+    caches = (backends.resolve, backends.why_unavailable, backends._automatic, cpu.kernels)
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
 @pytest.fixture(params=BACKENDS)
-def device(request, monkeypatch, calls):
+def device(request, monkeypatch, calls, fresh_choice):
     """Selects a backend and gives its device. Fresh buffers are full of NaN meanwhile."""
     name, _, variant = request.param.partition("-")
     if name == "cpu":
         monkeypatch.setenv("FASTCTC_CPU_ISA", variant)
-        cpu.kernels.cache_clear()
         assert cpu.kernels().name == variant
+    if request.param == "cuda-gpu":
+        if reason := cuda.why_unavailable("cuda"):
+            pytest.skip(reason)
+    elif name == "cuda":
+        host = cuda_host.module()
+        monkeypatch.setenv("CUDA_HOST_ORDER", variant)
+        monkeypatch.setattr(cuda, "why_unavailable", lambda device_type: None)
+        monkeypatch.setattr(cuda, "_enqueue", lambda f, _, *args: getattr(host, f)((0, 0), *args))
     if name == "triton":
         if not HAS_TRITON:
             pytest.skip("Triton is not installed")
@@ -87,11 +111,8 @@ def device(request, monkeypatch, calls):
 
     torch.use_deterministic_algorithms(True)
     with fastctc.use_backend(name):
-        yield torch.device(
-            "cuda" if GPU and request.param in ("triton", "reference-gpu") else "cpu"
-        )
+        yield torch.device("cuda" if variant == "gpu" or (GPU and name == "triton") else "cpu")
     torch.use_deterministic_algorithms(False)
-    cpu.kernels.cache_clear()
     assert {backend for backend, _ in calls} == {name}
 
 

@@ -1,9 +1,11 @@
 """`fastctc check`."""
 
+import re
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import fastctc
 from fastctc import _check
@@ -14,7 +16,7 @@ def test_the_command_reports_and_passes():
     output = subprocess.check_output([sys.executable, "-m", "fastctc", "check"], text=True)
     assert f"fastctc {fastctc.__version__}, Python" in output
     assert "cpu        available" in output
-    assert "cuda       missing: " in output
+    assert re.search(r"cuda +(available|missing: \w+)", output)
     assert output.count(" ok\n") == 4
     assert output.endswith("All results match.\n")
 
@@ -38,6 +40,6 @@ def test_a_mismatch_fails(monkeypatch, capsys, spoil):
 
 
 def test_a_backend_that_cannot_run_fails_with_the_reason(monkeypatch, capsys):
-    monkeypatch.setenv("FASTCTC_BACKEND", "cuda")
+    monkeypatch.setenv("FASTCTC_BACKEND", "cpu" if torch.cuda.is_available() else "cuda")
     assert main(["check"]) == 1
-    assert "FAILED: fastctc's 'cuda' backend cannot run" in capsys.readouterr().out
+    assert re.search("FAILED: .* backend cannot run on .*: .", capsys.readouterr().out)

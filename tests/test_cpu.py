@@ -12,12 +12,7 @@ from ctc_cases import Case, assert_matches, expected, make_case, run
 from fastctc import _cpu
 from fastctc.backends import cpu
 
-
-@pytest.fixture(autouse=True)
-def _forget_the_instruction_set():
-    cpu.kernels.cache_clear()
-    yield
-    cpu.kernels.cache_clear()
+pytestmark = pytest.mark.usefixtures("fresh_choice")
 
 
 @pytest.mark.parametrize("shape", [(1, 900, 20, 200), (3, 200, 300, 40), (7, 60, 9, 12)])

@@ -6,11 +6,6 @@
 
 namespace fastctc::cpu::FASTCTC_ISA {
 
-// Exponents stop at kZero, which stands for probability zero; three of them add without wrapping.
-// Sums can lift a zero by log2(3) a frame, 2^25 in all, so it stays far below kImpossible.
-constexpr int32_t kZero = -(1 << 29);
-constexpr int32_t kImpossible = -(1 << 28);
-
 // "Normal" cells have mantissas in [1, 2).
 struct Cells {
   Floats mantissa;

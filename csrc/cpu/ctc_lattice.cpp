@@ -19,6 +19,7 @@
 // bits of the result depend on neither the segment length nor the threads.
 #include <new>
 
+#include "arena.h"
 #include "cpu/cell.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
@@ -30,7 +31,6 @@ namespace {
 constexpr int64_t kCachedBytes = 1 << 20;  // the largest half that is kept whole
 constexpr int64_t kMinThreadedSlots = 1 << 11;
 constexpr int64_t kFramesAhead = 4;
-constexpr int64_t kAlignment = 64;
 
 struct Range {
   int64_t begin, end;
@@ -94,19 +94,6 @@ struct Layout {
   }
 };
 
-// Hands out consecutive pieces of the scratch memory.
-struct Arena {
-  uintptr_t next;
-
-  template <class T>
-  T* take(int64_t count) {
-    T* piece = reinterpret_cast<T*>(next);
-    next += round_up(count * sizeof(T), kAlignment);
-    return piece;
-  }
-  State states(int64_t count, int64_t pitch) { return {take<float>(count * 4 * pitch), pitch}; }
-};
-
 struct Sweep {
   int direction;      // +1 or -1
   int64_t steps;      // frames in its first half
@@ -125,16 +112,19 @@ struct Sweep {
 class Lattice {
  public:
   Lattice(const CtcLatticeParams& p, const Layout& layout, Arena& arena) : p_(p), layout_(layout) {
+    const auto states = [&](int64_t count) {
+      return State{arena.take<float>(count * 4 * layout.pitch), layout.pitch};
+    };
     skip_ = arena.take<int32_t>(layout.pitch);
     column_ = arena.take<int32_t>(layout.pitch);
     for (int side = 0; side < 2; ++side) {
       Sweep& s = sweeps_[side];
       s.direction = side == 0 ? 1 : -1;
       s.column = side == 0 ? column_ + 1 : column_;
-      s.checkpoints = arena.states(layout.segments, layout.pitch);
-      s.segment = arena.states(layout.segment, layout.pitch);
+      s.checkpoints = states(layout.segments);
+      s.segment = states(layout.segment);
       s.emissions = arena.take<Cell>(layout.segment * layout.table);
-      s.current = arena.states(2, layout.pitch);
+      s.current = states(2);
       s.logits = arena.take<float>(layout.segment * layout.table);
       s.shares = arena.take<float>(2 * layout.pitch);
       s.mass = arena.take<float>(layout.table);
@@ -387,20 +377,20 @@ int64_t workspace_bytes(const CtcLatticeParams& p, const Layout& layout) {
   Arena arena{0};
   arena.take<Lattice>(1);
   Lattice(p, layout, arena);
-  return arena.next;
+  return arena.used;
 }
 
 }  // namespace
 
 int64_t ctc_lattice_scratch(const CtcLatticeParams& p, int threads) {
   const Layout layout(p, threads);
-  return min<int64_t>(p.x.batch, layout.threads) * workspace_bytes(p, layout) + kAlignment;
+  return min<int64_t>(p.x.batch, layout.threads) * workspace_bytes(p, layout) + Arena::kAlignment;
 }
 
 void ctc_lattice(const CtcLatticeParams& p, void* scratch, int threads) {
   const Layout layout(p, threads);
   const int64_t batch = p.x.batch, bytes = workspace_bytes(p, layout);
-  const uintptr_t base = round_up(reinterpret_cast<uintptr_t>(scratch), kAlignment);
+  const uintptr_t base = round_up(reinterpret_cast<uintptr_t>(scratch), Arena::kAlignment);
   const auto lattice = [&](int64_t i) { return reinterpret_cast<Lattice*>(base + i * bytes); };
   for (int64_t i = 0; i < min<int64_t>(batch, layout.threads); ++i) {
     Arena arena{base + i * bytes};

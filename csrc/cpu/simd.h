@@ -8,6 +8,8 @@
 #include <immintrin.h>
 #endif
 
+#include "params.h"
+
 #define FASTCTC_INLINE inline __attribute__((always_inline))
 
 namespace fastctc::cpu::FASTCTC_ISA {
@@ -15,8 +17,6 @@ namespace fastctc::cpu::FASTCTC_ISA {
 constexpr int kLanes = FASTCTC_LANES;
 constexpr float kInf = __builtin_inff();
 constexpr float kNan = __builtin_nanf("");
-constexpr double kLog2E = 1.4426950408889634;
-constexpr double kLn2 = 0.6931471805599453;
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));

@@ -13,7 +13,13 @@ from fastctc._ctc.arguments import MAX_TARGET_LENGTH
 from fastctc._ctc.values import check_values
 from fastctc._library import define
 from fastctc.backends import resolve
-from fastctc.backends.interface import CtcProblem, CtcResults, empty_ctc_results, empty_gradient
+from fastctc.backends.interface import (
+    CtcProblem,
+    CtcResults,
+    RowGradient,
+    empty_ctc_results,
+    empty_gradient,
+)
 
 _SMALL = slice(1, 6)  # the fields of a CtcProblem that may be on any device
 
@@ -74,7 +80,7 @@ def _backward(
 ) -> Tensor:
     grad = empty_gradient(x)
     # Saved-tensor hooks may give tensors back with other strides.
-    resolve(requested_backend, x.device, x.dtype).row_gradient(
+    problem = RowGradient(
         x,
         grad,
         None if stats is None else stats.contiguous(),
@@ -85,6 +91,7 @@ def _backward(
         posterior.contiguous(),
         dense,
     )
+    resolve(requested_backend, x.device, x.dtype).row_gradient(problem)
     return grad
 
 

@@ -16,6 +16,8 @@ __all__ = ["available_backends", "use_backend"]
 
 NAMES = ("cpu", "triton", "cuda", "reference")
 _AUTOMATIC = "auto"
+# CUDA C++ comes after Triton until it has passed the tests on a GPU.
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 # A process global, since Dynamo cannot trace a ContextVar.
 _override: str | None = None
@@ -79,7 +81,9 @@ def why_unavailable(name: str, device_type: str) -> str | None:
     if name == "reference":
         return None
     if name == "cuda":
-        return "this version has no CUDA C++ kernels"
+        from fastctc.backends import cuda
+
+        return cuda.why_unavailable(device_type)
     if name == "cpu":
         return _why_no_cpu() if device_type == "cpu" else "it takes CPU tensors"
     return _why_no_triton(device_type)
@@ -116,13 +120,15 @@ def _why_no_triton(device_type: str) -> str | None:
 @functools.cache
 def _automatic(device_type: str) -> str:
     """The best backend; cached, so that a fallback warns once."""
-    name = {"cpu": "cpu", "cuda": "triton"}.get(device_type, "reference")
-    reason = why_unavailable(name, device_type)
-    if reason is None:
-        return name
+    reasons = []
+    for name in _PREFERRED.get(device_type, ("reference",)):
+        reason = why_unavailable(name, device_type)
+        if reason is None:
+            return name
+        reasons.append(f"{name}: {reason}")
     if device_type == "cpu" or torch.cuda.is_available():
         warnings.warn(
-            f"fastctc falls back to its slow reference backend on {device_type}: {reason}",
+            f"fastctc falls back to its slow reference backend ({'; '.join(reasons)})",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -53,6 +53,25 @@ class CtcResults(NamedTuple):
     posterior: Tensor
 
 
+class RowGradient(NamedTuple):
+    """`grad = upstream * scale * (p - posterior)`, from the fields of `CtcResults`.
+
+    `p` is the softmax of `x`, or `exp(x)` without `stats`, or zero unless `dense`. Frames that do
+    not count, and samples where either factor is zero, get zeros; a NaN factor gives NaN whatever
+    is in `posterior`.
+    """
+
+    x: Tensor
+    grad: Tensor  # from `empty_gradient`
+    stats: Tensor | None
+    frames: Tensor
+    scale: Tensor
+    upstream: Tensor  # real (), or (B,) with any stride
+    columns: Tensor
+    posterior: Tensor
+    dense: bool
+
+
 class Backend(Protocol):
     def ctc_forward(self, problem: CtcProblem, out: CtcResults) -> bool:
         """Fills `out` in four steps: labels, the rows' stats, the lattice and the reduction.
@@ -60,24 +79,8 @@ class Backend(Protocol):
         Returns whether it saw that all lengths and labels are valid, which saves checking them.
         """
 
-    def row_gradient(
-        self,
-        x: Tensor,
-        grad: Tensor,
-        stats: Tensor | None,
-        frames: Tensor,
-        scale: Tensor,
-        upstream: Tensor,
-        columns: Tensor,
-        posterior: Tensor,
-        dense: bool,
-    ) -> None:
-        """Fills `grad`, from `empty_gradient`, with `upstream * scale * (p - posterior)`.
-
-        `p` is the softmax of `x`, or `exp(x)` without `stats`, or zero unless `dense`. `upstream`
-        is one number or `(B,)` with any stride. Frames that do not count, and samples where either
-        factor is zero, get zeros; a NaN factor gives NaN whatever is in `posterior`.
-        """
+    def row_gradient(self, problem: RowGradient) -> None:
+        """Fills `problem.grad`."""
 
 
 def result_dtype(x: Tensor) -> torch.dtype:

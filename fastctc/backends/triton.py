@@ -3,13 +3,11 @@
 import torch
 import triton
 
-from fastctc.backends.interface import CtcProblem, CtcResults
-from fastctc.kernels import launch
+from fastctc.backends.interface import CtcProblem, CtcResults, RowGradient
+from fastctc.kernels import launch, rows
 from fastctc.kernels.ctc_labels import ctc_labels
 from fastctc.kernels.ctc_lattice import ctc_lattice
 from fastctc.kernels.ctc_reduce import ctc_reduce
-from fastctc.kernels.rows import row_gradient as row_gradient
-from fastctc.kernels.rows import row_stats
 
 _OLDEST = (3, 6)
 
@@ -33,9 +31,13 @@ def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
         p.targets, p.input_lengths, p.target_lengths, p.weight, *labels, time, width, p.blank
     )
     if stats is not None:
-        row_stats(p.x, out.frames, stats)
+        rows.row_stats(p.x, out.frames, stats)
     ctc_lattice(p.x, stats, *labels, nll, out.posterior if p.need_grad else None)
     ctc_reduce(
         nll, sizes, p.weight, p.normalizer, out.loss, out.scale, p.reduction, p.zero_infinity
     )
     return False
+
+
+def row_gradient(p: RowGradient) -> None:
+    rows.row_gradient(*p)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fastctc.backends.interface import RowGradient
+
 _CHUNK_ELEMENTS = 1 << 18
 
 
@@ -32,17 +34,8 @@ def row_stats(x: Tensor, stats: Tensor) -> None:
         stats[:, t] = torch.cat([top, (rows - top).exp().sum(-1, keepdim=True).log()], -1)
 
 
-def row_gradient(
-    x: Tensor,
-    grad: Tensor,
-    stats: Tensor | None,
-    frames: Tensor,
-    scale: Tensor,
-    upstream: Tensor,
-    columns: Tensor,
-    posterior: Tensor,
-    dense: bool,
-) -> None:
+def row_gradient(problem: RowGradient) -> None:
+    x, grad, stats, frames, scale, upstream, columns, posterior, dense = problem
     factor = (widen(scale) * upstream)[:, None, None]
     live = counts(frames, x.shape[1]) & ((scale != 0) & (upstream != 0))[:, None]
     columns = columns[:, None].long()

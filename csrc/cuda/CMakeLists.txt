@@ -1,0 +1,7 @@
+pybind11_add_module(_cuda NO_EXTRAS ../bindings_cuda.cpp ctc_forward.cu ctc_labels.cu
+                    ctc_lattice.cu ctc_reduce.cu rows.cu)
+# A static runtime, hidden from torch's own, keeps the module independent of torch's CUDA version.
+set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
+                                       CUDA_VISIBILITY_PRESET hidden)
+target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)

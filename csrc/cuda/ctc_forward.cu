@@ -1,0 +1,31 @@
+// CTC's forward pass: all of its launches, from one call and one scratch allocation.
+#include "cuda/launch.cuh"
+
+namespace fastctc::cuda {
+
+void ctc_forward(const CtcForwardParams& p, Queue queue,
+                 const std::function<void*(int64_t)>& allocate) {
+  use_device(queue.device);
+  CtcLatticeParams lattice{p.x,
+                           {p.frames, nullptr, p.columns, nullptr, p.max_columns, p.longest},
+                           p.stats,
+                           nullptr,
+                           p.posterior};
+  Arena arena{0};
+  const auto lay_out = [&] {
+    lattice.labels.sizes = arena.take<int32_t>(p.x.batch);
+    lattice.labels.places = arena.take<int32_t>(p.x.batch * kPlanes * (p.longest + 1));
+    lattice.nll = arena.take<double>(p.x.batch);
+    return LatticeScratch(lattice, arena);
+  };
+  lay_out();
+  arena = {reinterpret_cast<uintptr_t>(allocate(arena.used))};
+  const LatticeScratch scratch = lay_out();
+
+  ctc_labels(p, lattice.labels, queue);
+  if (p.stats) row_stats({p.x, p.frames, p.stats}, queue);
+  ctc_lattice(lattice, scratch, queue);
+  ctc_reduce(p, lattice.nll, lattice.labels.sizes, queue);
+}
+
+}  // namespace fastctc::cuda

@@ -1,0 +1,23 @@
+// The CUDA backend's entry points. They only enqueue work, and throw std::runtime_error on any
+// CUDA error.
+#pragma once
+
+#include <functional>
+
+#include "params.h"
+
+namespace fastctc::cuda {
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+// Throws if the driver or the device cannot run these kernels.
+void probe(int device);
+
+// allocate(bytes) gives scratch memory, which may be freed in stream order after the call.
+void ctc_forward(const CtcForwardParams&, Queue, const std::function<void*(int64_t)>& allocate);
+void row_gradient(const RowGradientParams&, Queue);
+
+}  // namespace fastctc::cuda

@@ -1,0 +1,63 @@
+// Starting kernels, and the launchers that the forward pass is made of.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "arena.h"
+#include "cuda/kernels.h"
+
+namespace fastctc::cuda {
+
+inline void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that it does not surface again in a later call
+  throw std::runtime_error(std::string("CUDA error in fastctc's ") + what + ": " +
+                           cudaGetErrorString(status));
+}
+
+// The runtime is linked statically, so it has to be told the device even where torch has set it.
+inline void use_device(int device) { check(cudaSetDevice(device), "choice of device"); }
+
+struct Shape {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+};
+
+template <class Params>
+void launch(const char* name, void (*kernel)(Params), Shape shape, Queue queue, Params params) {
+  if (shape.blocks == 0) return;
+  if (shape.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, name);
+  void* arguments[] = {&params};
+  check(cudaLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments,
+                         shape.shared_bytes, static_cast<cudaStream_t>(queue.stream)),
+        name);
+}
+
+// Here a sample's `places` has four planes of longest + 1, over its "positions": the sequence of
+// blank, label 0, label 1, ... The second and third chain the positions of each column.
+enum Plane { kColumnOfPosition, kNextPosition, kFirstPositionOfColumn, kLabelOfPosition, kPlanes };
+
+struct Cell;
+
+struct LatticeScratch {
+  int64_t slots;    // of the longest target that can be aligned
+  Cell* emissions;  // (B, T, U)
+  double* offsets;  // (B, T): the log-probability that a frame's emissions are relative to
+  Cell* states;     // (B, T, 2, slots): blanks from the left, and labels by position
+  Cell* carry;      // (B, 2, 2, slots): each sweep's blanks and labels where it stopped
+  Cell* edges;      // (B, 2, T): a tile's last label before each step
+  int32_t* units;   // (B): about the total's exponent
+
+  LatticeScratch(const CtcLatticeParams&, Arena&);
+};
+
+void ctc_labels(const CtcForwardParams&, const CtcLabels& out, Queue);
+void row_stats(const RowStatsParams&, Queue);
+void ctc_lattice(const CtcLatticeParams&, const LatticeScratch&, Queue);
+void ctc_reduce(const CtcForwardParams&, const double* nll, const int32_t* sizes, Queue);
+
+}  // namespace fastctc::cuda

@@ -1,0 +1,50 @@
+"""The CUDA C++ backend."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from fastctc.backends import native
+from fastctc.backends.interface import CtcProblem, CtcResults, RowGradient
+
+
+def _module() -> Any:
+    return importlib.import_module("fastctc._cuda")
+
+
+def _why_not_built() -> str:
+    """What the build had to say, which it leaves in the module that is always built."""
+    try:
+        return str(importlib.import_module("fastctc._cpu").why_no_cuda)
+    except ImportError:
+        return ""
+
+
+def why_unavailable(device_type: str) -> str | None:
+    if reason := _why_not_built():
+        return f"it was not built: {reason}"
+    if not torch.cuda.is_available() or torch.version.hip:
+        return "torch finds no NVIDIA GPU"
+    if device_type != "cuda":
+        return "it takes CUDA tensors"
+    try:
+        _module().probe(torch.cuda.current_device())
+    except (ImportError, RuntimeError) as error:  # often a driver older than the compiler
+        return f"its module does not load ({error})"
+    return None
+
+
+def _enqueue(function: str, device: torch.device, *args: Any) -> None:
+    with torch.cuda.device(device):
+        queue = (device.index, torch.cuda.current_stream(device).cuda_stream)
+        getattr(_module(), function)(queue, *args)
+
+
+def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
+    _enqueue("ctc_forward", p.x.device, native.ctc_forward_params(p, out), out.frames.new_empty)
+    return False
+
+
+def row_gradient(p: RowGradient) -> None:
+    _enqueue("row_gradient", p.x.device, native.row_gradient_params(p))
