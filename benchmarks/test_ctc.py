@@ -64,6 +64,13 @@ def contenders(workload, case, device):
     if device.type == "cuda":  # torch takes its cuDNN path for int32 concatenated targets
         _, *flat = case.concatenated()
         steps["cudnn"] = behind_softmax(F.ctc_loss, *(tensor.int() for tensor in flat))
+
+        def on_cuda():
+            with fastctc.use_backend("cuda"):
+                return fused()
+
+        if "cuda" in fastctc.available_backends(device):
+            steps["fastctc-cuda"] = on_cuda
     return steps
 
 
@@ -75,18 +82,19 @@ def test_speed(request, benchmark, report, workload, device, dtype):
     steps = contenders(workload, case, device)
     exact_loss, exact = expected(case, from_logits=True)
     loss, _ = run(case, device, from_logits=True)
-    assert_matches((loss, steps["fastctc"]().cpu()), (exact_loss, exact), tolerance=1e-5)
+    for name in (name for name in steps if "fastctc" in name):
+        assert_matches((loss, steps[name]().cpu()), (exact_loss, exact), tolerance=1e-5)
     errors = {name: relative_error(step().cpu(), exact) for name, step in steps.items()}
     del exact
 
     peaks = {name: peak_bytes(step, device) for name, step in steps.items()}
     seconds = race(benchmark, steps, device)
-    ratio = min(t for name, t in seconds.items() if name != "fastctc") / seconds["fastctc"]
+    ratio = min(t for name, t in seconds.items() if "fastctc" not in name) / seconds["fastctc"]
     benchmark.extra_info.update(seconds=seconds, peak_bytes=peaks, errors=errors, speed_up=ratio)
     report(f"{request.node.callspec.id}: {ratio:.1f}x (must {workload.must}, aim {workload.aim})")
     for name in steps:
         time, memory = 1e3 * seconds[name], peaks[name] / MIB
-        report(f"  {name:<8}{time:9.2f} ms{memory:9.2f} MiB   gradient error {errors[name]:.1e}")
+        report(f"  {name:<13}{time:9.2f} ms{memory:9.2f} MiB   gradient error {errors[name]:.1e}")
     assert ratio >= workload.must
     if workload.name == "ctc-long":
         assert peaks["fastctc"] <= peaks["torch"] / 2

@@ -48,17 +48,20 @@ def _labels_kernel(
 ) -> None:
     b = tl.program_id(0).to(tl.int64)
     lane = tl.arange(0, BLOCK)
-    frames, length = tl.load(input_lengths + b), tl.load(target_lengths + b)
-    good = (frames >= 0) & (frames <= time) & (length >= 0) & (length <= longest)
+    given, length = tl.load(input_lengths + b), tl.load(target_lengths + b)
+    frames = tl.where((given >= 0) & (given <= time), given, time)
+    good = (frames == given) & (length >= 0) & (length <= longest)
     if PADDED:
         start = b * room
-        good &= length <= room
     else:
-        start = b * 0
-        for first in range(0, b, BLOCK):
-            earlier = tl.load(target_lengths + first + lane, mask=first + lane < b, other=0)
-            start += tl.sum(tl.minimum(tl.maximum(earlier, 0), room))
-        good &= length <= room - start
+        # One wrong length moves the labels of other samples, so it spoils them all.
+        start, total, batch = b * 0, b * 0, tl.num_programs(0)
+        for first in range(0, batch, BLOCK):
+            share = tl.load(target_lengths + first + lane, mask=first + lane < batch, other=0)
+            share = tl.where((share >= 0) & (share <= room), share, room + 1)
+            start += tl.sum(tl.where(first + lane < b, share, 0))
+            total += tl.sum(share)
+        good &= total == room
     counts = b >= 0 if weight is None else tl.load(weight + b) != 0
     target = targets + start
 
@@ -67,9 +70,10 @@ def _labels_kernel(
         label = _label_at(target, first + lane, size, blank)
         good &= tl.sum(((label < 0) | (label >= width)).to(tl.int32)) == 0
     size = tl.where(good, size, 0)
-    tl.store(frames_out + b, tl.where(counts, tl.minimum(tl.maximum(frames, 0), time), 0))
+    tl.store(frames_out + b, tl.where(counts, frames, 0))
     tl.store(sizes_out + b, tl.where(counts & ~good, -1, size))
 
+    size = tl.where(size > frames, 0, size)  # no alignment, and `columns` may have no room for it
     columns += b * max_columns
     column_of = places + b * 3 * (longest + 1)
     next_of, first_of = column_of + (longest + 1), column_of + 2 * (longest + 1)

@@ -159,6 +159,15 @@ def test_running_out_of_memory_is_an_exception():
         fastctc.ctc_loss(x, torch.ones(128, 60_000), [2**24] * 128, [60_000] * 128)
 
 
+def unchecked(case, device):
+    """What happens to values on a GPU, shown on any backend by calling it directly."""
+    x, *rest = case.to(device)
+    problem = CtcProblem(x.transpose(0, 1), *rest, None, None, 0, 3, "none", True, True, True)
+    results = empty_ctc_results(problem)
+    assert not backends.load(backends.requested_backend()).ctc_forward(problem, results)
+    return results
+
+
 @pytest.mark.parametrize("concatenated", [False, True])
 @pytest.mark.parametrize(
     ("field", "value"),
@@ -169,19 +178,25 @@ def test_running_out_of_memory_is_an_exception():
     ],
 )
 def test_values_that_nobody_checked_give_nan(device, field, value, concatenated):
-    """What happens to values on a GPU, shown on every backend by calling it directly."""
     case = by_hand(X, [[1, 2, 3], [4, 2]])
     wanted, _ = expected(case, reduction="none")
     case = case.concatenated() if concatenated else case
     getattr(case, field).view(-1)[4 if field == "targets" else 1] = value
-    x, *rest = case.to(device)
-    problem = CtcProblem(x.transpose(0, 1), *rest, None, None, 0, 3, "none", True, True, True)
-    results = empty_ctc_results(problem)
-    assert not backends.load(backends.requested_backend()).ctc_forward(problem, results)
-    assert results.loss[0].item() == pytest.approx(wanted[0].item())
+    results = unchecked(case, device)
+    if concatenated and field == "target_lengths":  # nobody can tell whose labels are whose
+        assert results.loss[0].isnan()
+    else:
+        assert results.loss[0].item() == pytest.approx(wanted[0].item())
     assert results.loss[1].isnan()
     assert results.scale[1].isnan()
-    assert 0 <= results.frames[1] <= 6
+    assert results.frames[1] == 6  # so its gradient is NaN too
+
+
+@pytest.mark.parametrize("lengths", [[1, 2], [2, 2], [3, 3], [-1, 3]])
+def test_unchecked_lengths_that_do_not_add_up_spoil_every_sample(device, lengths):
+    case = by_hand(X, [[1, 2, 3], [4, 2]]).concatenated()
+    case.target_lengths = torch.tensor(lengths)
+    assert unchecked(case, device).loss.isnan().all()
 
 
 def test_the_module():

@@ -164,7 +164,7 @@ def test_impossible_targets(device, zero_infinity, from_logits):
 @pytest.mark.parametrize("from_logits", [False, True])
 def test_nan_in_what_counts_comes_out(device, value, from_logits):
     x = torch.randn(6, 5, 20)
-    x[0, 0, 0] = x[5, 1, 1] = x[2, 2, 2] = x[3, 3, 19 if from_logits else 2] = value
+    x[0, 0, 0] = x[5, 1, 1] = x[2, 2, 0] = x[3, 3, 19 if from_logits else 2] = value
     case = by_hand(x, [[1, 2], [1, 2], [1, 2] * 4, [1, 2], [1, 2]])
     loss, grad = run(case, device, reduction="none", zero_infinity=True, from_logits=from_logits)
     assert loss.isnan().tolist() == [True] * 4 + [False]
@@ -227,6 +227,12 @@ def test_a_batch_larger_than_any_block(device):
     loss = fastctc.ctc_loss(*case.to(device), sample_weight=weight.to(device))
     losses, _ = expected(case, reduction="none")
     assert loss.item() == pytest.approx(float((losses * weight).sum() / weight.sum()), abs=1e-6)
+
+
+def test_an_impossible_target_with_more_labels_than_there_are_columns(device):
+    case = by_hand(torch.randn(3, 2, 50), [range(1, 41), [7, 8, 9]])
+    options = dict(reduction="none", from_logits=True)
+    assert_matches(run(case, device, **options), expected(case, **options))
 
 
 def test_only_the_blank(device):

@@ -8,6 +8,8 @@ from ctc_cases import assert_matches, expected, make_case, run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
+on_both_backends = pytest.mark.parametrize("device", ["triton", "cuda-gpu"], indirect=True)
+
 
 def step(x, *rest):
     loss = fastctc.ctc_loss(x, *rest, from_logits=True)
@@ -20,7 +22,8 @@ def test_triton_is_the_automatic_choice(calls):
 
 
 @pytest.mark.parametrize("on_host", [False, True])
-def test_no_synchronisation(on_host):
+@on_both_backends
+def test_no_synchronisation(device, on_host):
     case = make_case(3, 40, 9, 7)
     x = case.x.cuda().requires_grad_()
     _, *rest = case.concatenated() if on_host else case.to("cuda")
@@ -34,7 +37,8 @@ def test_no_synchronisation(on_host):
 
 
 @pytest.mark.parametrize("concatenated", [False, True])
-def test_a_captured_graph_follows_its_inputs(concatenated):
+@on_both_backends
+def test_a_captured_graph_follows_its_inputs(device, concatenated):
     first, second = (make_case(3, 40, 9, 7, seed=seed) for seed in (0, 1))
     second.target_lengths = first.target_lengths.flip(0)
     if concatenated:
@@ -52,7 +56,8 @@ def test_a_captured_graph_follows_its_inputs(concatenated):
     assert_matches([result.cpu() for result in results], expected(second, from_logits=True))
 
 
-def test_a_bad_label_gives_nan_or_with_debugging_an_error(monkeypatch):
+@on_both_backends
+def test_a_bad_label_gives_nan_or_with_debugging_an_error(device, monkeypatch):
     case = make_case(2, 9, 6, 3).to("cuda")
     case.targets[1, 0] = 10**8
     assert fastctc.ctc_loss(*case, reduction="none").isnan().tolist() == [False, True]

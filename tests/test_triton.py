@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ import fastctc
 from ctc_cases import assert_matches, by_hand, expected, run
 
 pytest.importorskip("triton")
-from fastctc.kernels import ctc_lattice
+from fastctc import backends
+from fastctc.kernels import ctc_lattice, launch
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 
@@ -48,3 +50,15 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert owsm["_stats_kernel"]["wide_loads"]
         assert owsm["_gradient_kernel"]["wide_loads"]
         assert owsm["_gradient_kernel"]["wide_stores"]
+
+
+def test_triton_that_cannot_launch_says_so(monkeypatch):
+    def no_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    driver = SimpleNamespace(get_current_target=no_compiler)
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
+    assert "Failed to find C compiler" in backends.load("triton").why_unavailable("cuda")
+    driver.get_current_target = lambda: SimpleNamespace(backend="cuda", arch=61)
+    assert "sm_61" in backends.load("triton").why_unavailable("cuda")

@@ -38,19 +38,28 @@ class Numbering {
   int32_t count_ = 0;
 };
 
+// A length, or more than there is room for if it is out of range.
+int64_t concatenated_share(int64_t length, int64_t room) {
+  return length >= 0 && length <= room ? length : room + 1;
+}
+
 }  // namespace
 
 bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out) {
   Numbering numbering(out.max_columns);
-  int64_t consumed = 0;
-  bool all_valid = true;
+  // One wrong length moves the concatenated labels of other samples, so it spoils them all.
+  const int64_t* lengths = p.target_lengths;
+  int64_t total = 0;
+  for (int64_t b = 0; b < p.x.batch; ++b) total += concatenated_share(lengths[b], p.target_width);
+  const bool adds_up = p.padded || total == p.target_width;
+
+  bool all_valid = adds_up;
+  int64_t start = 0;
   for (int64_t b = 0; b < p.x.batch; ++b) {
-    const int64_t frames = p.input_lengths[b], size = p.target_lengths[b];
-    const int64_t start = p.padded ? 0 : consumed;
-    consumed += std::clamp<int64_t>(size, 0, p.target_width);
+    const int64_t given = p.input_lengths[b], size = lengths[b];
+    const int64_t frames = given >= 0 && given <= p.x.time ? given : p.x.time;
     const bool masked = p.weight && p.weight[b] == 0;
-    bool valid = frames >= 0 && frames <= p.x.time && size >= 0 && size <= out.longest &&
-                 start + size <= p.target_width;
+    bool valid = adds_up && frames == given && size >= 0 && size <= p.longest;
 
     int32_t* columns = out.columns + b * out.max_columns;
     int32_t* places = out.places + b * (out.longest + 1);
@@ -58,15 +67,16 @@ bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out) {
     numbering.reset(columns);
     places[0] = numbering.number(int32_t(p.blank));
     for (int64_t i = 0; valid && !masked && i < size; ++i) {
-      const int64_t label = p.targets[(p.padded ? b * p.target_width : start) + i];
+      const int64_t label = p.targets[start + i];
       valid = label >= 0 && label < p.x.width;
-      if (valid) places[i + 1] = numbering.number(int32_t(label));
+      if (valid && size <= frames) places[i + 1] = numbering.number(int32_t(label));
     }
-    out.frames[b] = masked ? 0 : int32_t(std::clamp<int64_t>(frames, 0, p.x.time));
+    out.frames[b] = masked ? 0 : int32_t(frames);
     out.sizes[b] = masked ? 0 : valid ? int32_t(size) : -1;
     all_valid &= valid;
+    start += p.padded ? p.target_width : concatenated_share(size, p.target_width);
   }
-  return all_valid && (p.padded || consumed == p.target_width);
+  return all_valid;
 }
 
 }  // namespace fastctc::cpu

@@ -35,35 +35,41 @@ __device__ Count count_flags(bool flag) {
 }
 
 __global__ void __launch_bounds__(kThreads) labels_kernel(const Params p) {
-  const int64_t b = blockIdx.x, frames = p.input_lengths[b], length = p.target_lengths[b];
+  const int64_t b = blockIdx.x, given = p.input_lengths[b], length = p.target_lengths[b];
+  const int64_t frames = given >= 0 && given <= p.x.time ? given : p.x.time;
   const int thread = threadIdx.x;
-  int64_t start = 0;
+  bool valid = frames == given && length >= 0 && length <= p.longest;
+  int64_t start = b * p.target_width;
   if (!p.padded) {
-    for (int64_t i = thread; i < b; i += kThreads) {
-      start += clamp<int64_t>(p.target_lengths[i], 0, p.target_width);
+    // One wrong length moves the labels of other samples, so it spoils them all.
+    int64_t before = 0, total = 0;
+    for (int64_t i = thread; i < p.x.batch; i += kThreads) {
+      const int64_t n = p.target_lengths[i];
+      const int64_t share = n >= 0 && n <= p.target_width ? n : p.target_width + 1;
+      before += i < b ? share : 0;
+      total += share;
     }
-    start = block_reduce(start, Sum{});
+    start = block_reduce(before, Sum{});
+    valid &= block_reduce(total, Sum{}) == p.target_width;
   }
-  const int64_t* target = p.targets + (p.padded ? b * p.target_width : start);
   const bool masked = p.weight && p.weight[b] == 0;
-  bool valid = frames >= 0 && frames <= p.x.time && length >= 0 && length <= p.longest &&
-               start + length <= p.target_width;
   const auto plane = [&](Plane i) { return p.out.places + (b * kPlanes + i) * (p.longest + 1); };
   int32_t *label_of = plane(kLabelOfPosition), *column_of = plane(kColumnOfPosition);
 
   int size = valid && !masked ? int(length) : 0;
   bool bad = false;
   for (int at = thread; at <= size; at += kThreads) {
-    const int64_t label = at == 0 ? p.blank : target[at - 1];
+    const int64_t label = at == 0 ? p.blank : p.targets[start + at - 1];
     bad |= label < 0 || label >= p.x.width;
     label_of[at] = int32_t(label);
   }
   if (count_flags(bad).total > 0) valid = false, size = 0;
   if (thread == 0) {
-    p.out.frames[b] = masked ? 0 : int32_t(clamp<int64_t>(frames, 0, p.x.time));
+    p.out.frames[b] = masked ? 0 : int32_t(frames);
     p.out.sizes[b] = valid || masked ? size : -1;
   }
 
+  if (size > frames) size = 0;  // it has no alignment, and `columns` may have no room for it
   int32_t* columns = p.out.columns + b * p.max_columns;
   int used = 0;
   for (int first = 0; first <= size; first += kThreads) {

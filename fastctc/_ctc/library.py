@@ -21,24 +21,30 @@ from fastctc.backends.interface import (
     empty_gradient,
 )
 
-_SMALL = slice(1, 6)  # the fields of a CtcProblem that may be on any device
+# The fields of a CtcProblem that may be on any device, under their public names.
+_SMALL = tuple(
+    enumerate(["targets", "input_lengths", "target_lengths", "sample_weight", "normalizer"], 1)
+)
 
 
-def _to_device(value: Tensor | None, device: torch.device) -> Tensor | None:
+def _to_device(name: str, value: Tensor | None, device: torch.device) -> Tensor | None:
     if value is None:
         return None
-    if value.device != device:
-        upload = value.is_cpu and device.type == "cuda"
-        # An upload need not wait for the GPU, but pinned memory would be read after the caller is
-        # free to change it. Its clone is pageable, and that is read before `to` returns.
-        source = value.clone() if upload and value.is_pinned() else value
-        value = source.to(device, non_blocking=upload)
-    return value.contiguous()
+    if value.device == device:
+        return value.contiguous()
+    if not (value.is_cpu and device.type == "cuda"):
+        return value.to(device).contiguous()
+    if torch.cuda.is_current_stream_capturing():
+        raise ValueError(f"{name} must be a tensor on {device} during CUDA graph capture")
+    # Only pinned memory uploads without waiting. The copy leaves the caller free to change theirs.
+    staged = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
+    return staged.copy_(value).to(device, non_blocking=True)
 
 
 def _moved(fields: tuple[Any, ...], device: torch.device) -> CtcProblem:
     moved = list(fields)
-    moved[_SMALL] = [_to_device(value, device) for value in fields[_SMALL]]
+    for i, name in _SMALL:
+        moved[i] = _to_device(name, fields[i], device)
     return CtcProblem._make(moved)
 
 
@@ -61,8 +67,8 @@ def _forward(requested_backend: str, *fields: Any) -> CtcResults:
 
 def _forward_shapes(requested_backend: str, *fields: Any) -> tuple[Tensor, ...]:
     # Any meta tensor sends a call here, which must not return unfilled memory for real input.
-    for name, value in zip(CtcProblem._fields[_SMALL], fields[_SMALL], strict=True):
-        if value is not None and value.device.type == "meta" != fields[0].device.type:
+    for i, name in _SMALL:
+        if fields[i] is not None and fields[i].device.type == "meta" != fields[0].device.type:
             raise ValueError(f"{name} is on the meta device, but log_probs is not")
     return tuple(empty_ctc_results(CtcProblem._make(fields)))
 

@@ -7,6 +7,7 @@ Results are allocated here and not by the backends, because they need one layout
 activation checkpointing may compute them again on another.
 """
 
+import functools
 from typing import NamedTuple, Protocol
 
 import torch
@@ -35,19 +36,20 @@ class CtcProblem(NamedTuple):
 
 
 class CtcResults(NamedTuple):
-    """The loss, and what `row_gradient` needs. U is `min(V, longest + 1)`."""
+    """The loss, and what `row_gradient` needs. U is `min(V, longest + 1, T + 1)`."""
 
     # Real (B,) or ().
     loss: Tensor
     # Real (B,): the loss's derivative by each negative log-likelihood. Zero for a sample that is
     # masked or dropped, and otherwise NaN for one whose loss is not finite.
     scale: Tensor
-    # int32 (B,): the frames that count, between 0 and T; none for a masked sample.
+    # int32 (B,): the frames that count: none for a masked sample, and all T for a bad length.
     frames: Tensor
     # Real (B, T, 2), empty unless from_logits: each row's maximum m (at least the lowest finite
     # number) and log(sum(exp(x - m))). Their sum would lose the digits of a small loss.
     stats: Tensor
-    # int32 (B, U): the blank, the other distinct labels as they first appear, then -1.
+    # int32 (B, U): the blank, the other distinct labels as they first appear, then -1. A target
+    # longer than its frames has only the blank.
     columns: Tensor
     # Real (B, T, U), empty unless need_grad: the posterior of each column, where scale is a number.
     posterior: Tensor
@@ -90,8 +92,9 @@ def result_dtype(x: Tensor) -> torch.dtype:
 def empty_ctc_results(problem: CtcProblem) -> CtcResults:
     x = problem.x
     batch, time, width = x.shape
-    room = problem.longest + 1
-    columns = min(width, room) if type(width) is type(room) is int else torch.sym_min(width, room)
+    sizes = (width, problem.longest + 1, time + 1)
+    symbolic = set(map(type, sizes)) != {int}  # where min() would make torch.compile pick a side
+    columns = functools.reduce(torch.sym_min, sizes) if symbolic else min(sizes)
     scale = x.new_empty(batch, dtype=result_dtype(x))
     frames = x.new_empty(batch, dtype=torch.int32)
     return CtcResults(

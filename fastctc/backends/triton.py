@@ -17,6 +17,13 @@ def why_unavailable(device_type: str) -> str | None:
         return f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}"
     if device_type == "cpu" and not launch.INTERPRETED:
         return "TRITON_INTERPRET=1 must be set before Triton is imported"
+    if not launch.INTERPRETED:
+        try:  # the first use compiles Triton's own launcher, which needs a C compiler
+            target = triton.runtime.driver.active.get_current_target()
+        except Exception as error:
+            return f"Triton cannot start ({type(error).__name__}: {error})"
+        if target.backend == "cuda" and target.arch < 70:
+            return f"Triton does not support sm_{target.arch}"
     return None
 
 

@@ -27,18 +27,21 @@ def _labels(p: CtcProblem, out: CtcResults) -> tuple[Tensor, Tensor]:
     x, targets, input_lengths, target_lengths, weight, _, blank, longest = p[:8]
     _, time, width = x.shape
     room = targets.shape[-1]
-    sizes, frames = target_lengths.clamp(0, room), input_lengths.clamp(0, time)
-    good = (sizes == target_lengths) & (sizes <= longest) & (frames == input_lengths)
+    sizes = target_lengths.clamp(0, longest)
+    frames = input_lengths.where((input_lengths >= 0) & (input_lengths <= time), time)
+    good = (sizes == target_lengths) & (frames == input_lengths)
     position = torch.arange(longest + 1, device=x.device)
     if targets.dim() == 1:
-        ends = sizes.cumsum(0)
-        good &= ends <= room
-        targets = targets[((ends - sizes)[:, None] + position[:-1]).clamp(max=room - 1)]
+        # One wrong length moves the labels of other samples, so it spoils them all.
+        shares = target_lengths.clamp(0, room)
+        good &= (shares == target_lengths).all() & (shares.sum() == room)
+        starts = shares.cumsum(0) - shares
+        targets = targets[(starts[:, None] + position[:-1]).clamp(max=room - 1)]
     sequence = F.pad(targets[:, :longest], (1, 0), value=blank)
     sequence = sequence.where(position <= sizes[:, None], blank)
     good &= ((sequence >= 0) & (sequence < width)).all(1)
     masked = torch.zeros_like(good) if weight is None else weight == 0
-    sequence = sequence.where((good & ~masked)[:, None], blank)
+    sequence = sequence.where((good & ~masked & (sizes <= frames))[:, None], blank)
 
     ordered, order = sequence.sort(stable=True)
     first = order.gather(1, torch.searchsorted(ordered, sequence))  # where each label first appears
