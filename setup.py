@@ -21,17 +21,24 @@ def find_nvcc() -> str | None:
     return os.environ.get("CUDACXX") or in_home or shutil.which("nvcc")
 
 
-def cuda_architectures() -> str:
-    """In CMake's form, where a bare number means machine code and PTX."""
-    if chosen := os.environ.get("FASTCTC_CUDA_ARCHS"):
-        return ";".join(re.split(r"[;, ]+", chosen.strip().replace(".", "")))
+def output_of(*command: str) -> str:
     try:
-        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
     except (OSError, subprocess.TimeoutExpired):
-        listed = ""
-    local = {major + minor for major, minor in re.findall(r"(?m)^(\d+)\.(\d)$", listed)}
-    return ";".join(sorted(local)) or "80-real;90"
+        return ""
+
+
+def cuda_architectures(nvcc: str, chosen: str) -> str:
+    """In CMake's form, where a bare number means machine code and PTX."""
+    if chosen:
+        names = re.split(r"[;, ]+", re.sub(r"\.|\+PTX|sm_", "", chosen))
+        if not all(re.fullmatch(r"\d{2,3}[af]?", name) for name in names):
+            raise SystemExit(f"FASTCTC_CUDA_ARCHS must be like '80;90' or 'none', not {chosen!r}")
+        return ";".join(names)
+    gpus = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    known = re.findall(r"compute_(\d+)", output_of(nvcc, "--list-gpu-arch"))
+    local = set(gpus.replace(".", "").split())
+    return ";".join(name for name in known if name in local) or "80-real;90"
 
 
 class CMakeBuild(build_ext):
@@ -44,11 +51,12 @@ class CMakeBuild(build_ext):
     def try_cuda(self) -> str:
         """Builds the CUDA module, or returns why not. Triton serves GPUs without it."""
         Path(self.get_ext_fullpath(CUDA.name)).unlink(missing_ok=True)
-        nvcc, architectures = find_nvcc(), cuda_architectures()
-        if architectures == "none":
+        nvcc, chosen = find_nvcc(), os.environ.get("FASTCTC_CUDA_ARCHS", "").strip()
+        if chosen == "none":
             return "FASTCTC_CUDA_ARCHS was 'none'"
         if nvcc is None:
             return "nvcc was not found at install time"
+        architectures = cuda_architectures(nvcc, chosen)
         try:
             self.cmake(CUDA, CMAKE_CUDA_COMPILER=nvcc, CMAKE_CUDA_ARCHITECTURES=architectures)
         except subprocess.CalledProcessError as failure:

@@ -111,7 +111,7 @@ def _describe(device: torch.device) -> None:
     gpu = f"{torch.cuda.get_device_name(device)}; " if device.type == "cuda" else ""
     print(f"device: {device} ({gpu}{platform.machine()}, {torch.get_num_threads()} threads)\n")
     for name in backends.NAMES:
-        reason = backends.why_unavailable(name, "cpu" if name == "cpu" else device.type)
+        reason = backends.why_unavailable(name, torch.device("cpu") if name == "cpu" else device)
         if reason is None and name == "cpu":
             from fastctc.backends import cpu
 

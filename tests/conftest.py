@@ -96,12 +96,12 @@ def device(request, monkeypatch, calls, fresh_choice):
         monkeypatch.setenv("FASTCTC_CPU_ISA", variant)
         assert cpu.kernels().name == variant
     if request.param == "cuda-gpu":
-        if reason := cuda.why_unavailable("cuda"):
+        if reason := cuda.why_unavailable(torch.device("cuda")):
             pytest.skip(reason)
     elif name == "cuda":
         host = cuda_host.module()
         monkeypatch.setenv("CUDA_HOST_ORDER", variant)
-        monkeypatch.setattr(cuda, "why_unavailable", lambda device_type: None)
+        monkeypatch.setattr(cuda, "why_unavailable", lambda device: None)
         monkeypatch.setattr(cuda, "_enqueue", lambda f, _, *args: getattr(host, f)((0, 0), *args))
     if name == "triton":
         if not HAS_TRITON:

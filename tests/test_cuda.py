@@ -1,5 +1,6 @@
 """The CUDA sources as nvcc compiles them, and the real module as far as it goes without a GPU."""
 
+import contextlib
 import importlib
 import re
 import shutil
@@ -46,10 +47,11 @@ def a_gpu(monkeypatch):
     """Pretends that torch has a GPU and that the module was built."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(_cpu, "why_no_cuda", "")
     monkeypatch.setattr(cuda, "_module", lambda: SimpleNamespace(probe=lambda device: None))
-    monkeypatch.setattr(backends, "_why_no_triton", lambda device_type: None)
+    monkeypatch.setattr(backends, "_why_no_triton", lambda device: None)
 
 
 def test_cuda_comes_after_triton(a_gpu, fresh_choice):
@@ -57,7 +59,7 @@ def test_cuda_comes_after_triton(a_gpu, fresh_choice):
 
 
 def test_cuda_takes_over_without_triton(a_gpu, fresh_choice, monkeypatch):
-    monkeypatch.setattr(backends, "_why_no_triton", lambda device_type: "not installed")
+    monkeypatch.setattr(backends, "_why_no_triton", lambda device: "not installed")
     assert fastctc.available_backends("cuda") == ["cuda", "reference"]
 
 
@@ -67,6 +69,6 @@ def test_an_old_driver_or_a_missing_compiler_is_the_reason(a_gpu, fresh_choice, 
 
     monkeypatch.setattr(cuda, "_module", lambda: SimpleNamespace(probe=probe))
     assert fastctc.available_backends("cuda") == ["triton", "reference"]
-    assert "driver version is insufficient" in cuda.why_unavailable("cuda")
+    assert "driver version is insufficient" in cuda.why_unavailable(torch.device("cuda"))
     monkeypatch.setattr(_cpu, "why_no_cuda", "nvcc was not found")
-    assert cuda.why_unavailable("cuda") == "it was not built: nvcc was not found"
+    assert cuda.why_unavailable(torch.device("cuda")) == "it was not built: nvcc was not found"

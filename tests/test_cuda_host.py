@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import cuda_host
-from ctc_cases import make_case, run
+import fastctc
+from ctc_cases import assert_matches, expected, make_case, run
 from fastctc.backends import cuda
 
 ENQUEUE = cuda._enqueue  # the real one, which the `device` fixture replaces
@@ -44,6 +45,7 @@ def test_faults_that_show_in_the_result(fault, forward, reverse):
     ("fault", "error"),
     [
         ("too many threads", LIMIT),
+        ("past the kernel's launch bounds", LIMIT),
         ("too many blocks", LIMIT),
         ("too much shared memory", LIMIT),
         ("write past shared memory", "a write past shared memory"),
@@ -97,3 +99,17 @@ def test_every_launch_is_on_torchs_device_and_stream(device, monkeypatch):
     gpu = torch.device("cuda", 7)
     with pytest.raises(RuntimeError, match=r"CUDA error in fastctc's .* invalid device ordinal"):
         run(make_case(2, 6, 5, 2))
+
+
+@pytest.mark.parametrize("device", ["cuda-forward", "cuda-reverse"], indirect=True)
+def test_targets_that_end_around_the_edge_of_a_tile(device):
+    case = make_case(4, 1100, 40, 1025)
+    case.input_lengths, case.target_lengths = torch.tensor(
+        [[560, 561, 562, 1100], [511, 512, 513, 1025]]
+    )
+    case.targets[:, 512] = case.targets[:, 511]  # a repeat across the edge
+    options = dict(reduction="none", from_logits=True)
+    loss, grad = run(case, device, **options)
+    assert loss.isfinite().all()
+    assert_matches((loss, grad), expected(case, **options))
+    assert torch.equal(fastctc.ctc_loss(*case, **options), loss)

@@ -22,7 +22,7 @@ def in_nan(x, strides, offset=0):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_tail_and_misalignment(device, dtype):
     slow = roundings_of(device) == 2
-    widths = [2, 7, 9, 16, 23, 4099] if slow else [*range(2, 50), 511, 512, 513, 1041, 4099]
+    widths = [2, 7, 9, 16, 23, 4099] if slow else [*range(2, 50), 511, 512, 513, 1041, 4099, 20_001]
     for width in widths:
         case = make_case(1, 9, width, 1, dtype=dtype)
         case.x[0, 0, -1] = case.x[1, 0, 0] = 5  # the maximum in the tail, and in the head

@@ -1,5 +1,6 @@
 """What is particular to Triton: long targets' tiles, and compiling for real GPUs."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -57,8 +58,11 @@ def test_triton_that_cannot_launch_says_so(monkeypatch):
         raise RuntimeError("Failed to find C compiler")
 
     driver = SimpleNamespace(get_current_target=no_compiler)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(launch, "INTERPRETED", False)
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
-    assert "Failed to find C compiler" in backends.load("triton").why_unavailable("cuda")
+    assert "Failed to find C compiler" in backends.load("triton").why_unavailable(
+        torch.device("cuda")
+    )
     driver.get_current_target = lambda: SimpleNamespace(backend="cuda", arch=61)
-    assert "sm_61" in backends.load("triton").why_unavailable("cuda")
+    assert "sm_61" in backends.load("triton").why_unavailable(torch.device("cuda"))

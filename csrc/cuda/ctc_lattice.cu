@@ -83,11 +83,16 @@ struct Inputs {
   Cell other_blank, other_label;  // in the second half
 };
 
-// Takes one tile of a sweep's slots from step `begin` to `end`.
+// Takes one tile of a sweep's slots through its part of the frames.
+//
+// Whatever is loaded before the loop must also be used before it. Otherwise ptxas has its first use
+// wait on the same scoreboard as the prefetch, and every round pays a full memory latency.
 template <Part part>
 __device__ __forceinline__ void sweep_tile(const Params& p, int64_t b, int side, int first_slot,
-                                           int begin, int end) {
-  const int frames = p.labels.frames[b], size = p.labels.sizes[b];
+                                           int frames, int size) {
+  const int half = (frames + side) / 2;
+  const int begin = part == Part::second_half ? half : 0;
+  const int end = part == Part::first_half ? half : frames;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const int slot = first_slot + threadIdx.x, direction = side == 0 ? 1 : -1;
   const bool has_blank = slot <= size, has_label = slot < size;
@@ -96,15 +101,17 @@ __device__ __forceinline__ void sweep_tile(const Params& p, int64_t b, int side,
   const int32_t* column_of = p.places(b, kColumnOfPosition);
   const int column = has_label ? column_of[position] : 0;
   const bool skip = has_label && slot > 0 && column != column_of[position - direction];
-  const auto row_of = [&](int step) {
-    return b * p.x.time + (side == 0 ? step : frames - 1 - step);
-  };
+  const int64_t first_row = b * p.x.time + (side == 0 ? 0 : frames - 1);
+  const Cell* first_y = p.emissions + first_row * p.labels.max_columns;
+  Cell* first_states = p.states + first_row * 2 * p.slots;
+  const int y_stride = direction * int(p.labels.max_columns);
+  const int state_stride = direction * 2 * int(p.slots);
 
   Cell* carry = p.carry + (2 * b + side) * 2 * p.slots + slot;
   Cell blank = slot == 0 ? Cell{1.0f, 0} : zero_cell(), label = zero_cell();
   if (part == Part::second_half) {
-    blank = load_if(has_blank, carry);
-    label = load_if(has_blank, carry + p.slots);
+    blank = normalise(load_if(has_blank, carry));  // normal already: this is their early use
+    label = normalise(load_if(has_blank, carry + p.slots));
   }
 
   // Warp w finds the labels before its first lane in mailbox w. Warp 0 fills its own from `edge`,
@@ -118,18 +125,18 @@ __device__ __forceinline__ void sweep_tile(const Params& p, int64_t b, int side,
   const int rounds = int(ceil_div(end - begin, kSteps)) + busy_warps - 1;
 
   Inputs now[kSteps] = {};
-  for (int round = -1; round < rounds; ++round) {
+  const auto play = [&](int round) {
     const int first = begin + (round - warp) * kSteps;
-    const auto is_due = [&](int step) { return step >= begin && step < end && warp < busy_warps; };
+    const auto is_due = [&](int step) { return step >= begin && step < end; };
     Inputs next[kSteps];
 #pragma unroll
     for (int k = 0; k < kSteps; ++k) {
       const int step = first + kSteps + k;
-      const Cell* y = p.emissions + row_of(step) * p.labels.max_columns;
+      const Cell* y = first_y + int64_t{step} * y_stride;
       next[k].y_blank = load_if(is_due(step), y);
       next[k].y_label = load_if(is_due(step) && has_label, y + column);
       if (part == Part::second_half) {
-        const Cell* states = p.states + row_of(step) * 2 * p.slots;
+        const Cell* states = first_states + int64_t{step} * state_stride;
         next[k].other_blank = load_if(is_due(step) && has_blank, states + blank_at);
         next[k].other_label = load_if(is_due(step) && has_label, states + label_at);
       }
@@ -151,7 +158,7 @@ __device__ __forceinline__ void sweep_tile(const Params& p, int64_t b, int side,
       label = multiply(sum, now[k].y_label);
       if (part != Part::whole) {
         const bool share = part == Part::second_half;
-        Cell* states = p.states + row_of(step) * 2 * p.slots;
+        Cell* states = first_states + int64_t{step} * state_stride;
         if (has_blank) states[blank_at] = share ? multiply(both, now[k].other_blank) : blank;
         if (has_label) states[label_at] = share ? multiply(sum, now[k].other_label) : label;
       }
@@ -160,6 +167,9 @@ __device__ __forceinline__ void sweep_tile(const Params& p, int64_t b, int side,
     if (threadIdx.x < kSteps) mailbox(round + 1, 0)[threadIdx.x] = inflow;
 #pragma unroll
     for (int k = 0; k < kSteps; ++k) now[k] = next[k];
+  };
+  for (int round = -1; round < rounds; ++round) {
+    if (warp < busy_warps) play(round);
     __syncthreads();
   }
   if (has_blank) {
@@ -169,15 +179,14 @@ __device__ __forceinline__ void sweep_tile(const Params& p, int64_t b, int side,
 }
 
 template <Part part>
-__global__ void __launch_bounds__(kMaxSweepThreads) sweep_kernel(const Params p) {
+__global__ void __launch_bounds__(kMaxSweepThreads, 1) sweep_kernel(const Params p) {
   constexpr int kSides = part == Part::whole ? 1 : 2;
   const int64_t b = blockIdx.x / kSides;
   const int side = blockIdx.x % kSides;
-  const int frames = p.labels.frames[b], size = p.labels.sizes[b], half = (frames + side) / 2;
+  const int frames = p.labels.frames[b], size = p.labels.sizes[b];
   const bool possible = size >= 0 && size <= frames;
   for (int first_slot = 0; possible && first_slot <= size; first_slot += blockDim.x) {
-    sweep_tile<part>(p, b, side, first_slot, part == Part::second_half ? half : 0,
-                     part == Part::first_half ? half : frames);
+    sweep_tile<part>(p, b, side, first_slot, frames, size);
   }
   if (part == Part::first_half || side != 0) return;
 

@@ -58,9 +58,8 @@ struct Cut {
   __device__ int64_t loose_element(int i) const { return i < head ? i : i + packs * kPack<T>; }
 };
 
-// The 16 bytes that start `shift` bytes after an aligned pack, from that pack and the next.
-__device__ __forceinline__ uint4 load_shifted(const uint4* at, int shift) {
-  const uint4 a = at[0], b = at[1];
+// The 16 bytes that start `shift` bytes into a and go on in b.
+__device__ __forceinline__ uint4 splice(uint4 a, uint4 b, int shift) {
   uint32_t w[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 #pragma unroll
   for (int i = 0; i < 6; ++i) w[i] = shift & 8 ? w[i + 2] : w[i];
@@ -71,27 +70,37 @@ __device__ __forceinline__ uint4 load_shifted(const uint4* at, int shift) {
   return {w[0], w[1], w[2], w[3]};
 }
 
-// Calls visit(i, load(i) widened) for this thread's packs.
-template <class T, int Size, class Load, class Visit>
-__device__ __forceinline__ void for_each_pack(int packs, Load load, Visit visit) {
-  for (int first = Team<Size>::rank(); first < packs; first += kInFlight * Size) {
-    uint4 raw[kInFlight] = {};
+template <class T>
+__device__ __forceinline__ uint4 pack(const float* values) {
+  T elements[kPack<T>];
+#pragma unroll
+  for (int j = 0; j < kPack<T>; ++j) assign(elements[j], values[j]);
+  uint4 packed;
+  memcpy(&packed, elements, kPackBytes);
+  return packed;
+}
+
+// A thread's packs in flight: `first`, `first + Size` and so on. Those from `count` on are -inf.
+template <class T, int Size>
+struct Flight {
+  uint4 packs[kInFlight];
+
+  __device__ Flight(const uint4* from, int first, int count) {
+    float lowest[kPack<T>];
+#pragma unroll
+    for (float& value : lowest) value = -INFINITY;
 #pragma unroll
     for (int k = 0; k < kInFlight; ++k) {
-      if (first + k * Size < packs) raw[k] = load(first + k * Size);
-    }
-#pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      if (first + k * Size >= packs) break;
-      T elements[kPack<T>];
-      memcpy(elements, &raw[k], kPackBytes);
-      float values[kPack<T>];
-#pragma unroll
-      for (int j = 0; j < kPack<T>; ++j) values[j] = widen(elements[j]);
-      visit(first + k * Size, values);
+      packs[k] = first + k * Size < count ? from[first + k * Size] : pack<T>(lowest);
     }
   }
-}
+  __device__ void unpack(float (&values)[kInFlight * kPack<T>]) const {
+    T elements[kInFlight * kPack<T>];
+    memcpy(elements, packs, sizeof packs);
+#pragma unroll
+    for (int j = 0; j < kInFlight * kPack<T>; ++j) values[j] = widen(elements[j]);
+  }
+};
 
 // sum exp(x - top) = ones + rest. The maximum's term is counted apart: in float32 that 1 would
 // swallow the small terms, which are all that the loss of a confident model is made of.
@@ -131,8 +140,11 @@ __global__ void __launch_bounds__(kThreads) stats_kernel(const RowStatsParams p)
   const uint4* body = reinterpret_cast<const uint4*>(x + cut.head);
 
   RunningSum sum;
-  for_each_pack<T, Size>(
-      cut.packs, [&](int i) { return body[i]; }, [&](int, const auto& values) { sum.add(values); });
+  for (int first = Us::rank(); first < cut.packs; first += kInFlight * Size) {
+    float values[kInFlight * kPack<T>];
+    Flight<T, Size>(body, first, cut.packs).unpack(values);
+    sum.add(values);
+  }
   for (int i = Us::rank(); i < cut.loose; i += Size) {
     const float value[] = {widen(x[cut.loose_element(i) * p.x.stride_v])};
     sum.add(value);
@@ -168,18 +180,23 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(const RowGradientPar
   const Cut<T> cut(grad, p.x.width, p.x.stride_v == 1 || !read, shift ? kPack<T> : 0);
   const uint4* from = reinterpret_cast<const uint4*>(x + cut.head - shift / int(sizeof(T)));
   uint4* to = reinterpret_cast<uint4*>(grad + cut.head);
-  const auto write = [&](int i, const auto& values) {
-    T elements[kPack<T>];
+  for (int first = Us::rank(); first < cut.packs; first += kInFlight * Size) {
+    Flight<T, Size> flight(from, first, read ? cut.packs : 0);
+    if (read && shift) {
+      const Flight<T, Size> after(from + 1, first, cut.packs);
 #pragma unroll
-    for (int j = 0; j < kPack<T>; ++j) assign(elements[j], dense(values[j]));
-    uint4 pack;
-    memcpy(&pack, elements, kPackBytes);
-    to[i] = pack;
-  };
-  if (read && shift) {
-    for_each_pack<T, Size>(cut.packs, [&](int i) { return load_shifted(from + i, shift); }, write);
-  } else {
-    for_each_pack<T, Size>(cut.packs, [&](int i) { return read ? from[i] : uint4{}; }, write);
+      for (int k = 0; k < kInFlight; ++k) {
+        flight.packs[k] = splice(flight.packs[k], after.packs[k], shift);
+      }
+    }
+    float values[kInFlight * kPack<T>];
+    flight.unpack(values);
+#pragma unroll
+    for (float& value : values) value = dense(value);
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (first + k * Size < cut.packs) to[first + k * Size] = pack<T>(values + k * kPack<T>);
+    }
   }
   for (int i = Us::rank(); i < cut.loose; i += Size) {
     const int64_t v = cut.loose_element(i);

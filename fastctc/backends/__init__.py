@@ -25,9 +25,9 @@ _override: str | None = None
 
 def available_backends(device: torch.device | str | int) -> list[str]:
     """The backends that can run on `device`, the automatic choice first."""
-    kind = torch.device(device).type
-    usable = [name for name in NAMES if why_unavailable(name, kind) is None]
-    first = _automatic(kind)
+    device = torch.device(device)
+    usable = [name for name in NAMES if why_unavailable(name, device) is None]
+    first = _automatic(device)
     return [first, *(name for name in usable if name != first)]
 
 
@@ -61,9 +61,9 @@ def resolve(requested: str, device: torch.device, dtype: torch.dtype) -> Backend
 
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     if requested == _AUTOMATIC:
-        return _automatic(device.type) if dtype in KERNEL_DTYPES else "reference"
+        return _automatic(device) if dtype in KERNEL_DTYPES else "reference"
     _check_name("FASTCTC_BACKEND", requested)
-    reason = why_unavailable(requested, device.type)
+    reason = why_unavailable(requested, device)
     if reason is None and requested != "reference" and dtype not in KERNEL_DTYPES:
         reason = f"only the reference backend takes {dtype}"
     if reason is not None:
@@ -77,16 +77,16 @@ def load(name: str) -> Backend:
 
 
 @functools.cache
-def why_unavailable(name: str, device_type: str) -> str | None:
+def why_unavailable(name: str, device: torch.device) -> str | None:
     if name == "reference":
         return None
     if name == "cuda":
         from fastctc.backends import cuda
 
-        return cuda.why_unavailable(device_type)
+        return cuda.why_unavailable(device)
     if name == "cpu":
-        return _why_no_cpu() if device_type == "cpu" else "it takes CPU tensors"
-    return _why_no_triton(device_type)
+        return _why_no_cpu() if device.type == "cpu" else "it takes CPU tensors"
+    return _why_no_triton(device)
 
 
 def _why_no_cpu() -> str | None:
@@ -103,30 +103,30 @@ def _why_no_cpu() -> str | None:
     return None
 
 
-def _why_no_triton(device_type: str) -> str | None:
-    if device_type not in ("cpu", "cuda"):
+def _why_no_triton(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
         return "it takes GPU tensors (CUDA or ROCm)"
-    if device_type == "cuda" and not torch.cuda.is_available():
+    if device.type == "cuda" and not torch.cuda.is_available():
         return "torch finds no GPU"
-    if device_type == "cpu" and os.environ.get("TRITON_INTERPRET", "0") in ("", "0"):
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET", "0") in ("", "0"):
         return "it takes GPU tensors, or CPU tensors under TRITON_INTERPRET=1"
     try:
         from fastctc.backends import triton
     except Exception as error:  # a broken Triton can raise anything
         return f"Triton does not load ({type(error).__name__}: {error})"
-    return triton.why_unavailable(device_type)
+    return triton.why_unavailable(device)
 
 
 @functools.cache
-def _automatic(device_type: str) -> str:
+def _automatic(device: torch.device) -> str:
     """The best backend; cached, so that a fallback warns once."""
     reasons = []
-    for name in _PREFERRED.get(device_type, ("reference",)):
-        reason = why_unavailable(name, device_type)
+    for name in _PREFERRED.get(device.type, ("reference",)):
+        reason = why_unavailable(name, device)
         if reason is None:
             return name
         reasons.append(f"{name}: {reason}")
-    if device_type == "cpu" or torch.cuda.is_available():
+    if device.type == "cpu" or torch.cuda.is_available():
         warnings.warn(
             f"fastctc falls back to its slow reference backend ({'; '.join(reasons)})",
             RuntimeWarning,

@@ -21,15 +21,16 @@ def _why_not_built() -> str:
         return ""
 
 
-def why_unavailable(device_type: str) -> str | None:
+def why_unavailable(device: torch.device) -> str | None:
     if reason := _why_not_built():
         return f"it was not built: {reason}"
     if not torch.cuda.is_available() or torch.version.hip:
         return "torch finds no NVIDIA GPU"
-    if device_type != "cuda":
+    if device.type != "cuda":
         return "it takes CUDA tensors"
     try:
-        _module().probe(torch.cuda.current_device())
+        with torch.cuda.device(device.index):
+            _module().probe(torch.cuda.current_device())
     except (ImportError, RuntimeError) as error:  # often a driver older than the compiler
         return f"its module does not load ({error})"
     return None

@@ -12,14 +12,15 @@ from fastctc.kernels.ctc_reduce import ctc_reduce
 _OLDEST = (3, 6)
 
 
-def why_unavailable(device_type: str) -> str | None:
+def why_unavailable(device: torch.device) -> str | None:
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST:
         return f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}"
-    if device_type == "cpu" and not launch.INTERPRETED:
+    if device.type == "cpu" and not launch.INTERPRETED:
         return "TRITON_INTERPRET=1 must be set before Triton is imported"
     if not launch.INTERPRETED:
         try:  # the first use compiles Triton's own launcher, which needs a C compiler
-            target = triton.runtime.driver.active.get_current_target()
+            with torch.cuda.device(device.index):
+                target = triton.runtime.driver.active.get_current_target()
         except Exception as error:
             return f"Triton cannot start ({type(error).__name__}: {error})"
         if target.backend == "cuda" and target.arch < 70:

@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from fastctc.backends import cpu
+
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 KERNELS = sorted(CSRC.glob("cuda/*.cu"))
@@ -58,7 +60,11 @@ def module_path(sanitize):
 
     flags = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
     sources = [CSRC / "bindings_cuda.cpp", *KERNELS]
-    return _build("_cuda.so", sources, flags + SANITIZERS * sanitize, ["-shared"])
+    if sanitize:
+        flags += SANITIZERS
+    elif "avx2" in cpu.SUPPORTED:  # nvcc fuses products and sums, so one of the two builds does
+        flags += ["-mfma", "-ffp-contract=fast"]
+    return _build("_cuda.so", sources, flags, ["-shared"])
 
 
 @functools.cache

@@ -12,7 +12,8 @@
 #define __device__
 #define __host__
 #define __forceinline__ inline
-#define __launch_bounds__(...)
+// A kernel carries its bound as that many warps' worth of leading NOPs, which a launch counts.
+#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry((threads) / 32)))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // Right for `extern __shared__`. On a static shared variable, which would silently become private
 // to each thread, this is a compile error.
@@ -73,6 +74,10 @@ template <class Params>
 cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
   static_assert(sizeof(Params) <= 4096);
+  const auto* code = reinterpret_cast<const unsigned char*>(kernel);
+  unsigned warps = 0;
+  while (code[warps] == 0x90) ++warps;
+  if (warps > 0 && block.x * block.y * block.z > 32 * warps) return cudaErrorInvalidConfiguration;
   return cuda_host::run(grid, block, shared_bytes, stream,
                         [&] { kernel(*static_cast<Params*>(arguments[0])); });
 }

@@ -35,9 +35,11 @@ __global__ void pass_kernel(const Params p) {
   if (fault == "read past shared memory") source += 1;
   p.out[i] = numbers[source] - source;
   if (fault == "write past global memory") p.out[i + 1] = 0;
-  if (fault == "write past a piece of scratch") p.out[i - 1] = 0;
+  if (fault == "write past a piece of scratch") *(p.out + i - 1) = 0;
   if (fault == "misaligned pack" && i == 0) *reinterpret_cast<uint4*>(p.out + 1) = {};
 }
+
+__global__ void __launch_bounds__(kWarp) one_warp_kernel(Params) {}
 
 int main(int, char** arguments) {
   const std::string fault = arguments[1];
@@ -52,7 +54,8 @@ int main(int, char** arguments) {
   float* out =
       fault == "write past a piece of scratch" ? arena.take<float>(2 * kWarp) : plain.data();
   try {
-    launch("test", pass_kernel, shape, {0, nullptr}, Params{out, &fault});
+    const auto kernel = fault == "past the kernel's launch bounds" ? one_warp_kernel : pass_kernel;
+    launch("test", kernel, shape, {0, nullptr}, Params{out, &fault});
   } catch (const std::runtime_error& error) {
     return puts(error.what()) < 0;
   }
