@@ -107,6 +107,7 @@ FASTCTC_INLINE void map_row(const Row<Format> x, const Row<Format> grad, F f) {
 #pragma GCC unroll 2
   for (int64_t v = 0; v < last; v += kLanes) {
     prefetch_ahead(x, v);
+    prefetch_ahead(grad, v);
     grad.write(v, f(x.read(v)));
   }
   grad.write(last, tail);
@@ -131,6 +132,7 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
   const int32_t* columns = p.columns + b * p.max_columns;
   const float* posterior = p.posterior + row * p.max_columns;
   const int64_t count = count_columns(columns, p.max_columns);
+  for (int64_t u = 0; u < count; u += 64 / sizeof(float)) __builtin_prefetch(posterior + u);
   const auto softmax = [top, share](Floats v) { return exp(v - top) * share; };
   if (p.dense) {
     map_row(x, grad, [top, factor = g * share](Floats v) { return exp(v - top) * factor; });
