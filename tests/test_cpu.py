@@ -1,5 +1,6 @@
 """What is particular to the C++ backend: threads, instruction sets and the module itself."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -94,4 +95,5 @@ def test_wider_instructions_stay_in_their_own_builds():
         elif ":\tv" in line:
             with_avx.add(function)
     assert with_avx
-    assert not [name for name in with_avx if "avx2" not in name and "avx512" not in name]
+    # Clang's OpenMP regions have no namespace in their names, but are private to their object file.
+    assert not [name for name in with_avx if not re.search("avx2|avx512|omp_outlined", name)]

@@ -102,9 +102,11 @@ def _as_lengths(name: str, value: Any, x: Tensor, batch_first: bool) -> Tensor:
 
 def _longest(targets: Tensor, target_lengths: Tensor) -> int:
     """The longest target where it is cheap to know, else what the shape of `targets` allows."""
+    room = targets.shape[-1]
+    # Dynamo makes min() symbolic by itself, and in torch 2.11 cannot trace sym_min of two ints.
+    bound: int = (torch.sym_min if isinstance(room, torch.SymInt) else min)(room, MAX_TARGET_LENGTH)
     if torch.compiler.is_compiling() or type(target_lengths) is not Tensor:
-        return torch.sym_min(targets.shape[-1], MAX_TARGET_LENGTH)  # type: ignore[no-any-return]
-    bound = min(targets.shape[-1], MAX_TARGET_LENGTH)
+        return bound
     # Concatenated targets' shape says so little that their lengths are worth a synchronisation.
     if target_lengths.is_cpu or (
         targets.dim() == 1
