@@ -27,7 +27,7 @@ def ctc_loss(
     Args:
         log_probs: `(T, B, V)`, or `(T, V)` for one sample, with any strides.
         targets: `(B, S)`, padded with anything, or all targets concatenated.
-        input_lengths: each sample's frames. Later frames are never read.
+        input_lengths: each sample's frames. Later frames are never used.
         target_lengths: each sample's labels.
         blank: the blank class.
         reduction: `"none"` gives each sample's weighted loss and `"sum"` their sum. `"mean"`
