@@ -1,4 +1,4 @@
-"""Checks of the arguments that losses share. They look at types and shapes, never at values."""
+"""Checks of the arguments that ops share. They look at types and shapes, never at values."""
 
 import numbers
 import operator
@@ -16,6 +16,14 @@ def require_tensor(name: str, value: object) -> Tensor:
     if value.layout != torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, not {kind}")
+    if hasattr(value, "device_mesh"):  # importing DTensor to ask would take a second
+        raise TypeError(
+            f"{name} is a DTensor, but fastctc needs a plain tensor. With FSDP, call the op inside "
+            "the forward of the module that fully_shard wraps, where parameters are whole. Or "
+            f"gather a parameter with {name}.full_tensor(grad_placements=[Partial('avg')] * "
+            f"{name}.device_mesh.ndim): a bare full_tensor() drops the other ranks' gradients. "
+            f"For data that is sharded by batch, pass {name}.to_local()"
+        )
     return value
 
 
@@ -24,6 +32,27 @@ def require_floats(name: str, value: object) -> Tensor:
     if tensor.dtype not in KERNEL_DTYPES and tensor.dtype != torch.float64:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}")
     return tensor
+
+
+def product_dtype(operands: dict[str, Tensor | None]) -> torch.dtype:
+    """The dtype in which `F.linear` or `F.conv1d` would take these, following autocast."""
+    given = [(name, tensor) for name, tensor in operands.items() if tensor is not None]
+    first_name, first = given[0]
+    kind = first.device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    dtypes = [
+        torch.get_autocast_dtype(kind) if autocast and t.dtype != torch.float64 else t.dtype
+        for _, t in given
+    ]
+    for (name, tensor), dtype in zip(given, dtypes, strict=True):
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first_name} on {first.device}")
+        if dtype != dtypes[0]:
+            raise TypeError(
+                f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}: they must match, "
+                "or run under torch.autocast"
+            )
+    return dtypes[0]
 
 
 def as_integer(name: str, value: Any) -> int:

@@ -21,7 +21,9 @@ import cuda_host  # noqa: E402
 import fastctc  # noqa: E402
 from fastctc import backends  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
+from fastctc.backends.interface import Backend  # noqa: E402
 
+BACKEND_FUNCTIONS = [name for name in dir(Backend) if not name.startswith("_")]
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 BACKENDS = [
     # Among these, avx2x16 is the AVX-512 build's 16-lane source, compiled for AVX2.
@@ -66,7 +68,7 @@ def calls(monkeypatch):
     seen = []
     for name in ("cpu", "cuda", "reference", *["triton"] * HAS_TRITON):
         module = backends.load(name)
-        for function in ("ctc_forward", "row_gradient"):
+        for function in BACKEND_FUNCTIONS:
             real = getattr(module, function)
 
             def spy(*args, key=(name, function), real=real):

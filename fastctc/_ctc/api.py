@@ -3,7 +3,8 @@
 from torch import Tensor, nn
 
 from fastctc._ctc.arguments import Lengths
-from fastctc._ctc.function import CTCLossFunction, detach_without_grad
+from fastctc._ctc.function import CTCLossFunction
+from fastctc._function import detach_without_grad
 
 
 def ctc_loss(
@@ -45,7 +46,7 @@ def ctc_loss(
         The loss in float32, or in float64 for float64 input.
     """
     loss: Tensor = CTCLossFunction.apply(
-        detach_without_grad(log_probs),  # torch.compile does not trace the `apply` that does this
+        detach_without_grad(log_probs),
         targets,
         input_lengths,
         target_lengths,

@@ -8,14 +8,8 @@ from torch import Tensor
 from fastctc._arguments import as_flag, as_normalizer, as_reduction
 from fastctc._ctc.arguments import Lengths, batch_major, canonical_batch
 from fastctc._ctc.library import ctc_backward, ctc_forward
+from fastctc._function import detach_without_grad, padded_to_inputs, refuse_second_derivative
 from fastctc.backends import requested_backend
-
-
-def detach_without_grad(value: Any) -> Any:
-    """Keeps `needs_input_grad` honest: by itself it stays true under `no_grad`."""
-    if not torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad:
-        return value.detach()
-    return value
 
 
 class CTCLossFunction(torch.autograd.Function):
@@ -73,10 +67,7 @@ class CTCLossFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "fastctc.ctc_loss has no second derivative: run backward without create_graph=True"
-            )
+        refuse_second_derivative("ctc_loss")
         log_probs, scale, frames, stats, columns, posterior = ctx.saved_tensors
         x = batch_major(log_probs, ctx.batch_first)
         grad = ctc_backward(
@@ -86,4 +77,4 @@ class CTCLossFunction(torch.autograd.Function):
             grad = grad.squeeze(0)
         elif not ctx.batch_first:
             grad = grad.transpose(0, 1)
-        return (grad,) + (None,) * (len(ctx.needs_input_grad) - 1)
+        return padded_to_inputs(ctx, grad)

@@ -3,7 +3,6 @@
 They are opaque to torch.compile, and private: `CTCLossFunction` checks their shapes.
 """
 
-import os
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from fastctc._ctc.arguments import MAX_TARGET_LENGTH
 from fastctc._ctc.values import check_values
+from fastctc._devices import debugging, refuse_meta, to_device
 from fastctc._library import define
 from fastctc.backends import resolve
 from fastctc.backends.interface import (
@@ -27,29 +27,15 @@ _SMALL = tuple(
 )
 
 
-def _to_device(name: str, value: Tensor | None, device: torch.device) -> Tensor | None:
-    if value is None:
-        return None
-    if value.device == device:
-        return value.contiguous()
-    if not (value.is_cpu and device.type == "cuda"):
-        return value.to(device).contiguous()
-    if torch.cuda.is_current_stream_capturing():
-        raise ValueError(f"{name} must be a tensor on {device} during CUDA graph capture")
-    # Only pinned memory uploads without waiting. The copy leaves the caller free to change theirs.
-    staged = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
-    return staged.copy_(value).to(device, non_blocking=True)
-
-
 def _moved(fields: tuple[Any, ...], device: torch.device) -> CtcProblem:
     moved = list(fields)
     for i, name in _SMALL:
-        moved[i] = _to_device(name, fields[i], device)
+        moved[i] = to_device(name, fields[i], device)
     return CtcProblem._make(moved)
 
 
 def _check(fields: tuple[Any, ...]) -> None:
-    if fields[0].is_cpu or os.environ.get("FASTCTC_DEBUG", "0") not in ("", "0"):
+    if fields[0].is_cpu or debugging():
         fields = _moved(fields, torch.device("cpu"))
     check_values(CtcProblem._make(fields))
 
@@ -66,10 +52,8 @@ def _forward(requested_backend: str, *fields: Any) -> CtcResults:
 
 
 def _forward_shapes(requested_backend: str, *fields: Any) -> tuple[Tensor, ...]:
-    # Any meta tensor sends a call here, which must not return unfilled memory for real input.
     for i, name in _SMALL:
-        if fields[i] is not None and fields[i].device.type == "meta" != fields[0].device.type:
-            raise ValueError(f"{name} is on the meta device, but log_probs is not")
+        refuse_meta(name, fields[i], "log_probs", fields[0])
     return tuple(empty_ctc_results(CtcProblem._make(fields)))
 
 
