@@ -16,10 +16,21 @@ bool ctc_forward(const Kernels& kernels, const py::tuple& fields, int threads,
   return cpu::ctc_forward(kernels, params, threads, std::ref(scratch));
 }
 
-void row_gradient(const Kernels& kernels, const py::tuple& fields, int threads) {
-  const auto params = unpack<RowGradientParams>(fields);
+bool ctc_labels(const py::tuple& fields, const py::tuple& out) {
+  const auto params = unpack<CtcForwardParams>(fields);
+  const auto labels = unpack<CtcLabels>(out);
   py::gil_scoped_release released;
-  kernels.row_gradient(params, threads);
+  return cpu::ctc_labels(params, labels);
+}
+
+// The method that runs a kernel which needs nothing but its parameters.
+template <class Result, class Params>
+auto method(Result (*Kernels::*kernel)(const Params&, int)) {
+  return [kernel](const Kernels& kernels, const py::tuple& fields, int threads) {
+    const auto params = unpack<Params>(fields);
+    py::gil_scoped_release released;
+    return (kernels.*kernel)(params, threads);
+  };
 }
 
 }  // namespace
@@ -30,7 +41,15 @@ PYBIND11_MODULE(_cpu, m) {
       .def_readonly("name", &Kernels::name)
       .def_readonly("lanes", &Kernels::lanes)
       .def("ctc_forward", ctc_forward)
-      .def("row_gradient", row_gradient);
+      .def("row_gradient", method(&Kernels::row_gradient))
+      .def("token_loss", method(&Kernels::token_loss))
+      .def("token_gradient", method(&Kernels::token_gradient))
+      .def("frame_chunk", method(&Kernels::frame_chunk))
+      .def("rescale", method(&Kernels::rescale));
+  m.def("ctc_labels", ctc_labels);
+  m.def("ask_for_huge_pages", [](uintptr_t start, int64_t bytes) {
+    cpu::ask_for_huge_pages(reinterpret_cast<void*>(start), bytes);
+  });
   m.def("supported_kernels", [] {
     py::dict found;
     for (int i = 0; const Kernels* k = cpu::supported_kernels(i); ++i) {

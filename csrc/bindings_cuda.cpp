@@ -16,11 +16,23 @@ void ctc_forward(const py::tuple& queue, const py::tuple& fields, const py::func
   cuda::ctc_forward(params, where, std::ref(scratch));
 }
 
-void row_gradient(const py::tuple& queue, const py::tuple& fields) {
+void ctc_labels(const py::tuple& queue, const py::tuple& fields, const py::tuple& out) {
   const auto where = unpack<cuda::Queue>(queue);
-  const auto params = unpack<RowGradientParams>(fields);
+  const auto params = unpack<CtcForwardParams>(fields);
+  const auto labels = unpack<CtcLabels>(out);
   py::gil_scoped_release released;
-  cuda::row_gradient(params, where);
+  cuda::ctc_labels(params, labels, where);
+}
+
+// The function that enqueues a kernel which needs nothing but its parameters.
+template <class Params>
+auto function(void (*enqueue)(const Params&, cuda::Queue)) {
+  return [enqueue](const py::tuple& queue, const py::tuple& fields) {
+    const auto where = unpack<cuda::Queue>(queue);
+    const auto params = unpack<Params>(fields);
+    py::gil_scoped_release released;
+    enqueue(params, where);
+  };
 }
 
 }  // namespace
@@ -28,5 +40,10 @@ void row_gradient(const py::tuple& queue, const py::tuple& fields) {
 PYBIND11_MODULE(_cuda, m) {
   m.def("probe", cuda::probe);
   m.def("ctc_forward", ctc_forward);
-  m.def("row_gradient", row_gradient);
+  m.def("ctc_labels", ctc_labels);
+  m.def("row_gradient", function(cuda::row_gradient));
+  m.def("token_loss", function(cuda::token_loss));
+  m.def("token_gradient", function(cuda::token_gradient));
+  m.def("frame_chunk", function(cuda::frame_chunk));
+  m.def("rescale", function(cuda::rescale));
 }

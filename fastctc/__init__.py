@@ -1,8 +1,27 @@
 """Fast, accurate drop-in training ops for PyTorch."""
 
 from fastctc import autograd
+from fastctc._ce.api import CrossEntropyLoss, cross_entropy
+from fastctc._ce.normalizer import global_normalizer, total_weight
 from fastctc._ctc.api import CTCLoss, ctc_loss
+from fastctc._linear_ce.api import LinearCrossEntropyLoss, linear_cross_entropy
+from fastctc._linear_ctc.api import LinearCTCLoss, linear_ctc_loss, self_conditioned_ctc
 from fastctc.backends import available_backends, use_backend
 
 __version__ = "0.1.0"
-__all__ = ["CTCLoss", "autograd", "available_backends", "ctc_loss", "use_backend"]
+__all__ = [
+    "CTCLoss",
+    "CrossEntropyLoss",
+    "LinearCTCLoss",
+    "LinearCrossEntropyLoss",
+    "autograd",
+    "available_backends",
+    "cross_entropy",
+    "ctc_loss",
+    "global_normalizer",
+    "linear_cross_entropy",
+    "linear_ctc_loss",
+    "self_conditioned_ctc",
+    "total_weight",
+    "use_backend",
+]

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from fastctc.backends.interface import KERNEL_DTYPES, REDUCTIONS, result_dtype
 
+MAX_CLASSES = 1 << 30
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+
 
 def require_tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
@@ -64,6 +67,15 @@ def as_integer(name: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def as_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
+        raise ValueError(f"{name} must be finite in float32, not {value}")
+    return number
 
 
 def as_flag(name: str, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Registers ops with torch. `Library.define` costs far less per call than `custom_op`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -18,3 +19,14 @@ def define(schema: str, run: _Op, shapes: Callable[..., Any]) -> _Op:
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"fastctc::{name}", shapes, lib=_library)
     return cast(_Op, getattr(torch.ops.fastctc, name).default)
+
+
+def without_autocast(run: _Op) -> _Op:
+    """For an op that makes products of its own, and whose second argument is its main input."""
+
+    @functools.wraps(run)
+    def wrapped(*args: Any) -> Any:
+        with torch.autocast(args[1].device.type, enabled=False):
+            return run(*args)
+
+    return cast(_Op, wrapped)

@@ -18,8 +18,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastctc.backends import triton as backend
-from fastctc.backends.interface import CtcProblem, RowGradient, empty_ctc_results, empty_gradient
-from fastctc.kernels import ctc_labels, ctc_lattice, ctc_reduce, rows
+from fastctc.backends.heads import (
+    FRAME_MODES,
+    FrameChunk,
+    TokenGradient,
+    TokenOptions,
+    TokenProblem,
+)
+from fastctc.backends.interface import (
+    CtcProblem,
+    RowGradient,
+    empty_ctc_results,
+    empty_gradient,
+    empty_token_results,
+)
+from fastctc.kernels import ctc_labels, ctc_lattice, ctc_reduce, frames, rescale, rows, tokens
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # B, T, V, L, and how the call differs from a padded float32 "mean" from logits
@@ -65,6 +78,43 @@ def call(
     backend.row_gradient(RowGradient(x, empty_gradient(x), stats, *saved, dense))
 
 
+def call_tokens(shape, dtype, *, options=(1.0, 0.0, 0.0, 0.0), weighted=False, transposed=False):
+    x = torch.empty(shape, dtype=dtype)
+    x = x.transpose(1, 2) if transposed else x
+    out, options = empty_token_results(x), TokenOptions(*options)
+    weights = (out.labels.bool(), out.weight, torch.empty(x.shape[2])) if weighted else [None] * 3
+    backend.token_loss(TokenProblem(x, out.labels.long(), *weights, -100, options), out)
+    grad, divisor = x if transposed else empty_gradient(x), None if weighted else torch.empty(())
+    saved = (out.labels, out.terms, weights[2], out.loss, divisor)
+    backend.token_gradient(TokenGradient(x, grad, *saved, options))
+
+
+def call_head(width, dtype, modes):
+    logits = torch.empty(3, width + -width % 32, dtype=dtype)[:, :width]
+    real, columns = torch.empty(2, 5), torch.empty(2, 4, dtype=torch.int32)
+    for mode in modes:
+        feedback, scratch = (logits, real) if mode == "feedback" else (None, None)
+        stats = real if feedback is None else None
+        labels = (columns.long(), real, columns, real, real, stats, stats, scratch)
+        backend.frame_chunk(FrameChunk(logits, feedback, mode, *labels))
+    grad = torch.empty(width, 16, dtype=dtype)
+    backend.rescale(grad.float(), real, grad)
+    backend.rescale(grad[:1, :1], real, grad[:1, :1])
+    backend.rescale(grad, real, grad)
+
+
+EVERYTHING = dict(options=(0.5, 30.0, 0.1, 1e-4), weighted=True)
+HEAD_CASES = {
+    "gpt": lambda: call_tokens((1, 9, 50_257), BF16),
+    "capped": lambda: call_tokens((2, 3, 50_257), BF16, **EVERYTHING),
+    "pixels": lambda: call_tokens((2, 21, 64), F32, transposed=True, **EVERYTHING),
+    "one token": lambda: call_tokens((1, 1, 1), F16, options=(2.0, 0.0, 0.1, 0.0)),
+    "owsm head": lambda: call_head(50_002, BF16, FRAME_MODES),
+    "char head": lambda: call_head(32, F32, ["feedback"]),
+    "one class": lambda: call_head(1, F16, ["gradient"]),
+}
+
+
 def describe(kernel):
     if "ptx" not in kernel.asm:
         code = kernel.asm["amdgcn"]
@@ -102,9 +152,12 @@ def main(target, *cases):
         launch = {"threads": threads, "shared": compiled.metadata.shared}
         records.append({"case": case, "kernel": compiled.name, **launch, **describe(compiled)})
 
-    for module in (ctc_labels, ctc_lattice, ctc_reduce, rows):
+    for module in (ctc_labels, ctc_lattice, ctc_reduce, frames, rescale, rows, tokens):
         module.launch = compile_only
-    for case in cases or CASES:
+    for case in cases or [*CASES, *HEAD_CASES]:
+        if case in HEAD_CASES:
+            HEAD_CASES[case]()
+            continue
         *shape, options = CASES[case]
         call(*shape, **options)
     print(json.dumps(records))

@@ -20,6 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import cuda_host  # noqa: E402
 import fastctc  # noqa: E402
 from fastctc import backends  # noqa: E402
+from fastctc._linear import early, layer, products  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
 from fastctc.backends.interface import Backend  # noqa: E402
 
@@ -116,6 +117,40 @@ def device(request, monkeypatch, calls, fresh_choice):
         yield torch.device("cuda" if variant == "gpu" or (GPU and name == "triton") else "cpu")
     torch.use_deterministic_algorithms(False)
     assert {backend for backend, _ in calls} == {name}
+
+
+@pytest.fixture
+def chunk_rows(monkeypatch):
+    """Sets the most rows that a chunk of the linear driver may have."""
+
+    def limit(rows):
+        for kind in ("CPU", "GPU"):
+            monkeypatch.setattr(layer, f"{kind}_ROWS", rows)
+            monkeypatch.setattr(layer, f"{kind}_BYTES", 0)
+
+    return limit
+
+
+@pytest.fixture(params=["UPCAST", "ROUNDED", "WIDE"])
+def half_products(request, monkeypatch):
+    """Each way to make half-precision products. On a CPU, float32 stands in for the GPU's own."""
+    method, real = products.Method[request.param], products.method_for
+
+    def method_for(device, dtype):
+        usual = dtype.itemsize > 2 or (method.name, dtype) == ("ROUNDED", torch.float16)
+        return real(device, dtype) if usual else method
+
+    def wide_product(total, a, b, add):
+        assert (total.dtype, a.dtype.itemsize, b.dtype) == (torch.float32, 2, a.dtype)
+        total.addmm_(a.float(), b.float(), beta=int(add))
+
+    monkeypatch.setattr(products, "method_for", method_for)
+    monkeypatch.setattr(products, "_TILE_ELEMENTS", 1)
+    if method.name == "WIDE":
+        monkeypatch.setattr(early, "keeps_bfloat16", lambda device: True)
+        if not GPU:
+            monkeypatch.setattr(products, "wide_product", wide_product)
+    return method
 
 
 @pytest.fixture

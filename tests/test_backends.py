@@ -24,9 +24,12 @@ def python(code, cwd=None, **variables):
 
 
 def test_the_public_names():
-    names = {"CTCLoss", "autograd", "available_backends", "ctc_loss", "use_backend"}
-    assert set(fastctc.__all__) == names
-    assert fastctc.autograd.__all__ == ["CTCLossFunction"]
+    losses = {"CTCLoss", "CrossEntropyLoss", "LinearCTCLoss", "LinearCrossEntropyLoss"}
+    losses |= {"ctc_loss", "cross_entropy", "linear_ctc_loss", "linear_cross_entropy"}
+    losses |= {"self_conditioned_ctc", "total_weight", "global_normalizer"}
+    assert set(fastctc.__all__) == {*losses, "autograd", "available_backends", "use_backend"}
+    ops = ["CTCLoss", "CrossEntropy", "LinearCTCLoss", "LinearCrossEntropy", "SelfConditionedCTC"]
+    assert set(fastctc.autograd.__all__) == {f"{op}Function" for op in ops}
 
 
 def test_the_automatic_choice(calls):

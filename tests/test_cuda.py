@@ -15,6 +15,8 @@ from cuda_host import CSRC, KERNELS
 from fastctc import _cpu, backends
 from fastctc.backends import cuda
 
+ROW_KERNELS = r"\d(stats|gradient|token_loss|token_gradient|frames)_kernel"
+
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -29,11 +31,13 @@ def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
     assert len(usage) >= len(kernels) > 0
     assert set(usage) == {("0", "0", "0")}
     assert not re.search(r"\b(atom|red)\.", ptx)
-    rows = {name: code for name, code in kernels.items() if re.search("stats_k|gradient_k", name)}
-    assert len(rows) == 12  # two kernels, three dtypes, and a warp or a block to a row
+    rows = {name: code for name, code in kernels.items() if re.search(ROW_KERNELS, name)}
+    # Three dtypes and a warp or a block to a row, for two kernels of CTC and two each of the rest.
+    assert len(rows) == 3 * 2 * (2 + 3 * 2)
     for name, code in rows.items():
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
-        assert "stats_k" in name or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
+        only_reads = re.search("stats_k|token_loss_k", name)
+        assert only_reads or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
 
 
 @pytest.mark.skipif(bool(_cpu.why_no_cuda), reason=_cpu.why_no_cuda)

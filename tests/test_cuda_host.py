@@ -76,6 +76,7 @@ def test_the_suite_under_the_sanitizers():
     cuda_host.module_path(sanitize=True)
     tests = Path(__file__).parent
     files = [*tests.glob("test_ctc_*.py"), tests / "test_rows.py"]
+    files += [tests / "test_ce_conformance.py", *tests.glob("test_linear_*.py")]
     command = [sys.executable, "-m", "pytest", "-q", "-s", "-k", "cuda-forward", *files]
     env = cuda_host.sanitizer_environment()
     done = subprocess.run(command, env=env, capture_output=True, text=True)

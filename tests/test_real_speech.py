@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import fastctc
+from ce_cases import assert_as_accurate
 from ctc_cases import by_hand, expected, relative_error, run, torch_ctc
+from head_cases import NAMES, expected_head, run_head, unfused
 
 MODEL = "facebook/wav2vec2-base-960h"
 
@@ -82,3 +84,39 @@ def test_training_the_head_follows_torchs_curve(device, speech):
     print(wanted)
     assert wanted[-1] < 0.95 * wanted[0]
     assert curve(fastctc.ctc_loss, device, torch.float32) == pytest.approx(wanted, rel=1e-4)
+
+
+def head_of(speech, count, dtype):
+    """The head with its inputs in `dtype`, and a conditioning layer."""
+    head, clips = speech
+    hidden, *labels = batch_of(clips[:count])
+    tensors = (hidden.transpose(0, 1), head.weight, head.bias, torch.randn(16, 32), torch.randn(16))
+    return [tensor.detach().to(dtype) for tensor in tensors], dict(zip(NAMES, labels, strict=True))
+
+
+@pytest.mark.parametrize("count", [CLIPS[0], pytest.param(1, id="shortest")])
+def test_the_fused_head(device, speech, chunk_rows, count):
+    chunk_rows(64 if count else 500)
+    head, labels = head_of(speech, count, torch.float32)
+    actual = run_head(head[:3], device, reduction="none", **labels)
+    wanted = expected_head(head[:3], reduction="none", **labels)
+    theirs = run_head(head[:3], op=unfused, reduction="none", **labels)
+    assert actual[0].min() > 0
+    torch.testing.assert_close(actual[0].double(), wanted[0], rtol=2e-5, atol=5e-6)
+    assert_as_accurate(actual, theirs, wanted)
+
+
+@pytest.mark.parametrize("conditioned", [False, True])
+def test_the_fused_head_in_bfloat16(speech, half_products, chunk_rows, conditioned):
+    chunk_rows(500)
+    head, labels = head_of(speech, None, torch.bfloat16)
+    head, labels["reduction"] = head if conditioned else head[:3], "none"
+    if conditioned:
+        labels["upstream"] = (None, 0.01 * torch.randn(*head[0].shape[:2], 16).bfloat16())
+    actual, theirs = run_head(head, **labels), run_head(head, op=unfused, **labels)
+    assert actual[0].min() > 0
+    assert_as_accurate(actual, theirs, expected_head(head, **labels))
+    if not conditioned:
+        labels["reduction"] = "mean"
+        actual, theirs = run_head(head, **labels), run_head(head, op=unfused, **labels)
+        assert_as_accurate(actual, theirs, expected_head(head, **labels))

@@ -19,6 +19,7 @@ from fastctc import backends
 from fastctc.kernels import ctc_lattice, launch
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
+KERNELS |= {"token_loss", "token_gradient", "frames", "rescale"}
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -51,6 +52,13 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert owsm["_stats_kernel"]["wide_loads"]
         assert owsm["_gradient_kernel"]["wide_loads"]
         assert owsm["_gradient_kernel"]["wide_stores"]
+        for record in records:
+            if (
+                record["case"] in ("gpt", "capped", "owsm head")
+                and "rescale" not in record["kernel"]
+            ):
+                assert record["wide_loads"], record
+                assert record["wide_stores"] or "gradient" not in record["kernel"], record
 
 
 def test_triton_that_cannot_launch_says_so(monkeypatch):

@@ -5,7 +5,7 @@ if(NOT APPLE)
 endif()
 
 # NO_EXTRAS turns link-time optimisation off: it could move code between instruction sets.
-pybind11_add_module(_cpu NO_EXTRAS ../bindings_cpu.cpp dispatch.cpp
+pybind11_add_module(_cpu NO_EXTRAS ../bindings_cpu.cpp dispatch.cpp pages.cpp
                     ctc_forward.cpp ctc_labels.cpp ctc_reduce.cpp)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
 set(WHY_NO_CUDA "" CACHE STRING "Why the CUDA module is missing, for `fastctc check`")
@@ -13,7 +13,8 @@ target_compile_definitions(_cpu PRIVATE "FASTCTC_WHY_NO_CUDA=\"${WHY_NO_CUDA}\""
 
 # One build of the vector kernels, in namespace fastctc::cpu::<name>. Further arguments are flags.
 function(add_instruction_set name lanes)
-  add_library(${name} OBJECT rows.cpp ctc_lattice.cpp isa.cpp)
+  add_library(${name} OBJECT rows.cpp ctc_lattice.cpp isa.cpp
+                             tokens.cpp frames.cpp rescale.cpp)
   target_compile_definitions(${name} PRIVATE FASTCTC_ISA=${name} FASTCTC_LANES=${lanes})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast
                                          -fno-math-errno ${ARGN})

@@ -12,6 +12,10 @@ void row_stats(const RowStatsParams&, int threads);
 void row_gradient(const RowGradientParams&, int threads);
 int64_t ctc_lattice_scratch(const CtcLatticeParams&, int threads);
 void ctc_lattice(const CtcLatticeParams&, void* scratch, int threads);
+bool token_loss(const TokenLossParams&, int threads);
+void token_gradient(const TokenGradientParams&, int threads);
+void frame_chunk(const FrameChunkParams&, int threads);
+void rescale(const RescaleParams&, int threads);
 
 extern const Kernels kernels;
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "head_params.h"
 #include "params.h"
 
 namespace fastctc::cpu {
@@ -15,6 +16,10 @@ struct Kernels {
   void (*row_gradient)(const RowGradientParams&, int threads);
   int64_t (*ctc_lattice_scratch)(const CtcLatticeParams&, int threads);  // in bytes
   void (*ctc_lattice)(const CtcLatticeParams&, void* scratch, int threads);
+  bool (*token_loss)(const TokenLossParams&, int threads);  // whether all labels are valid
+  void (*token_gradient)(const TokenGradientParams&, int threads);
+  void (*frame_chunk)(const FrameChunkParams&, int threads);
+  void (*rescale)(const RescaleParams&, int threads);
 };
 
 // The i-th build that this processor can run, or null past the last.
@@ -26,5 +31,9 @@ bool ctc_forward(const Kernels&, const CtcForwardParams&, int threads,
 bool ctc_labels(const CtcForwardParams&, const CtcLabels& out);
 
 void ctc_reduce(const CtcForwardParams&, const double* nll, const int32_t* sizes);
+
+// For fresh memory: its first touch costs more in 4 KiB pages than computing what goes there does.
+void ask_for_huge_pages(const void* start, int64_t bytes);
+void ask_for_huge_pages(const Rows& dense);
 
 }  // namespace fastctc::cpu

@@ -88,6 +88,8 @@ struct Row {
       : data(static_cast<Element*>(rows.data) + b * rows.stride_b + t * rows.stride_t),
         stride(rows.stride_v),
         width(rows.width) {}
+  FASTCTC_INLINE Row(const void* first, int64_t count)
+      : data(static_cast<Element*>(const_cast<void*>(first))), stride(1), width(count) {}
 
   // Elements v to v + kLanes - 1, which must all exist.
   FASTCTC_INLINE Floats read(int64_t v) const {
@@ -113,18 +115,23 @@ struct Row {
     return lane_index() >= int(kLanes - count) ? read(width - kLanes) : splat(-kInf);
   }
 
-  // Writing needs a stride of 1.
+  // Elements from v on, filled up with -inf if they end before the vector does.
+  FASTCTC_INLINE Floats read_some(int64_t v) const {
+    return v + kLanes <= width ? read(v) : pick(width - v, [v](int i) { return v + i; });
+  }
+
   FASTCTC_INLINE void write(int64_t v, Floats values) const {
-    store(data + v, Format::narrow(values));
+    if (__builtin_expect(stride == 1, 1)) return store(data + v, Format::narrow(values));
+    place(kLanes, [v](int i) { return v + i; }, values);
   }
 
   template <class F>
   FASTCTC_INLINE void place(int64_t count, F where, Floats values) const {
     const Packed packed = Format::narrow(values);
     if (count >= kLanes) {
-      for (int i = 0; i < kLanes; ++i) data[where(i)] = packed[i];
+      for (int i = 0; i < kLanes; ++i) data[where(i) * stride] = packed[i];
     } else {
-      for (int i = 0; i < count; ++i) data[where(i)] = packed[i];
+      for (int i = 0; i < count; ++i) data[where(i) * stride] = packed[i];
     }
   }
 };

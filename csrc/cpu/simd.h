@@ -141,4 +141,14 @@ FASTCTC_INLINE Floats exp_bounded(Floats x) {
 
 FASTCTC_INLINE Floats exp(Floats x) { return exp_bounded(min(splat(89.0f), x)); }
 
+FASTCTC_INLINE Floats tanh(Floats x) {
+  // Near zero 1 - e would cancel, so a minimax fit takes over there.
+  const Floats size = (Floats)((Bits)x & 0x7fffffff), e = exp_bounded(-2 * size), s = x * x;
+  const Floats far = (Floats)((Bits)((1 - e) / (1 + e)) | ((Bits)x & 0x80000000));
+  return size < 0.5f
+             ? x + x * s *
+                       (((0.017241486f * s - 0.053045492f) * s + 0.133258789f) * s - 0.333331439f)
+             : far;
+}
+
 }  // namespace fastctc::cpu::FASTCTC_ISA

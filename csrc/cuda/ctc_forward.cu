@@ -5,7 +5,6 @@ namespace fastctc::cuda {
 
 void ctc_forward(const CtcForwardParams& p, Queue queue,
                  const std::function<void*(int64_t)>& allocate) {
-  use_device(queue.device);
   CtcLatticeParams lattice{p.x,
                            {p.frames, nullptr, p.columns, nullptr, p.max_columns, p.longest},
                            p.stats,

@@ -98,6 +98,7 @@ __global__ void __launch_bounds__(kThreads) labels_kernel(const Params p) {
 }  // namespace
 
 void ctc_labels(const CtcForwardParams& p, const CtcLabels& out, Queue queue) {
+  use_device(queue.device);
   launch("labels", labels_kernel, {p.x.batch, kThreads, kReduceBytes}, queue, Params{p, out});
 }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "head_params.h"
 #include "params.h"
 
 namespace fastctc::cuda {
@@ -19,5 +20,10 @@ void probe(int device);
 // allocate(bytes) gives scratch memory, which may be freed in stream order after the call.
 void ctc_forward(const CtcForwardParams&, Queue, const std::function<void*(int64_t)>& allocate);
 void row_gradient(const RowGradientParams&, Queue);
+void ctc_labels(const CtcForwardParams&, const CtcLabels& out, Queue);
+void token_loss(const TokenLossParams&, Queue);
+void token_gradient(const TokenGradientParams&, Queue);
+void frame_chunk(const FrameChunkParams&, Queue);
+void rescale(const RescaleParams&, Queue);
 
 }  // namespace fastctc::cuda

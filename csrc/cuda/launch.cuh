@@ -55,7 +55,6 @@ struct LatticeScratch {
   LatticeScratch(const CtcLatticeParams&, Arena&);
 };
 
-void ctc_labels(const CtcForwardParams&, const CtcLabels& out, Queue);
 void row_stats(const RowStatsParams&, Queue);
 void ctc_lattice(const CtcLatticeParams&, const LatticeScratch&, Queue);
 void ctc_reduce(const CtcForwardParams&, const double* nll, const int32_t* sizes, Queue);

@@ -6,13 +6,22 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from fastctc._arguments import as_constant, as_integer, require_floats, require_tensor
+from fastctc._arguments import MAX_CLASSES, as_constant, as_integer, require_floats, require_tensor
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 
 MAX_FRAMES = 1 << 24
 MAX_TARGET_LENGTH = 65_535
-MAX_CLASSES = 1 << 30
+
+
+class Names(NamedTuple):
+    """The arguments that errors speak of."""
+
+    frames: str = "log_probs"
+    classes: str = "log_probs"
+
+
+LOG_PROBS = Names()
 
 
 class Batch(NamedTuple):
@@ -33,19 +42,20 @@ def canonical_batch(
     sample_weight: object,
     blank: object,
     batch_first: bool,
+    names: Names = LOG_PROBS,
 ) -> Batch:
     x = batch_major(require_floats("log_probs", log_probs), batch_first)
     batch, time, width = x.shape
     if time > MAX_FRAMES:
-        raise ValueError(f"log_probs has {time} frames, above the limit of {MAX_FRAMES}")
+        raise ValueError(f"{names.frames} has {time} frames, above the limit of {MAX_FRAMES}")
     if width > MAX_CLASSES:
-        raise ValueError(f"log_probs has {width} classes, above the limit of {MAX_CLASSES}")
+        raise ValueError(f"{names.classes} has {width} classes, above the limit of {MAX_CLASSES}")
     blank = as_integer("blank", blank)
     if not 0 <= blank < width:
-        raise ValueError(f"blank is {blank}, but log_probs has {width} classes")
+        raise ValueError(f"blank is {blank}, but {names.classes} has {width} classes")
 
-    frames = _as_lengths("input_lengths", input_lengths, x, batch_first)
-    sizes = _as_lengths("target_lengths", target_lengths, x, batch_first)
+    frames = _as_lengths("input_lengths", input_lengths, x, batch_first, names)
+    sizes = _as_lengths("target_lengths", target_lengths, x, batch_first, names)
     labels = require_tensor("targets", targets)
     if labels.dim() != 1 and (labels.dim() != 2 or labels.shape[0] != batch):
         raise ValueError(
@@ -73,7 +83,7 @@ def batch_major(log_probs: Tensor, batch_first: bool) -> Tensor:
     raise ValueError(f"log_probs must have shape {layout} or (T, V), not {tuple(log_probs.shape)}")
 
 
-def _as_lengths(name: str, value: Any, x: Tensor, batch_first: bool) -> Tensor:
+def _as_lengths(name: str, value: Any, x: Tensor, batch_first: bool, names: Names) -> Tensor:
     if isinstance(value, Tensor):
         lengths = require_tensor(name, value)
         if lengths.dtype != torch.int64:
@@ -93,9 +103,12 @@ def _as_lengths(name: str, value: Any, x: Tensor, batch_first: bool) -> Tensor:
 
     batch, time, _ = x.shape
     if lengths.numel() != batch:
-        hint = f": should batch_first be {not batch_first}?" if lengths.numel() == time else ""
+        hint = (
+            f"should batch_first be {not batch_first}?" if names is LOG_PROBS else "B comes first"
+        )
+        hint = f": {hint}" if lengths.numel() == time else ""
         raise ValueError(
-            f"{name} has {lengths.numel()} entries, but log_probs has a batch of {batch}{hint}"
+            f"{name} has {lengths.numel()} entries, but {names.frames} has a batch of {batch}{hint}"
         )
     return lengths if lengths.dim() == 1 else lengths.reshape(batch)
 

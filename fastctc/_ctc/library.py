@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._ctc.arguments import MAX_TARGET_LENGTH
+from fastctc._ctc.arguments import LOG_PROBS, MAX_TARGET_LENGTH, Names
 from fastctc._ctc.values import check_values
 from fastctc._devices import debugging, refuse_meta, to_device
 from fastctc._library import define
@@ -27,33 +27,37 @@ _SMALL = tuple(
 )
 
 
-def _moved(fields: tuple[Any, ...], device: torch.device) -> CtcProblem:
+def problem_on(fields: tuple[Any, ...], device: torch.device) -> CtcProblem:
     moved = list(fields)
     for i, name in _SMALL:
         moved[i] = to_device(name, fields[i], device)
     return CtcProblem._make(moved)
 
 
-def _check(fields: tuple[Any, ...]) -> None:
+def check_problem(fields: tuple[Any, ...], names: Names = LOG_PROBS) -> None:
     if fields[0].is_cpu or debugging():
-        fields = _moved(fields, torch.device("cpu"))
-    check_values(CtcProblem._make(fields))
+        fields = problem_on(fields, torch.device("cpu"))
+    check_values(CtcProblem._make(fields), names)
+
+
+def refuse_meta_labels(fields: tuple[Any, ...], input_name: str) -> None:
+    for i, name in _SMALL:
+        refuse_meta(name, fields[i], input_name, fields[0])
 
 
 def _forward(requested_backend: str, *fields: Any) -> CtcResults:
     x = fields[0]
-    backend, problem = resolve(requested_backend, x.device, x.dtype), _moved(fields, x.device)
+    backend, problem = resolve(requested_backend, x.device, x.dtype), problem_on(fields, x.device)
     if problem.longest == MAX_TARGET_LENGTH:  # refuse a longer one before allocating for it
-        _check(fields)
+        check_problem(fields)
     results = empty_ctc_results(problem)
     if not backend.ctc_forward(problem, results):
-        _check(fields)
+        check_problem(fields)
     return results
 
 
 def _forward_shapes(requested_backend: str, *fields: Any) -> tuple[Tensor, ...]:
-    for i, name in _SMALL:
-        refuse_meta(name, fields[i], "log_probs", fields[0])
+    refuse_meta_labels(fields, "log_probs")
     return tuple(empty_ctc_results(CtcProblem._make(fields)))
 
 

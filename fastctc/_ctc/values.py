@@ -7,15 +7,15 @@ a NaN loss to a sample with a bad value.
 import torch
 from torch import Tensor
 
-from fastctc._ctc.arguments import MAX_TARGET_LENGTH
+from fastctc._ctc.arguments import MAX_TARGET_LENGTH, Names
 from fastctc.backends.interface import CtcProblem
 
 
-def check_values(problem: CtcProblem) -> None:
+def check_values(problem: CtcProblem, names: Names) -> None:
     x, targets, input_lengths, target_lengths, weight = problem[:5]
     _, time, width = x.shape
     if input_lengths.is_cpu:
-        _check_range("input_lengths", input_lengths.tolist(), time, "the frames of log_probs")
+        _check_range("input_lengths", input_lengths.tolist(), time, f"the frames of {names.frames}")
     if not target_lengths.is_cpu:
         return
     sizes = target_lengths.tolist()
@@ -28,7 +28,7 @@ def check_values(problem: CtcProblem) -> None:
             f"{sum(sizes)} (padded targets have two dimensions)"
         )
     if targets.is_cpu and (weight is None or weight.is_cpu):
-        _check_labels(targets, target_lengths, weight, width)
+        _check_labels(targets, target_lengths, weight, width, names.classes)
 
 
 def _check_range(name: str, lengths: list[int], bound: int, bound_name: str) -> None:
@@ -39,7 +39,9 @@ def _check_range(name: str, lengths: list[int], bound: int, bound_name: str) -> 
         )
 
 
-def _check_labels(targets: Tensor, sizes: Tensor, weight: Tensor | None, width: int) -> None:
+def _check_labels(
+    targets: Tensor, sizes: Tensor, weight: Tensor | None, width: int, owner: str
+) -> None:
     bad = (targets < 0) | (targets >= width)
     padded = targets.dim() == 2
     if padded:
@@ -53,5 +55,5 @@ def _check_labels(targets: Tensor, sizes: Tensor, weight: Tensor | None, width: 
     position = where[1] if padded else where[0] - int(sizes[:sample].sum())
     raise ValueError(
         f"targets has label {int(targets[tuple(where)])} in sample {sample} at position "
-        f"{position}, but log_probs has classes 0 to {width - 1}"
+        f"{position}, but {owner} has classes 0 to {width - 1}"
     )

@@ -4,10 +4,18 @@ import functools
 import os
 
 import torch
+from torch import Tensor
 
 from fastctc import _cpu
 from fastctc.backends import native
-from fastctc.backends.interface import CtcProblem, CtcResults, RowGradient
+from fastctc.backends.heads import FrameChunk, TokenGradient, TokenProblem, TokenResults
+from fastctc.backends.interface import (
+    CtcColumns,
+    CtcProblem,
+    CtcResults,
+    RowGradient,
+    empty_ctc_columns,
+)
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 SUPPORTED = _cpu.supported_kernels()
@@ -32,3 +40,29 @@ def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
 
 def row_gradient(p: RowGradient) -> None:
     kernels().row_gradient(native.row_gradient_params(p), torch.get_num_threads())
+
+
+def ctc_columns(p: CtcProblem) -> tuple[CtcColumns, bool]:
+    out = empty_ctc_columns(p, planes=1)
+    return out, _cpu.ctc_labels(*native.ctc_labels_params(p, out))
+
+
+def token_loss(p: TokenProblem, out: TokenResults) -> bool:
+    return kernels().token_loss(native.token_loss_params(p, out), torch.get_num_threads())
+
+
+def token_gradient(p: TokenGradient) -> None:
+    kernels().token_gradient(native.token_gradient_params(p), torch.get_num_threads())
+
+
+def frame_chunk(p: FrameChunk) -> None:
+    kernels().frame_chunk(native.frame_chunk_params(p), torch.get_num_threads())
+
+
+def rescale(source: Tensor, factor: Tensor, sink: Tensor) -> None:
+    kernels().rescale(native.rescale_params(source, factor, sink), torch.get_num_threads())
+
+
+def ask_for_huge_pages(fresh: Tensor) -> None:
+    """Its first touch costs more in 4 KiB pages than computing what goes there does."""
+    _cpu.ask_for_huge_pages(fresh.data_ptr(), fresh.nbytes)

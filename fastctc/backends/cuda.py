@@ -4,9 +4,17 @@ import importlib
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fastctc.backends import native
-from fastctc.backends.interface import CtcProblem, CtcResults, RowGradient
+from fastctc.backends.heads import FrameChunk, TokenGradient, TokenProblem, TokenResults
+from fastctc.backends.interface import (
+    CtcColumns,
+    CtcProblem,
+    CtcResults,
+    RowGradient,
+    empty_ctc_columns,
+)
 
 
 def _module() -> Any:
@@ -49,3 +57,26 @@ def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
 
 def row_gradient(p: RowGradient) -> None:
     _enqueue("row_gradient", p.x.device, native.row_gradient_params(p))
+
+
+def ctc_columns(p: CtcProblem) -> tuple[CtcColumns, bool]:
+    out = empty_ctc_columns(p, planes=4)  # kPlanes in csrc/cuda/launch.cuh
+    _enqueue("ctc_labels", p.x.device, *native.ctc_labels_params(p, out))
+    return out, False
+
+
+def token_loss(p: TokenProblem, out: TokenResults) -> bool:
+    _enqueue("token_loss", p.x.device, native.token_loss_params(p, out))
+    return False
+
+
+def token_gradient(p: TokenGradient) -> None:
+    _enqueue("token_gradient", p.x.device, native.token_gradient_params(p))
+
+
+def frame_chunk(p: FrameChunk) -> None:
+    _enqueue("frame_chunk", p.logits.device, native.frame_chunk_params(p))
+
+
+def rescale(source: Tensor, factor: Tensor, sink: Tensor) -> None:
+    _enqueue("rescale", source.device, native.rescale_params(source, factor, sink))

@@ -13,6 +13,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastctc.backends.heads import FrameChunk, TokenGradient, TokenProblem, TokenResults
+
 # In the order of the enums in csrc/params.h.
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 REDUCTIONS = ("none", "sum", "mean")
@@ -55,6 +57,17 @@ class CtcResults(NamedTuple):
     posterior: Tensor
 
 
+class CtcColumns(NamedTuple):
+    """The first step of `ctc_forward`, which needs only the shape and device of `x`."""
+
+    frames: Tensor  # as in CtcResults
+    sizes: Tensor  # int32 (B,): target lengths; 0 for a masked sample, -1 for one with a bad value
+    columns: Tensor  # as in CtcResults
+    # int32 (B, planes, longest + 1). Plane 0 has the column of each of blank, label 0, label 1, ...
+    # where the target fits its frames. The rest is the backend's own.
+    places: Tensor
+
+
 class RowGradient(NamedTuple):
     """`grad = upstream * scale * (p - posterior)`, from the fields of `CtcResults`.
 
@@ -84,17 +97,43 @@ class Backend(Protocol):
     def row_gradient(self, problem: RowGradient) -> None:
         """Fills `problem.grad`."""
 
+    def ctc_columns(self, problem: CtcProblem) -> tuple[CtcColumns, bool]:
+        """Also returns whether it saw that all lengths and labels are valid."""
+
+    def token_loss(self, problem: TokenProblem, out: TokenResults) -> bool:
+        """Fills `out`, and returns whether it saw that all labels are valid."""
+
+    def token_gradient(self, problem: TokenGradient) -> None:
+        """Fills `problem.grad`."""
+
+    def frame_chunk(self, problem: FrameChunk) -> None:
+        """Rewrites the chunk."""
+
+    def rescale(self, source: Tensor, factor: Tensor, sink: Tensor) -> None:
+        """`sink = source * factor`, or zeros if that real () is zero. `sink` may be `source`."""
+
 
 def result_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
-def empty_ctc_results(problem: CtcProblem) -> CtcResults:
-    x = problem.x
-    batch, time, width = x.shape
+def max_columns(problem: CtcProblem) -> int:
+    _, time, width = problem.x.shape
     sizes = (width, problem.longest + 1, time + 1)
     symbolic = set(map(type, sizes)) != {int}  # where min() would make torch.compile pick a side
-    columns = functools.reduce(torch.sym_min, sizes) if symbolic else min(sizes)
+    return functools.reduce(torch.sym_min, sizes) if symbolic else min(sizes)
+
+
+def empty_ctc_columns(problem: CtcProblem, planes: int) -> CtcColumns:
+    batch = problem.x.shape[0]
+    shapes = [(), (), (max_columns(problem),), (planes, problem.longest + 1)]
+    return CtcColumns(*(problem.x.new_empty(batch, *shape, dtype=torch.int32) for shape in shapes))
+
+
+def empty_ctc_results(problem: CtcProblem) -> CtcResults:
+    x = problem.x
+    batch, time, _ = x.shape
+    columns = max_columns(problem)
     scale = x.new_empty(batch, dtype=result_dtype(x))
     frames = x.new_empty(batch, dtype=torch.int32)
     return CtcResults(
@@ -105,6 +144,13 @@ def empty_ctc_results(problem: CtcProblem) -> CtcResults:
         frames.new_empty(batch, columns),
         scale.new_empty(batch, time, columns) if problem.need_grad else scale.new_empty(0),
     )
+
+
+def empty_token_results(x: Tensor) -> TokenResults:
+    count = x.shape[0] * x.shape[1]
+    loss = x.new_empty(count, dtype=result_dtype(x))
+    labels = x.new_empty(count, dtype=torch.int32)
+    return TokenResults(loss, loss.new_empty(count), labels, loss.new_empty(count, 4))
 
 
 def empty_gradient(x: Tensor) -> Tensor:

@@ -3,11 +3,21 @@
 import torch
 import triton
 
-from fastctc.backends.interface import CtcProblem, CtcResults, RowGradient
-from fastctc.kernels import launch, rows
+from fastctc.backends.heads import TokenProblem, TokenResults
+from fastctc.backends.interface import (
+    CtcColumns,
+    CtcProblem,
+    CtcResults,
+    RowGradient,
+    empty_ctc_columns,
+)
+from fastctc.kernels import launch, rows, tokens
 from fastctc.kernels.ctc_labels import ctc_labels
 from fastctc.kernels.ctc_lattice import ctc_lattice
 from fastctc.kernels.ctc_reduce import ctc_reduce
+from fastctc.kernels.frames import frame_chunk as frame_chunk
+from fastctc.kernels.rescale import rescale as rescale
+from fastctc.kernels.tokens import token_gradient as token_gradient
 
 _OLDEST = (3, 6)
 
@@ -49,3 +59,15 @@ def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
 
 def row_gradient(p: RowGradient) -> None:
     rows.row_gradient(*p)
+
+
+def ctc_columns(p: CtcProblem) -> tuple[CtcColumns, bool]:
+    out = empty_ctc_columns(p, planes=3)
+    _, time, width = p.x.shape
+    ctc_labels(p.targets, p.input_lengths, p.target_lengths, p.weight, *out, time, width, p.blank)
+    return out, False
+
+
+def token_loss(p: TokenProblem, out: TokenResults) -> bool:
+    tokens.token_loss(p, out)
+    return False

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc.backends.interface import CtcProblem, CtcResults
+from fastctc.backends.interface import CtcColumns, CtcProblem, CtcResults, empty_ctc_columns
 from fastctc.reference.rows import counts, row_stats, widen
 
 
@@ -21,7 +21,15 @@ def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
     return False
 
 
-def _labels(p: CtcProblem, out: CtcResults) -> tuple[Tensor, Tensor]:
+def ctc_columns(p: CtcProblem) -> tuple[CtcColumns, bool]:
+    out = empty_ctc_columns(p, planes=1)
+    sizes, places = _labels(p, out)
+    out.sizes.copy_(sizes)
+    out.places[:, 0] = places
+    return out, False
+
+
+def _labels(p: CtcProblem, out: CtcResults | CtcColumns) -> tuple[Tensor, Tensor]:
     """Fills frames and columns. Returns the target lengths (0 if masked, -1 with a bad value), and
     the column of each of blank, label 0, label 1, ..."""
     x, targets, input_lengths, target_lengths, weight, _, blank, longest = p[:8]

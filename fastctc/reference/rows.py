@@ -20,7 +20,7 @@ def counts(frames: Tensor, time: int) -> Tensor:
     return torch.arange(time, device=frames.device) < frames[:, None]
 
 
-def _chunks(x: Tensor) -> Iterator[slice]:
+def frame_runs(x: Tensor) -> Iterator[slice]:
     """Runs of frames, so that no temporary is as large as `x`."""
     batch, time, width = x.shape
     step = max(1, _CHUNK_ELEMENTS // max(1, batch * width))
@@ -28,7 +28,7 @@ def _chunks(x: Tensor) -> Iterator[slice]:
 
 
 def row_stats(x: Tensor, stats: Tensor) -> None:
-    for t in _chunks(x):
+    for t in frame_runs(x):
         rows = widen(x[:, t])
         top = rows.amax(-1, keepdim=True).clamp(min=torch.finfo(stats.dtype).min)
         stats[:, t] = torch.cat([top, (rows - top).exp().sum(-1, keepdim=True).log()], -1)
@@ -39,7 +39,7 @@ def row_gradient(problem: RowGradient) -> None:
     factor = (widen(scale) * upstream)[:, None, None]
     live = counts(frames, x.shape[1]) & ((scale != 0) & (upstream != 0))[:, None]
     columns = columns[:, None].long()
-    for t in _chunks(x):
+    for t in frame_runs(x):
         rows = widen(x[:, t])
         if stats is not None:
             rows = rows - stats[:, t, :1] - stats[:, t, 1:]

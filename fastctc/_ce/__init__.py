@@ -1,0 +1,1 @@
+"""`cross_entropy`, and the divisors that go with it."""

@@ -1,0 +1,81 @@
+"""The divisor that makes microbatches and ranks add up to the mean over the whole batch."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastctc._arguments import as_constant, as_number, require_tensor
+from fastctc._ce.arguments import as_tokens
+from fastctc._ce.tokens import check_labels, counting, flat_on, sum_of_weights
+
+_Total = TypeVar("_Total", Tensor, float)
+
+
+def total_weight(
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    token_weight: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`(token_weight * weight[target])[(target != ignore_index) & mask].sum()`: what `"mean"`
+    divides by in `cross_entropy`, which describes the arguments.
+
+    Returns:
+        A 0-d tensor on the device of `target`, in float32, or in float64 if a weight is.
+    """
+    double = any(getattr(w, "dtype", None) == torch.float64 for w in (weight, token_weight))
+    real = torch.float64 if double else torch.float32
+    like = require_tensor("target", target).new_empty(0, dtype=real)
+    tokens = as_tokens(target, weight, ignore_index, token_weight, mask, like, None)
+    if tokens.class_weight is not None and not torch.compiler.is_compiling():
+        check_labels(tokens, len(tokens.class_weight), "weight")
+    tokens = flat_on(target.device, tokens)
+    return sum_of_weights(tokens, counting(tokens), real)
+
+
+def global_normalizer(local_total: _Total, group: Any = None) -> Tensor | _Total:
+    """The mean of `local_total` over the data-parallel ranks, all of which must call this.
+
+    DDP and FSDP average the ranks' gradients. With this as every microbatch's `normalizer`, that
+    average is the gradient of the mean loss over the global batch.
+
+    Args:
+        local_total: the sum of `total_weight` over this rank's microbatches: a 0-d tensor, or a
+            number, such as the 0 of a rank that has none.
+        group: a process group or a `DeviceMesh` of the data-parallel ranks; by default all ranks.
+
+    Returns:
+        A 0-d tensor, or without a process group `local_total` itself. It is never clamped.
+    """
+    if isinstance(local_total, Tensor):
+        if local_total.dim() != 0:
+            raise ValueError(
+                f"local_total must be a number or 0-d tensor, not shape {tuple(local_total.shape)}"
+            )
+        total = as_constant("local_total", local_total, local_total)
+    else:
+        total = torch.tensor(as_number("local_total", local_total), dtype=torch.float64)
+    if not (dist.is_available() and dist.is_initialized()):
+        return local_total
+
+    groups = group.get_all_groups() if hasattr(group, "get_all_groups") else [group]
+    mean = total
+    for ranks in groups:
+        # Ranks may pass different types, so neither device nor dtype follows the argument.
+        mean = mean.to(_collective_device(ranks), copy=True).double()
+        dist.all_reduce(mean, group=ranks)
+        mean = mean / dist.get_world_size(ranks)
+    return mean.to(total) if isinstance(local_total, Tensor) else mean.float()
+
+
+def _collective_device(group: Any) -> torch.device:
+    """The current accelerator if the group has a backend of its own for it, else the CPU."""
+    backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or backends.get(accelerator.type) in (None, backends.get("cpu")):
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())

@@ -1,0 +1,1 @@
+"""The chunked linear driver, which the fused output layers share."""

@@ -1,0 +1,146 @@
+"""torch's matrix products, arranged so that half precision is fast and sums stay in float32."""
+
+import enum
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastctc import backends
+
+_TILE_ELEMENTS = 1 << 21
+_MIN_TILE_ROWS = 256
+
+
+class Method(enum.Enum):
+    PLAIN = "float32 or float64 throughout"
+    WIDE = "half-precision operands, with float32 results where they are gradients"
+    ROUNDED = "bfloat16 operands and results, which add up in float32"
+    UPCAST = "half-precision operands, turned into float32 a tile at a time"
+
+
+@functools.cache
+def method_for(device: torch.device, dtype: torch.dtype) -> Method:
+    if dtype in (torch.float32, torch.float64):
+        return Method.PLAIN
+    if device.type == "cuda" and _has_wide_products(device, dtype):
+        return Method.WIDE
+    features = torch.cpu.get_capabilities()
+    native = device.type != "cpu" or features.get("avx512_bf16") or features.get("amx_bf16")
+    # float16 results would overflow or underflow before the upstream gradient is known.
+    return Method.ROUNDED if native and dtype == torch.bfloat16 else Method.UPCAST
+
+
+def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """That depends on the GPU, its BLAS and torch's version, so it is tried."""
+    operand = torch.zeros(16, 16, device=device, dtype=dtype)
+    total = torch.empty_like(operand, dtype=torch.float32)
+    try:
+        wide_product(total, operand.t(), operand, add=False)
+        wide_product(total, operand.t(), operand, add=True)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def wide_product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+    if add:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        torch.mm(a, b, out_dtype=total.dtype, out=total)
+
+
+def large_empty(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
+    fresh = like.new_empty(shape, dtype=dtype)
+    if fresh.is_cpu and backends.why_unavailable("cpu", fresh.device) is None:
+        from fastctc.backends import cpu
+
+        cpu.ask_for_huge_pages(fresh)
+    return fresh
+
+
+def _runs(rows: int, width: int) -> Iterator[slice]:
+    step = max(_MIN_TILE_ROWS, _TILE_ELEMENTS // max(width, 1))
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+class Products:
+    """Products whose operands are rounded to `dtype`. A "matrix" is `(V, D)`, from `matrix`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.method = method_for(device, dtype)
+        self.real = torch.float64 if dtype == torch.float64 else torch.float32
+        # Of chunks and of whatever else goes into a product.
+        self.working = self.real if self.method is Method.UPCAST else dtype
+
+    def operand(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).to(self.working)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        if self.method is Method.UPCAST:
+            return weight
+        rows, width = weight.shape
+        if self.method is Method.WIDE and weight.stride(0) == 1 and weight.stride(1) % 8:
+            # A transposed (D, 50,002), say, would cost cuBLAS its aligned kernels.
+            padded = weight.new_empty(width, rows + -rows % 8, dtype=self.dtype)
+            return padded[:, :rows].t().copy_(weight)
+        return weight.to(self.dtype)
+
+    def _tiles(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        if self.method is not Method.UPCAST:
+            yield slice(None), matrix
+            return
+        room = None
+        for run in _runs(*matrix.shape):
+            tile = matrix[run].to(self.dtype)
+            room = tile.float() if room is None else room[: len(tile)].copy_(tile)
+            yield run, room
+
+    def widen(self, x: Tensor, matrix: Tensor, bias: Tensor | None, chunk: Tensor) -> None:
+        """`chunk = x @ matrix.T + bias`."""
+        for run, tile in self._tiles(matrix):
+            if bias is None:
+                torch.mm(x, tile.t(), out=chunk[:, run])
+            else:
+                torch.addmm(bias[run], x, tile.t(), out=chunk[:, run])
+
+    def narrow(self, chunk: Tensor, matrix: Tensor) -> Tensor:
+        """`chunk @ matrix`, as a real tensor."""
+        total = chunk.new_empty(len(chunk), matrix.shape[1], dtype=self.real)
+        for i, (run, tile) in enumerate(self._tiles(matrix)):
+            self.multiply(total, chunk[:, run], tile, add=i > 0)
+        return total
+
+    def multiply(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+        """`total = a @ b`, or with `add`, `total += a @ b`. `total` is real, or like the others."""
+        if total.dtype == a.dtype:
+            total.addmm_(a, b) if add else torch.mm(a, b, out=total)
+        elif self.method is Method.WIDE:
+            wide_product(total, a, b, add)
+        else:
+            for run in _runs(*total.shape):
+                total[run].add_(a[run] @ b) if add else total[run].copy_(a[run] @ b)
+
+    def column_sums(self, chunk: Tensor) -> Tensor:
+        # On a CPU, asking for float32 would copy the chunk.
+        return chunk.sum(0, dtype=None if chunk.is_cpu else self.real)
+
+
+class Accumulator:
+    """A weight's gradient, as a sum of products. Only the sum is rounded to `dtype`."""
+
+    def __init__(self, products: Products, weight: Tensor, dtype: torch.dtype, terms: int) -> None:
+        self._products, self._dtype, self._started = products, dtype, False
+        direct = terms <= 1 and dtype == products.working
+        self._total = large_empty(weight, *weight.shape, dtype=dtype if direct else products.real)
+
+    def add(self, a: Tensor, b: Tensor) -> None:
+        self._products.multiply(self._total, a, b, add=self._started)
+        self._started = True
+
+    def result(self) -> Tensor:
+        return (self._total if self._started else self._total.zero_()).to(self._dtype)

@@ -1,0 +1,91 @@
+"""Inputs and float64 oracles of the fused CTC head, and a count of what the fused ops do."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastctc
+from ce_cases import differentiate, make_layer
+from ctc_cases import make_case
+
+NAMES = ("targets", "input_lengths", "target_lengths")
+
+
+def make_head(batch, time, width, classes, size, out=None, *, dtype=torch.float32, **options):
+    """Hidden states, weight and bias, with `out` the conditioning's two, and the labels by name."""
+    spread = options.pop("spread", 1.0)
+    _, *labels = make_case(batch, time, 1, size, ragged=options.pop("ragged", True))
+    generator = torch.Generator().manual_seed(1)
+    labels[0] = torch.randint(1, classes, (batch, size), generator=generator)
+    labels[0][:, 1::4] = labels[0][:, :-1:4]  # repeats
+    head = make_layer((batch, time), width, classes, dtype, spread)
+    if out is not None:
+        sizes = ((out, classes), out)
+        head += tuple(torch.randn(size, generator=generator).to(dtype) for size in sizes)
+    return head, dict(zip(NAMES, labels, strict=True)) | options
+
+
+def fused(hidden, weight, bias, cond_weight=None, cond_bias=None, **options):
+    if cond_weight is None:
+        return fastctc.linear_ctc_loss(hidden, weight, linear_bias=bias, **options)
+    biases = dict(linear_bias=bias, cond_bias=cond_bias)
+    return fastctc.self_conditioned_ctc(hidden, weight, cond_weight, **biases, **options)
+
+
+def unfused(
+    hidden,
+    weight,
+    bias,
+    cond_weight=None,
+    cond_bias=None,
+    *,
+    reduction="mean",
+    sample_weight=None,
+    normalizer=None,
+    **labels,
+):
+    """The composition in torch's own ops. Half-precision logits are upcast first."""
+    logits = F.linear(hidden, weight, bias)
+    z = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    losses = F.ctc_loss(z.log_softmax(-1).transpose(0, 1), **labels, reduction="none")
+    w = torch.ones_like(losses) if sample_weight is None else sample_weight.to(losses)
+    loss = w * losses
+    if reduction == "mean":
+        loss = loss / labels["target_lengths"].clamp(min=1)
+    if reduction != "none":
+        loss = loss.sum() / (normalizer or (w.sum() if reduction == "mean" else 1))
+    if cond_weight is None:
+        return loss
+    return loss, F.linear(z.softmax(-1).to(logits.dtype), cond_weight, cond_bias)
+
+
+def run_head(head, device="cpu", op=fused, **options):
+    return differentiate(op, head, device, **options)
+
+
+def expected_head(head, **options):
+    return run_head([tensor.double() for tensor in head], op=unfused, **options)
+
+
+class Watcher(TorchDispatchMode):
+    """Counts the multiplications of matrix products, and notes the size of every new tensor, also
+    inside fastctc's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.multiplications, self.tensors = 0, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "fastctc":
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+        result = func(*args, **kwargs or {})
+        name = func.overloadpacket.__name__.rstrip("_")
+        if name in ("mm", "addmm", "bmm", "baddbmm"):
+            a, b = args[-2:]
+            self.multiplications += math.prod(a.shape) * b.shape[-1]
+        if isinstance(result, torch.Tensor) and not any(r.alias_info for r in func._schema.returns):
+            self.tensors.append((result.numel(), result.dtype))
+        return result
