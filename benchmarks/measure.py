@@ -6,6 +6,9 @@ import time
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+import fastctc
+
+MIB = 1 << 20
 _SECONDS = 6
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 3000
 
@@ -55,3 +58,42 @@ def peak_bytes(step, device):
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+def compare(benchmark, report, title, contenders, device, verdict):
+    """Races the contenders and reports them under `verdict(seconds)`. Returns times and peaks."""
+    seconds = race(benchmark, contenders, device)
+    peaks = {name: peak_bytes(step, device) for name, step in contenders.items()}
+    benchmark.extra_info.update(seconds=seconds, peak_bytes=peaks)
+    report(f"{title}: {verdict(seconds)}")
+    for name in contenders:
+        report(f"  {name:<18}{1e3 * seconds[name]:10.2f} ms{peaks[name] / MIB:9.1f} MiB")
+    return seconds, peaks
+
+
+def gradient_step(loss_of, inputs):
+    """Forward and backward of `loss_of(*inputs)`, which gives the loss and then the gradients."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+
+    def step():
+        loss = loss_of(*leaves)
+        return [loss.detach(), *torch.autograd.grad(loss, leaves)]
+
+    return step
+
+
+def on_backend(name, step):
+    def run():
+        with fastctc.use_backend(name):
+            return step()
+
+    return run
+
+
+def with_other_backends(step, device):
+    """`step` as "fastctc", and on the device's other kernels under their names."""
+    first, *others = fastctc.available_backends(device)
+    assert first != "reference"
+    return {"fastctc": step} | {
+        f"fastctc-{name}": on_backend(name, step) for name in others[:-1] if device.type == "cuda"
+    }

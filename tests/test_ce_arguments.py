@@ -76,7 +76,7 @@ def test_logits_with_the_classes_last_suggest_dim():
         fastctc.cross_entropy(X, TARGET)
     with pytest.raises(ValueError, match="dim is 3, but input has shape"):
         fastctc.cross_entropy(X, TARGET, dim=3)
-    with pytest.raises(ValueError, match="between 1 and .* classes"):
+    with pytest.raises(ValueError, match=r"between 1 and .* classes"):
         plain(X[..., :0])
 
 

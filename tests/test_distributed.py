@@ -91,7 +91,7 @@ def check_dtensors():
 
     weight, rank = sharded(Model("fused"), "head").head.linear.weight, dist.get_rank()
     x, target = X[:, :4].chunk(2)[rank], TARGET.clamp(min=0).chunk(2)[rank]
-    with pytest.raises(TypeError, match=r"linear_weight is a DTensor, .* grad_placements"):
+    with pytest.raises(TypeError, match=r"linear_weight is a DTensor, .*grad_placements"):
         fastctc.linear_cross_entropy(x, weight, target)
     with pytest.raises(TypeError, match="input is a DTensor"):
         fastctc.cross_entropy(weight, torch.zeros(7, dtype=torch.long))

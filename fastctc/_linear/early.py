@@ -32,7 +32,7 @@ def early_dtypes(
 
 
 def chunk_unit(products: Products, like: Tensor, largest: Callable[[], Tensor] | None) -> Tensor:
-    """The factor for a chunk's gradient, none of whose entries exceeds `largest()`, if there is one.
+    """The factor for a chunk's gradient, if there is one; no entry of it exceeds `largest()`.
 
     In float16 `softmax / N` would underflow before a loss scaler could act, so the factor is the
     power of two that brings that bound near the top of the range.
