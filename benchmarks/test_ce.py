@@ -1,4 +1,4 @@
-"""`cross_entropy` beside its peers: `pytest benchmarks`. A workload fails if it misses its "must"."""
+"""`cross_entropy` beside its peers: `pytest benchmarks`. A workload fails below its "must"."""
 
 import importlib.util
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from fastctc.backends.interface import KERNEL_DTYPES, REDUCTIONS, result_dtype
 
 MAX_CLASSES = 1 << 30
-_LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def require_tensor(name: str, value: object) -> Tensor:
@@ -73,7 +72,7 @@ def as_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     number = float(value)
-    if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
+    if not -3.4e38 <= number <= 3.4e38:  # torch.compile would make a named constant symbolic
         raise ValueError(f"{name} must be finite in float32, not {value}")
     return number
 

@@ -7,14 +7,27 @@ from torch import Tensor
 
 
 def detach_without_grad(value: Any) -> Any:
-    """Keeps `needs_input_grad` honest: by itself it stays true under `no_grad`.
-
-    Both a Function's `apply` and its public op call this, since torch.compile does not trace an
-    overridden `apply`.
-    """
+    """Keeps `needs_input_grad` honest: by itself it stays true under `no_grad`."""
     if not torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad:
         return value.detach()
     return value
+
+
+def call(function: Any, *args: Any) -> Any:
+    """`function.apply(*args)`, in a form that torch.compile can trace.
+
+    It skips an overridden `apply`, and refuses a tensor that is given twice. It also fails if a
+    changing float is first looked at inside one Function and then used in another, so all
+    arguments are looked at here.
+    """
+    if not torch.compiler.is_compiling():
+        return function.apply(*args)
+    prepared: list[Any] = []
+    for value in args:
+        if isinstance(value, Tensor) and any(value is earlier for earlier in prepared):
+            value = value.view_as(value)
+        prepared.append(float(value) if isinstance(value, float) else detach_without_grad(value))
+    return function.apply(*prepared)
 
 
 def refuse_second_derivative(op: str) -> None:

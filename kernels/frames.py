@@ -12,7 +12,7 @@ import triton.language as tl
 
 from fastctc.backends.heads import FrameChunk
 from fastctc.kernels.launch import launch
-from fastctc.kernels.row_tools import add_to_sum, read, start_sum, tiling
+from fastctc.kernels.row_tools import add_to_sums, by_pack, merge_sums, read, start_sums, tiling
 
 _INF = tl.constexpr(float("inf"))
 
@@ -65,18 +65,20 @@ def _frames_kernel(
             tl.store(scratch + i * max_columns + u, tl.load(grad + label, mask=used), mask=used)
     tl.debug_barrier()
 
-    top, total = start_sum(ROWS)
-    weighed = tl.zeros((ROWS, BLOCK), tl.float32)  # the terms of sum exp(x - top) * d
+    tops, ones, rests = start_sums(ROWS, BLOCK)
+    weighed = tl.zeros_like(tops)  # sum exp(x - top) * d
     for first in range(0, width, BLOCK):
         v = first + tl.arange(0, BLOCK)[None, :]
         block = tl.where(v < width, read(x + v, exists & (v < padded)), -_INF)
-        before = top
-        top, total = add_to_sum(top, total, block)
+        before = tops
+        tops, ones, rests = add_to_sums(tops, ones, rests, block)
         if feedback is not None:
             d = tl.where(v < width, read(grad + v, exists & (v < padded)), 0.0)
-            weighed = weighed * tl.exp(before - top) + tl.exp(block - top) * d
-    share = (1 / total).to(tl.float32)
-    mean = tl.sum(weighed, 1, keep_dims=True) * share
+            terms = tl.exp(by_pack(block) - tops[:, :, None]) * by_pack(d)
+            weighed = weighed * tl.exp(before - tops) + tl.sum(terms, 2)
+    top, total = merge_sums(tops, ones, rests)
+    share = 1 / total.to(tl.float32)
+    mean = tl.sum(weighed * tl.exp(tops - top), 1, keep_dims=True) * share
     if excess is not None:
         label_top = tl.load(label_stats + 2 * frame, mask=live, other=0.0)
         label_sum = tl.load(label_stats + 2 * frame + 1, mask=live, other=0.0)
@@ -90,7 +92,7 @@ def _frames_kernel(
             inside = exists & (v < padded)
             p = tl.exp(read(x + v, inside) - top) * share
             if feedback is not None:
-                tl.store(grad + v, p * (read(grad + v, inside) - mean + g), mask=inside)
+                tl.store(grad + v, p * (read(grad + v, inside) + (g - mean)), mask=inside)
             tl.store(x + v, tl.where(live, p * g, 0.0) if MODE == "gradient" else p, mask=inside)
 
     # The label columns are written again, by other threads, so that their difference is rounded

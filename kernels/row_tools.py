@@ -49,24 +49,50 @@ def read(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sum_exp(gap: tl.tensor) -> tl.tensor:
-    """Each row's sum, in float64. The maximum's term is counted apart: in float32 that 1 would
-    swallow the small terms, which are all that the loss of a confident model is made of."""
-    small = tl.sum(tl.where(gap == 0, 0.0, tl.exp(gap)), 1, keep_dims=True)
-    return small.to(tl.float64) + tl.sum((gap == 0).to(tl.int32), 1, keep_dims=True)
+def by_pack(block: tl.tensor) -> tl.tensor:
+    """(rows, packs, 8). A pack is in one or two threads, so reducing it needs no barrier."""
+    return tl.reshape(block, (block.shape[0], block.shape[1] // 8, 8))
 
 
 @triton.jit
-def start_sum(ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The maximum and sum exp(x - maximum) of nothing. The lowest finite number keeps x - maximum
-    from being -inf + inf. The sum catches NaN."""
-    return tl.full((ROWS, 1), _LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float64)
+def start_sums(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """For each place of a pack in the tile, the maximum `tops`, and sum exp(x - top) as `ones` plus
+    `rests`. The maximum's term is counted apart: in float32 that 1 would swallow the small terms,
+    which are all that the loss of a confident model is made of.
+
+    The lowest finite number keeps x - top from being -inf + inf. `rests` catches NaN.
+    """
+    zeros = tl.zeros((ROWS, BLOCK // 8), tl.float32)
+    return zeros + _LOWEST, zeros, zeros
 
 
 @triton.jit
-def add_to_sum(top: tl.tensor, total: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, ...]:
-    higher = tl.maximum(tl.max(block, 1, keep_dims=True), top)
-    return higher, total * tl.exp(top - higher) + _sum_exp(block - higher)
+def add_to_sums(
+    tops: tl.tensor, ones: tl.tensor, rests: tl.tensor, block: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    packs = by_pack(block)
+    higher = tl.maximum(tl.max(packs, 2), tops)
+    gap, same = packs - higher[:, :, None], higher == tops
+    rests = tl.where(same, rests, (rests + ones) * tl.exp(tops - higher))
+    rests += tl.sum(tl.where(gap == 0, 0.0, tl.exp(gap)), 2)
+    return higher, tl.where(same, ones, 0.0) + tl.sum(tl.where(gap == 0, 1.0, 0.0), 2), rests
+
+
+@triton.jit
+def merge_sums(tops: tl.tensor, ones: tl.tensor, rests: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Each row's maximum, and its sum in float64."""
+    top = tl.max(tops, 1, keep_dims=True)
+    rests = tl.where(tops == top, rests, (rests + ones) * tl.exp(tops - top))
+    one = tl.sum(tl.where(tops == top, ones, 0.0), 1, keep_dims=True)
+    return top, one.to(tl.float64) + tl.sum(rests, 1, keep_dims=True).to(tl.float64)
+
+
+@triton.jit
+def add_edges(top: tl.tensor, total: tl.tensor, edges: tl.tensor) -> tuple[tl.tensor, ...]:
+    higher = tl.maximum(tl.max(edges, 1, keep_dims=True), top)
+    gap = edges - higher
+    terms = tl.where(gap == 0, 1.0, tl.exp(gap)).to(tl.float64)
+    return higher, total * tl.exp(top - higher) + tl.sum(terms, 1, keep_dims=True)
 
 
 def tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:

@@ -13,13 +13,15 @@ from torch import Tensor
 from fastctc.kernels.launch import launch
 from fastctc.kernels.row_tools import (
     VARYING,
-    add_to_sum,
+    add_edges,
+    add_to_sums,
     aligned,
     cut,
     in_step,
     locate,
+    merge_sums,
     read,
-    start_sum,
+    start_sums,
     tiling,
 )
 
@@ -43,13 +45,15 @@ def _stats_kernel(
     live = t < tl.load(frames + b, mask=b < batch, other=0)
     start = b * stride_b + t * stride_t
     head, body, edge, on_edge = cut(start if ALIGNED else start * 0, width)
-    top, total = start_sum(ROWS)
-    top, total = add_to_sum(top, total, read(x + start + edge * stride_v, live & on_edge))
+    edges = read(x + start + edge * stride_v, live & on_edge)
+    tops, ones, rests = start_sums(ROWS, BLOCK)
     x_body = x + aligned(start + head.to(tl.int64) * stride_v, ALIGNED)
     for first in range(0, width, BLOCK):
         v = first + tl.arange(0, BLOCK)[None, :]
         block = read(x_body + v.to(tl.int64) * stride_v, live & (v < body))
-        top, total = add_to_sum(top, total, block)
+        tops, ones, rests = add_to_sums(tops, ones, rests, block)
+    top, total = merge_sums(tops, ones, rests)
+    top, total = add_edges(top, total, edges)
     tl.store(stats + 2 * row, top, mask=live)
     tl.store(stats + 2 * row + 1, tl.log(total), mask=live)
 

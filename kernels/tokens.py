@@ -11,13 +11,16 @@ from fastctc.backends.heads import TokenGradient, TokenProblem, TokenResults
 from fastctc.kernels.launch import launch
 from fastctc.kernels.row_tools import (
     VARYING,
-    add_to_sum,
+    add_edges,
+    add_to_sums,
     aligned,
+    by_pack,
     cut,
     in_step,
     locate,
+    merge_sums,
     read,
-    start_sum,
+    start_sums,
     tiling,
 )
 
@@ -115,9 +118,8 @@ def _token_loss_kernel(
     z_edge, _ = _transform(
         read(x + start + edge * stride_v, on_edge), scale, softcap, SCALED, CAPPED
     )
-    top, total = start_sum(ROWS)
-    top, total = add_to_sum(top, total, tl.where(on_edge, z_edge, -_INF))
-    spreads, ws = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
+    tops, ones, rests = start_sums(ROWS, BLOCK)
+    spreads, ws = tl.zeros_like(tops), tl.zeros_like(tops)
     x_body = x + aligned(start + head.to(tl.int64) * stride_v, ALIGNED)
     for first in range(0, width, BLOCK):
         v = first + tl.arange(0, BLOCK)[None, :]
@@ -125,11 +127,13 @@ def _token_loss_kernel(
         z = read(x_body + v.to(tl.int64) * stride_v, wanted)
         if SCALED or CAPPED:
             z = tl.where(wanted, _transform(z, scale, softcap, SCALED, CAPPED)[0], -_INF)
-        top, total = add_to_sum(top, total, z)
+        tops, ones, rests = add_to_sums(tops, ones, rests, z)
         if SMOOTH:
             more, more_w = _spread(z, origin, class_weight, head + v, wanted)
-            spreads += more
-            ws += more_w
+            spreads += tl.sum(by_pack(more), 2)
+            ws += tl.sum(by_pack(more_w), 2)
+    top, total = merge_sums(tops, ones, rests)
+    top, total = add_edges(top, total, tl.where(on_edge, z_edge, -_INF))
 
     # float64 keeps the digits of softmax - 1 for a confident model.
     w = _weights(class_weight, label, live)

@@ -1,13 +1,14 @@
-"""Inputs and float64 oracles of the fused CTC head, and a count of what the fused ops do."""
+"""Inputs and float64 oracles of the fused CTC head, and tools for all the fused ops."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastctc
-from ce_cases import differentiate, make_layer
+from ce_cases import differentiate, make_layer, make_tokens
 from ctc_cases import make_case
 
 NAMES = ("targets", "input_lengths", "target_lengths")
@@ -67,6 +68,53 @@ def run_head(head, device="cpu", op=fused, **options):
 
 def expected_head(head, **options):
     return run_head([tensor.double() for tensor in head], op=unfused, **options)
+
+
+TOKEN_OPTIONS = ["weight", "token_weight", "mask", "label_smoothing", "z_loss", "softcap"]
+
+
+class Call(NamedTuple):
+    """An op with its arguments. Calling it gives a number that depends on all its results."""
+
+    op: Any
+    inputs: tuple
+    options: dict
+
+    def __call__(self, *inputs):
+        results = self.op(*inputs, **self.options)
+        return sum(r.square().sum() for r in (results if isinstance(results, tuple) else [results]))
+
+    def leaves(self):
+        return [x.clone().requires_grad_() for x in self.inputs]
+
+
+def linear_ce(x, matrix, bias, **options):
+    return fastctc.linear_cross_entropy(x, matrix, linear_bias=bias, **options)
+
+
+def make_call(kind, batch=2, time=5, dtype=torch.float32):
+    name, _, reduction = kind.partition("-")
+    if name in ("ctc", "conditioned"):
+        out = 3 if name == "conditioned" else None
+        head, labels = make_head(batch, time, 4, 29, time // 3 + 1, out, dtype=dtype, ragged=False)
+        return Call(fused, head, labels | dict(reduction=reduction))
+    target, options = make_tokens((batch, time), 7, *TOKEN_OPTIONS)
+    options |= dict(target=target, reduction=reduction)
+    if name == "ce":
+        x = torch.randn(batch, time, 7, dtype=dtype)
+        return Call(fastctc.cross_entropy, (x,), options | dict(dim=-1))
+    return Call(linear_ce, make_layer((batch, time), 4, 7, dtype), options | dict(logit_scale=0.5))
+
+
+KINDS = [
+    "ce-mean",
+    "ce-none",
+    "linear-mean",
+    "linear-none",
+    "ctc-mean",
+    "ctc-none",
+    "conditioned-mean",
+]
 
 
 class Watcher(TorchDispatchMode):

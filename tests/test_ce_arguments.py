@@ -58,6 +58,7 @@ both_ops = pytest.mark.parametrize("op", [plain, linear])
         (dict(label_smoothing=None), TypeError, "label_smoothing must be a number"),
         (dict(z_loss=-1e-4), ValueError, "z_loss must not be negative"),
         (dict(z_loss=float("nan")), ValueError, "z_loss must be finite"),
+        (dict(softcap=1e-50), ValueError, "softcap must be positive, or None"),
         (dict(softcap=0), ValueError, "softcap must be positive, or None"),
     ],
 )

@@ -17,7 +17,8 @@ def test_the_command_reports_and_passes():
     assert f"fastctc {fastctc.__version__}, Python" in output
     assert "cpu        available" in output
     assert re.search(r"cuda +(available|missing: \w+)", output)
-    assert output.count(" ok\n") == 4
+    ops = {name for name in fastctc.__all__ if name.endswith(("_loss", "_entropy", "_ctc"))}
+    assert set(re.findall(r"^(\w+) .* ok$", output, re.MULTILINE)) == ops
     assert output.endswith("All results match.\n")
 
 
@@ -31,9 +32,9 @@ def test_the_command_reports_and_passes():
     ids=["loss", "gradient", "nan"],
 )
 def test_a_mismatch_fails(monkeypatch, capsys, spoil):
-    real, trials = fastctc.ctc_loss, _check._trials
+    real, trials = fastctc.ctc_loss, _check.trials
     monkeypatch.setattr(fastctc, "ctc_loss", lambda *a, **k: spoil(real(*a, **k)))
-    monkeypatch.setattr(_check, "_trials", lambda device, small: trials(device, True))
+    monkeypatch.setattr(_check, "trials", lambda device, small: trials(device, True))
     monkeypatch.setattr(_check, "_SECONDS_PER_TRIAL", 0)
     assert main(["check"]) == 1
     assert capsys.readouterr().out.count("MISMATCH") == 2

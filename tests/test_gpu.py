@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import fastctc
+from ce_cases import assert_all_close, differentiate
 from ctc_cases import assert_matches, expected, make_case, run
+from head_cases import KINDS, make_call
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -64,3 +66,47 @@ def test_a_bad_label_gives_nan_or_with_debugging_an_error(device, monkeypatch):
     monkeypatch.setenv("FASTCTC_DEBUG", "1")
     with pytest.raises(ValueError, match="label 100000000 in sample 1"):
         fastctc.ctc_loss(*case)
+
+
+def on_gpu(call):
+    options = {k: v.cuda() if torch.is_tensor(v) else v for k, v in call.options.items()}
+    call = call._replace(inputs=[x.cuda() for x in call.inputs], options=options)
+    leaves = call.leaves()
+
+    def step():
+        loss = call(*leaves)
+        return [loss.detach(), *torch.autograd.grad(loss, leaves)]
+
+    return call, step
+
+
+@pytest.mark.parametrize("kind", ["ce-mean", "ce-none", "conditioned-mean"])
+@on_both_backends
+def test_the_heads_that_skip_no_rows_do_not_synchronise(device, kind):
+    _, step = on_gpu(make_call(kind))
+    wanted = step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, actual, wanted))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_both_backends
+def test_a_captured_head_follows_its_masks(device, kind):
+    call, step = on_gpu(make_call(kind))
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    if "mask" in call.options:
+        call.options["mask"].logical_not_()
+    else:
+        call.options["input_lengths"][1] -= 1
+    graph.replay()
+    wanted = differentiate(call, call.inputs, "cuda")
+    assert_all_close([result.cpu() for result in results], wanted, 1e-5)

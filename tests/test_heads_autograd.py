@@ -1,51 +1,14 @@
 """Cross-entropy and the fused output layers among torch's other machinery."""
 
-from typing import Any, NamedTuple
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
-from ce_cases import assert_all_close, differentiate, make_layer, make_tokens, torch_ce
-from head_cases import fused, make_head
+from ce_cases import assert_all_close, differentiate, torch_ce
+from head_cases import KINDS, Call, fused, make_call, make_head
 
-TOKEN_OPTIONS = ["weight", "token_weight", "mask", "label_smoothing", "z_loss", "softcap"]
-
-
-class Call(NamedTuple):
-    op: Any
-    inputs: tuple
-    options: dict
-
-    def __call__(self, *inputs):
-        results = self.op(*inputs, **self.options)
-        return sum(r.square().sum() for r in (results if isinstance(results, tuple) else [results]))
-
-    def leaves(self):
-        return [x.clone().requires_grad_() for x in self.inputs]
-
-
-def linear_ce(x, matrix, bias, **options):
-    return fastctc.linear_cross_entropy(x, matrix, linear_bias=bias, **options)
-
-
-def make_call(kind, batch=2, time=5, dtype=torch.float32):
-    name, _, reduction = kind.partition("-")
-    if name in ("ctc", "conditioned"):
-        out = 3 if name == "conditioned" else None
-        head, labels = make_head(batch, time, 4, 29, time // 3 + 1, out, dtype=dtype, ragged=False)
-        return Call(fused, head, labels | dict(reduction=reduction))
-    target, options = make_tokens((batch, time), 7, *TOKEN_OPTIONS)
-    options |= dict(target=target, reduction=reduction)
-    if name == "ce":
-        x = torch.randn(batch, time, 7, dtype=dtype)
-        return Call(fastctc.cross_entropy, (x,), options | dict(dim=-1))
-    return Call(linear_ce, make_layer((batch, time), 4, 7, dtype), options | dict(logit_scale=0.5))
-
-
-KINDS = ["ce-mean", "ce-none", "linear-mean", "linear-none", "ctc-mean", "ctc-none"]
-every_op = pytest.mark.parametrize("kind", [*KINDS, "conditioned-mean"])
+every_op = pytest.mark.parametrize("kind", KINDS)
 
 
 @pytest.fixture(autouse=True)
@@ -177,6 +140,30 @@ def test_compiled_modules_and_divisors():
     assert_all_close(differentiate(compiled, [hidden]), differentiate(step, [hidden]))
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_calls_may_share_numbers_and_tensors(dynamic):
+    (hidden, matrix, bias), labels = make_head(2, 5, 4, 9, 2)
+    target, weight = torch.randint(4, (2, 5)), torch.rand(2, 5)
+
+    def step(x, normalizer):
+        loss, by_token = (
+            0,
+            dict(token_weight=weight, mask=weight, normalizer=normalizer, z_loss=0.1),
+        )
+        for y in (x, 2 * x):
+            loss += fastctc.cross_entropy(y, target, dim=-1, **by_token)
+            loss += fastctc.linear_cross_entropy(y, matrix, target, **by_token)
+            loss += fused(y, matrix, bias, **labels, normalizer=normalizer)
+            by_frame = dict(from_logits=True, batch_first=True, normalizer=normalizer)
+            loss += fastctc.ctc_loss(y @ matrix.t(), *labels.values(), **by_frame)
+        return loss
+
+    compiled = torch.compile(step, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for normalizer in (1.5, 2.5, 3.5):
+        actual = differentiate(compiled, [hidden], normalizer=normalizer)
+        assert_all_close(actual, differentiate(step, [hidden], normalizer=normalizer))
+
+
 @every_op
 def test_the_meta_device(kind):
     op, inputs, options = make_call(kind)
@@ -203,6 +190,13 @@ def test_logits_are_untouched_unless_the_caller_opts_in(device):
     for again in (penalty, loss):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             again.backward()
+
+
+def test_inplace_backward_spares_a_parameter():
+    table = torch.nn.Parameter(torch.ones(4, 5))
+    for logits in (table, table[:4]):
+        fastctc.cross_entropy(logits, torch.arange(4), inplace_backward=True).backward()
+        assert (table == 1).all()
 
 
 def test_inplace_backward_is_safe_where_autograd_cannot_check_versions():

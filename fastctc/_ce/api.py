@@ -1,9 +1,16 @@
 """The public function and module."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from fastctc._ce.function import CrossEntropyFunction
 from fastctc._ce.probabilities import are_probabilities, soft_cross_entropy
+from fastctc._function import call
+
+
+def _on_kernels(*args: Any) -> Any:
+    return call(CrossEntropyFunction, *args)
 
 
 def cross_entropy(
@@ -45,7 +52,7 @@ def cross_entropy(
         The loss in float32, or in float64 for float64 input. It is zero if the divisor is.
     """
     # torch.compile does not trace the `apply` that makes this choice.
-    op = soft_cross_entropy if are_probabilities(input, target) else CrossEntropyFunction.apply
+    op = soft_cross_entropy if are_probabilities(input, target) else _on_kernels
     loss: Tensor = op(
         input,
         target,

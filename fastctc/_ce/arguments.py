@@ -75,7 +75,7 @@ def as_options(logit_scale: Any, softcap: Any, label_smoothing: Any, z_loss: Any
         as_number("label_smoothing", label_smoothing),
         as_number("z_loss", z_loss),
     )
-    if softcap is not None and options.softcap <= 0:
+    if softcap is not None and options.softcap < 1e-30:  # float32 would make it zero
         raise ValueError(f"softcap must be positive, or None for no cap, not {softcap}")
     if not 0 <= options.smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")

@@ -21,8 +21,10 @@ from fastctc.backends import requested_backend
 
 
 def _may_overwrite(input: Tensor) -> bool:
-    """Whether writing the gradient over `input` can go wrong only in ways that autograd notices."""
+    """False where writing the gradient over `input` is known to do harm that nothing reports."""
     if torch.compiler.is_compiling():  # the compiler plans its own buffers
+        return False
+    if isinstance(input, torch.nn.Parameter) or isinstance(input._base, torch.nn.Parameter):
         return False
     # Under saved-tensor hooks, as in activation checkpointing, there is no version check.
     if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastctc._arguments import as_constant, as_number, require_tensor
 from fastctc._ce.arguments import as_tokens
 from fastctc._ce.tokens import check_labels, counting, flat_on, sum_of_weights
+from fastctc.backends.interface import result_dtype
 
 _Total = TypeVar("_Total", Tensor, float)
 
@@ -25,7 +26,7 @@ def total_weight(
     divides by in `cross_entropy`, which describes the arguments.
 
     Returns:
-        A 0-d tensor on the device of `target`, in float32, or in float64 if a weight is.
+        A 0-d tensor in float32, or in float64 if a weight is; on a GPU if any argument is.
     """
     double = any(getattr(w, "dtype", None) == torch.float64 for w in (weight, token_weight))
     real = torch.float64 if double else torch.float32
@@ -33,7 +34,8 @@ def total_weight(
     tokens = as_tokens(target, weight, ignore_index, token_weight, mask, like, None)
     if tokens.class_weight is not None and not torch.compiler.is_compiling():
         check_labels(tokens, len(tokens.class_weight), "weight")
-    tokens = flat_on(target.device, tokens)
+    elsewhere = [t.device for t in tokens[:4] if t is not None and t.device.type != "cpu"]
+    tokens = flat_on(elsewhere[0] if elsewhere else target.device, tokens)
     return sum_of_weights(tokens, counting(tokens), real)
 
 
@@ -51,31 +53,38 @@ def global_normalizer(local_total: _Total, group: Any = None) -> Tensor | _Total
     Returns:
         A 0-d tensor, or without a process group `local_total` itself. It is never clamped.
     """
-    if isinstance(local_total, Tensor):
-        if local_total.dim() != 0:
-            raise ValueError(
-                f"local_total must be a number or 0-d tensor, not shape {tuple(local_total.shape)}"
-            )
-        total = as_constant("local_total", local_total, local_total)
-    else:
-        total = torch.tensor(as_number("local_total", local_total), dtype=torch.float64)
+    if not isinstance(local_total, Tensor):
+        as_number("local_total", local_total)
+    elif as_constant("local_total", local_total, local_total).dim() != 0:
+        raise ValueError(
+            f"local_total must be a number or 0-d tensor, not shape {tuple(local_total.shape)}"
+        )
     if not (dist.is_available() and dist.is_initialized()):
         return local_total
 
     groups = group.get_all_groups() if hasattr(group, "get_all_groups") else [group]
-    mean = total
+    # Ranks may pass different types, so all reduce float64, on the same kind of device.
+    device = _collective_device(groups[0], local_total)
+    mean = torch.zeros((), dtype=torch.float64, device=device)
+    if isinstance(local_total, Tensor) and local_total.is_cpu:
+        mean += float(local_total)  # an upload would wait for the GPU
+    else:
+        mean += local_total.to(device) if isinstance(local_total, Tensor) else float(local_total)
     for ranks in groups:
-        # Ranks may pass different types, so neither device nor dtype follows the argument.
-        mean = mean.to(_collective_device(ranks), copy=True).double()
         dist.all_reduce(mean, group=ranks)
-        mean = mean / dist.get_world_size(ranks)
-    return mean.to(total) if isinstance(local_total, Tensor) else mean.float()
+        mean /= dist.get_world_size(ranks)
+    if not isinstance(local_total, Tensor):
+        return mean.float()
+    return mean.to(device if local_total.is_cpu else local_total.device, result_dtype(local_total))
 
 
-def _collective_device(group: Any) -> torch.device:
-    """The current accelerator if the group has a backend of its own for it, else the CPU."""
+def _collective_device(group: Any, local_total: object) -> torch.device:
+    """This rank's accelerator if the group has a backend of its own for it, else the CPU."""
     backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or backends.get(accelerator.type) in (None, backends.get("cpu")):
         return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    if isinstance(local_total, Tensor) and local_total.device.type == accelerator.type:
+        return local_total.device
+    bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    return bound or torch.device(accelerator.type, torch.accelerator.current_device_index())

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastctc._arguments import as_flag, as_normalizer, as_reduction, require_floats
+from fastctc._arguments import as_flag, as_integer, as_normalizer, as_reduction, require_floats
 from fastctc._ce.arguments import as_options, as_weights, class_dimension, token_shape
 from fastctc.backends.interface import result_dtype
 
@@ -36,7 +36,7 @@ def soft_cross_entropy(
     options, reduction = as_options(1.0, softcap, label_smoothing, z_loss), as_reduction(reduction)
     divisor = as_normalizer(normalizer, reduction, input)
     as_flag("inplace_backward", inplace_backward)
-    if ignore_index is not None and ignore_index >= 0:
+    if ignore_index is not None and as_integer("ignore_index", ignore_index) >= 0:
         raise ValueError(
             f"ignore_index is {ignore_index}, but target holds probabilities: pass a mask instead"
         )

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from fastctc._ctc.arguments import Lengths
 from fastctc._ctc.function import CTCLossFunction
-from fastctc._function import detach_without_grad
+from fastctc._function import call
 
 
 def ctc_loss(
@@ -45,8 +45,9 @@ def ctc_loss(
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
-    loss: Tensor = CTCLossFunction.apply(
-        detach_without_grad(log_probs),
+    loss: Tensor = call(
+        CTCLossFunction,
+        log_probs,
         targets,
         input_lengths,
         target_lengths,

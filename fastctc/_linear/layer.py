@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastctc._devices import is_capturing
-from fastctc._linear.products import Accumulator, Products, large_empty
+from fastctc._linear.products import Accumulator, Products, large_empty, padded_stride
 
 # Every chunk reads the weight twice and updates its gradient, whatever its size. A chunk may have
 # this many rows, to hide that, and more where the vocabulary is so small that they fit the budget.
@@ -52,7 +52,7 @@ class OutputLayer:
             self.rows = torch.arange(len(self._hidden), device=hidden.device)
             self._dead = None if live is None else ~live.reshape(-1, 1)
 
-        self._stride = _padded(len(weight))
+        self._stride = padded_stride(len(weight))
         self._step = self._rows_per_chunk()
         self.count = -(-len(self.rows) // self._step)
         hidden_dtype, weight_dtype, bias_dtype = dtypes
@@ -118,12 +118,6 @@ class OutputLayer:
 
 def can_skip(device: torch.device, may_wait: bool) -> bool:
     return device.type == "cpu" or (may_wait and not is_capturing(device))
-
-
-def _padded(classes: int) -> int:
-    """A row stride that suits the BLAS and the row kernels, and spreads rows over cache sets."""
-    stride = classes + -classes % 32
-    return stride if stride % 512 else stride + 32
 
 
 def empty_gradients(

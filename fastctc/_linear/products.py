@@ -62,6 +62,12 @@ def large_empty(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
     return fresh
 
 
+def padded_stride(classes: int) -> int:
+    """A row stride that suits the BLAS and the row kernels, and spreads rows over cache sets."""
+    stride = classes + -classes % 32
+    return stride if stride % 512 else stride + 32
+
+
 def _runs(rows: int, width: int) -> Iterator[slice]:
     step = max(_MIN_TILE_ROWS, _TILE_ELEMENTS // max(width, 1))
     return (slice(start, start + step) for start in range(0, rows, step))
@@ -90,9 +96,16 @@ class Products:
             return padded[:, :rows].t().copy_(weight)
         return weight.to(self.dtype)
 
+    def _aligned(self, size: int) -> list[slice]:
+        """cuBLAS documents its fastest kernels for contiguous extents of whole 16 bytes, not only
+        such strides. So a long extent's last few elements get a product of their own."""
+        body = size - size % 8
+        split = self.method is Method.WIDE and _MIN_TILE_ROWS <= body < size
+        return [slice(body), slice(body, size)] if split else [slice(None)]
+
     def _tiles(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
         if self.method is not Method.UPCAST:
-            yield slice(None), matrix
+            yield from ((run, matrix[run]) for run in self._aligned(len(matrix)))
             return
         room = None
         for run in _runs(*matrix.shape):
@@ -117,6 +130,11 @@ class Products:
 
     def multiply(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
         """`total = a @ b`, or with `add`, `total += a @ b`. `total` is real, or like the others."""
+        for rows in self._aligned(len(a)) if a.stride(0) == 1 else [slice(None)]:
+            for columns in self._aligned(b.shape[1]):
+                self._multiply(total[rows, columns], a[rows], b[:, columns], add)
+
+    def _multiply(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
         if total.dtype == a.dtype:
             total.addmm_(a, b) if add else torch.mm(a, b, out=total)
         elif self.method is Method.WIDE:
@@ -136,11 +154,18 @@ class Accumulator:
     def __init__(self, products: Products, weight: Tensor, dtype: torch.dtype, terms: int) -> None:
         self._products, self._dtype, self._started = products, dtype, False
         direct = terms <= 1 and dtype == products.working
-        self._total = large_empty(weight, *weight.shape, dtype=dtype if direct else products.real)
+        rows, width = weight.shape
+        # Rows as wide as a vocabulary are worth aligning, even for a copy at the end.
+        stride = padded_stride(width) if width % 8 and width > rows else width
+        room = large_empty(weight, rows, stride, dtype=dtype if direct else products.real)
+        self._total = room if stride == width else room[:, :width]
 
     def add(self, a: Tensor, b: Tensor) -> None:
         self._products.multiply(self._total, a, b, add=self._started)
         self._started = True
 
     def result(self) -> Tensor:
-        return (self._total if self._started else self._total.zero_()).to(self._dtype)
+        total = self._total if self._started else self._total.zero_()
+        if total.dtype == self._dtype and total._base is None:
+            return total
+        return large_empty(total, *total.shape, dtype=self._dtype).copy_(total)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastctc._arguments import require_tensor
 from fastctc._ce.api import cross_entropy
 from fastctc._ce.arguments import as_options
-from fastctc._function import detach_without_grad
+from fastctc._function import call
 from fastctc._linear.arguments import is_plain_linear
 from fastctc._linear_ce.function import LinearCrossEntropyFunction
 
@@ -42,11 +43,12 @@ def linear_cross_entropy(
 
     `cross_entropy` describes the other arguments and the result.
     """
-    loss: Tensor = LinearCrossEntropyFunction.apply(
-        detach_without_grad(input),
-        detach_without_grad(linear_weight),
+    loss: Tensor = call(
+        LinearCrossEntropyFunction,
+        input,
+        linear_weight,
         target,
-        detach_without_grad(linear_bias),
+        linear_bias,
         weight,
         ignore_index,
         reduction,
@@ -91,7 +93,7 @@ class LinearCrossEntropyLoss(nn.Module):
     ) -> None:
         super().__init__()
         as_options(logit_scale, softcap, label_smoothing, z_loss)
-        if weight is not None and weight.shape != (num_classes,):
+        if weight is not None and require_tensor("weight", weight).shape != (num_classes,):
             raise ValueError(f"weight must have shape ({num_classes},), not {tuple(weight.shape)}")
         self.register_buffer("weight", weight)
         outputs = num_classes * math.prod(out_features)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fastctc._ctc.api import ctc_loss
 from fastctc._ctc.arguments import Lengths
-from fastctc._function import detach_without_grad
+from fastctc._function import call
 from fastctc._linear.arguments import is_plain_linear
 from fastctc._linear_ctc.function import LinearCTCLossFunction, SelfConditionedCTCFunction
 
@@ -36,13 +36,14 @@ def linear_ctc_loss(
 
     `ctc_loss` describes the other arguments and the result.
     """
-    loss: Tensor = LinearCTCLossFunction.apply(
-        detach_without_grad(hidden),
-        detach_without_grad(linear_weight),
+    loss: Tensor = call(
+        LinearCTCLossFunction,
+        hidden,
+        linear_weight,
         targets,
         input_lengths,
         target_lengths,
-        detach_without_grad(linear_bias),
+        linear_bias,
         blank,
         reduction,
         zero_infinity,
@@ -81,15 +82,16 @@ def self_conditioned_ctc(
     Returns:
         The loss, and the `(B, T, D_out)` conditioning, which covers padding frames too.
     """
-    results: tuple[Tensor | None, Tensor] = SelfConditionedCTCFunction.apply(
-        detach_without_grad(hidden),
-        detach_without_grad(linear_weight),
-        detach_without_grad(cond_weight),
+    results: tuple[Tensor | None, Tensor] = call(
+        SelfConditionedCTCFunction,
+        hidden,
+        linear_weight,
+        cond_weight,
         targets,
         input_lengths,
         target_lengths,
-        detach_without_grad(linear_bias),
-        detach_without_grad(cond_bias),
+        linear_bias,
+        cond_bias,
         blank,
         reduction,
         zero_infinity,

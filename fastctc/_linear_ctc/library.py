@@ -18,7 +18,7 @@ from fastctc._linear.products import Accumulator, Products
 from fastctc._linear_ctc.lattice import Labels, logits_shape, no_labels, run_lattice, whole_loss
 from fastctc.backends import resolve
 from fastctc.backends.heads import FrameChunk
-from fastctc.backends.interface import CtcProblem, empty_ctc_results, result_dtype
+from fastctc.backends.interface import Backend, CtcProblem, empty_ctc_results, result_dtype
 
 _NO_GRADIENTS = (None, None, None)
 
@@ -191,21 +191,33 @@ def _backward(
             layer.backpropagate(chunk, chunk.logits)
         return *layer.gradients(), hidden.new_empty(0)
 
-    matrix, room = products.matrix(cond_weight.t()), layer.empty_chunk() if any(needs[:3]) else None
     total = Accumulator(products, cond_weight, cond_weight.dtype, layer.count) if needs[3] else None
-    cond_upstream = cond_upstream.flatten(0, 1)
+    _through_conditioning(backend, layer, labels, cond_weight, cond_upstream, total, any(needs[:3]))
+    return *layer.gradients(), hidden.new_empty(0) if total is None else total.result()
+
+
+def _through_conditioning(
+    backend: Backend,
+    layer: OutputLayer,
+    labels: Labels,
+    cond_weight: Tensor,
+    cond_upstream: Tensor,
+    cond_total: Accumulator | None,
+    into_layer: bool,
+) -> None:
+    matrix, upstream = layer.products.matrix(cond_weight.t()), cond_upstream.flatten(0, 1)
+    room = layer.empty_chunk() if into_layer else None
     for chunk in layer.chunks():
-        rows = layer.gather(cond_upstream, chunk.rows, chunk.span)
+        rows = layer.gather(upstream, chunk.rows, chunk.span)
         if room is None:
             backend.frame_chunk(_frames(chunk, "softmax", labels))
         else:
             feedback = room[: len(rows)]
-            products.widen(rows, matrix, None, feedback)
+            layer.products.widen(rows, matrix, None, feedback)
             backend.frame_chunk(_frames(chunk, "feedback", labels, feedback=feedback))
             layer.backpropagate(chunk, feedback)
-        if total is not None:
-            total.add(rows.t(), chunk.logits)
-    return *layer.gradients(), hidden.new_empty(0) if total is None else total.result()
+        if cond_total is not None:
+            cond_total.add(rows.t(), chunk.logits)
 
 
 def _backward_shapes(_: str, *fields: Any) -> tuple[Tensor, ...]:
