@@ -8,6 +8,20 @@ using cpu::Kernels;
 
 namespace {
 
+// The method that runs a kernel on as much scratch memory as it asks for.
+template <class Params>
+auto method_with_scratch(int64_t (*Kernels::*bytes)(const Params&, int),
+                         void (*Kernels::*kernel)(const Params&, void*, int)) {
+  return [=](const Kernels& kernels, const py::tuple& fields, int threads,
+             const py::function& empty_float32) {
+    const auto params = unpack<Params>(fields);
+    Scratch scratch{empty_float32, {}};
+    void* memory = scratch((kernels.*bytes)(params, threads));
+    py::gil_scoped_release released;
+    (kernels.*kernel)(params, memory, threads);
+  };
+}
+
 bool ctc_forward(const Kernels& kernels, const py::tuple& fields, int threads,
                  const py::function& empty_int32) {
   const auto params = unpack<CtcForwardParams>(fields);
@@ -40,6 +54,10 @@ PYBIND11_MODULE(_cpu, m) {
   py::class_<Kernels>(m, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
       .def_readonly("lanes", &Kernels::lanes)
+      .def("conv_forward",
+           method_with_scratch(&Kernels::conv_forward_scratch, &Kernels::conv_forward))
+      .def("conv_backward",
+           method_with_scratch(&Kernels::conv_backward_scratch, &Kernels::conv_backward))
       .def("ctc_forward", ctc_forward)
       .def("row_gradient", method(&Kernels::row_gradient))
       .def("token_loss", method(&Kernels::token_loss))

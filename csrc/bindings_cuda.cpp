@@ -8,6 +8,22 @@ using namespace fastctc;
 
 namespace {
 
+void conv_forward(const py::tuple& queue, const py::tuple& fields) {
+  const auto where = unpack<cuda::Queue>(queue);
+  const auto params = unpack<ConvForwardParams>(fields);
+  py::gil_scoped_release released;
+  cuda::conv_forward(params, where);
+}
+
+void conv_backward(const py::tuple& queue, const py::tuple& fields,
+                   const py::function& empty_float32) {
+  const auto where = unpack<cuda::Queue>(queue);
+  const auto params = unpack<ConvBackwardParams>(fields);
+  Scratch scratch{empty_float32, {}};
+  py::gil_scoped_release released;
+  cuda::conv_backward(params, where, std::ref(scratch));
+}
+
 void ctc_forward(const py::tuple& queue, const py::tuple& fields, const py::function& empty_int32) {
   const auto where = unpack<cuda::Queue>(queue);
   const auto params = unpack<CtcForwardParams>(fields);
@@ -39,6 +55,8 @@ auto function(void (*enqueue)(const Params&, cuda::Queue)) {
 
 PYBIND11_MODULE(_cuda, m) {
   m.def("probe", cuda::probe);
+  m.def("conv_forward", conv_forward);
+  m.def("conv_backward", conv_backward);
   m.def("ctc_forward", ctc_forward);
   m.def("ctc_labels", ctc_labels);
   m.def("row_gradient", function(cuda::row_gradient));

@@ -85,6 +85,26 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_lengths(name: str, value: Any) -> Tensor:
+    """A tensor or a sequence of integers as an int64 tensor, whose shape is yet to be checked."""
+    if isinstance(value, Tensor):
+        lengths = require_tensor(name, value)
+        if lengths.dtype == torch.int64:
+            return lengths
+        if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
+            raise TypeError(f"{name} must hold integers, not {lengths.dtype}")
+        return lengths.long()
+    values = value.tolist() if hasattr(value, "tolist") else value  # NumPy
+    values = [values] if isinstance(values, int) else values
+    if not isinstance(values, (list, tuple, range)):
+        raise TypeError(f"{name} must be a tensor, list or tuple, not {type(value).__name__}")
+    integers = [as_integer(f"{name}[{b}]", n) for b, n in enumerate(values)]
+    for b, n in enumerate(integers):
+        if abs(n) >= 1 << 63:
+            raise ValueError(f"{name} is {n} for sample {b}, which does not fit in int64")
+    return torch.tensor(integers, dtype=torch.int64, device="cpu")
+
+
 def as_reduction(reduction: object) -> str:
     if not isinstance(reduction, str):
         raise TypeError(f"reduction must be a string, not {reduction!r}")

@@ -9,6 +9,12 @@ why_no_cuda: str
 class Kernels:
     name: str
     lanes: int
+    def conv_forward(
+        self, params: Fields, threads: int, empty_float32: Callable[[int], Tensor], /
+    ) -> None: ...
+    def conv_backward(
+        self, params: Fields, threads: int, empty_float32: Callable[[int], Tensor], /
+    ) -> None: ...
     def ctc_forward(
         self, params: Fields, threads: int, empty_int32: Callable[[int], Tensor], /
     ) -> bool: ...

@@ -30,6 +30,14 @@ def debugging() -> bool:
     return os.environ.get("FASTCTC_DEBUG", "0") not in ("", "0")
 
 
+def check_lengths(name: str, lengths: list[int], bound: int, bound_name: str) -> None:
+    if lengths and not 0 <= min(lengths) <= max(lengths) <= bound:
+        b, n = next((b, n) for b, n in enumerate(lengths) if not 0 <= n <= bound)
+        raise ValueError(
+            f"{name} is {n} for sample {b}, but must be between 0 and {bound} ({bound_name})"
+        )
+
+
 def refuse_meta(name: str, value: Tensor | None, input_name: str, x: Tensor) -> None:
     """Any meta tensor sends a call to an op's `shapes`, whose unfilled results real input must
     not get."""

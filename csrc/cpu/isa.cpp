@@ -7,6 +7,10 @@ namespace fastctc::cpu::FASTCTC_ISA {
 
 const Kernels kernels = {FASTCTC_NAME(FASTCTC_ISA),
                          FASTCTC_LANES,
+                         conv_forward_scratch,
+                         conv_forward,
+                         conv_backward_scratch,
+                         conv_backward,
                          row_stats,
                          row_gradient,
                          ctc_lattice_scratch,

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "conv_params.h"
 #include "head_params.h"
 #include "params.h"
 
@@ -12,6 +13,10 @@ namespace fastctc::cpu {
 struct Kernels {
   const char* name;
   int lanes;
+  int64_t (*conv_forward_scratch)(const ConvForwardParams&, int threads);  // in bytes
+  void (*conv_forward)(const ConvForwardParams&, void* scratch, int threads);
+  int64_t (*conv_backward_scratch)(const ConvBackwardParams&, int threads);
+  void (*conv_backward)(const ConvBackwardParams&, void* scratch, int threads);
   void (*row_stats)(const RowStatsParams&, int threads);
   void (*row_gradient)(const RowGradientParams&, int threads);
   int64_t (*ctc_lattice_scratch)(const CtcLatticeParams&, int threads);  // in bytes

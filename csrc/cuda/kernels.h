@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "conv_params.h"
 #include "head_params.h"
 #include "params.h"
 
@@ -25,5 +26,7 @@ void token_loss(const TokenLossParams&, Queue);
 void token_gradient(const TokenGradientParams&, Queue);
 void frame_chunk(const FrameChunkParams&, Queue);
 void rescale(const RescaleParams&, Queue);
+void conv_forward(const ConvForwardParams&, Queue);
+void conv_backward(const ConvBackwardParams&, Queue, const std::function<void*(int64_t)>& allocate);
 
 }  // namespace fastctc::cuda

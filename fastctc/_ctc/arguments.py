@@ -6,7 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from fastctc._arguments import MAX_CLASSES, as_constant, as_integer, require_floats, require_tensor
+from fastctc._arguments import (
+    MAX_CLASSES,
+    as_constant,
+    as_integer,
+    as_lengths,
+    require_floats,
+    require_tensor,
+)
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 
@@ -84,23 +91,7 @@ def batch_major(log_probs: Tensor, batch_first: bool) -> Tensor:
 
 
 def _as_lengths(name: str, value: Any, x: Tensor, batch_first: bool, names: Names) -> Tensor:
-    if isinstance(value, Tensor):
-        lengths = require_tensor(name, value)
-        if lengths.dtype != torch.int64:
-            if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
-                raise TypeError(f"{name} must hold integers, not {lengths.dtype}")
-            lengths = lengths.long()
-    else:
-        values = value.tolist() if hasattr(value, "tolist") else value  # NumPy
-        values = [values] if isinstance(values, int) else values
-        if not isinstance(values, (list, tuple, range)):
-            raise TypeError(f"{name} must be a tensor, list or tuple, not {type(value).__name__}")
-        integers = [as_integer(f"{name}[{b}]", n) for b, n in enumerate(values)]
-        for b, n in enumerate(integers):
-            if abs(n) >= 1 << 63:
-                raise ValueError(f"{name} is {n} for sample {b}, which does not fit in int64")
-        lengths = torch.tensor(integers, dtype=torch.int64, device="cpu")
-
+    lengths = as_lengths(name, value)
     batch, time, _ = x.shape
     if lengths.numel() != batch:
         hint = (

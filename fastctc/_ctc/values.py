@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastctc._ctc.arguments import MAX_TARGET_LENGTH, Names
+from fastctc._devices import check_lengths
 from fastctc.backends.interface import CtcProblem
 
 
@@ -15,13 +16,15 @@ def check_values(problem: CtcProblem, names: Names) -> None:
     x, targets, input_lengths, target_lengths, weight = problem[:5]
     _, time, width = x.shape
     if input_lengths.is_cpu:
-        _check_range("input_lengths", input_lengths.tolist(), time, f"the frames of {names.frames}")
+        check_lengths(
+            "input_lengths", input_lengths.tolist(), time, f"the frames of {names.frames}"
+        )
     if not target_lengths.is_cpu:
         return
     sizes = target_lengths.tolist()
-    _check_range("target_lengths", sizes, MAX_TARGET_LENGTH, "the limit")
+    check_lengths("target_lengths", sizes, MAX_TARGET_LENGTH, "the limit")
     if targets.dim() == 2:
-        _check_range("target_lengths", sizes, targets.shape[1], "the width of targets")
+        check_lengths("target_lengths", sizes, targets.shape[1], "the width of targets")
     elif sum(sizes) != targets.shape[0]:
         raise ValueError(
             f"targets has {targets.shape[0]} concatenated labels, but target_lengths sum to "
@@ -29,14 +32,6 @@ def check_values(problem: CtcProblem, names: Names) -> None:
         )
     if targets.is_cpu and (weight is None or weight.is_cpu):
         _check_labels(targets, target_lengths, weight, width, names.classes)
-
-
-def _check_range(name: str, lengths: list[int], bound: int, bound_name: str) -> None:
-    if lengths and not 0 <= min(lengths) <= max(lengths) <= bound:
-        b, n = next((b, n) for b, n in enumerate(lengths) if not 0 <= n <= bound)
-        raise ValueError(
-            f"{name} is {n} for sample {b}, but must be between 0 and {bound} ({bound_name})"
-        )
 
 
 def _check_labels(

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fastctc import _cpu
-from fastctc.backends import native
+from fastctc.backends import conv_native, native
+from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
 from fastctc.backends.heads import FrameChunk, TokenGradient, TokenProblem, TokenResults
 from fastctc.backends.interface import (
     CtcColumns,
@@ -31,6 +32,16 @@ def kernels() -> _cpu.Kernels:
     if name in INSTRUCTION_SETS:
         raise RuntimeError(f"FASTCTC_CPU_ISA is {name!r}, which this processor does not support")
     raise ValueError(f"FASTCTC_CPU_ISA must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
+
+
+def conv_forward(p: ConvProblem, out: ConvResults) -> None:
+    params = conv_native.forward_params(p, out)
+    kernels().conv_forward(params, torch.get_num_threads(), out.stats.new_empty)
+
+
+def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGradients) -> None:
+    params = conv_native.backward_params(p, stats, upstream, grads)
+    kernels().conv_backward(params, torch.get_num_threads(), stats.new_empty)
 
 
 def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc.backends import native
+from fastctc.backends import conv_native, native
+from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
 from fastctc.backends.heads import FrameChunk, TokenGradient, TokenProblem, TokenResults
 from fastctc.backends.interface import (
     CtcColumns,
@@ -48,6 +49,15 @@ def _enqueue(function: str, device: torch.device, *args: Any) -> None:
     with torch.cuda.device(device):
         queue = (device.index, torch.cuda.current_stream(device).cuda_stream)
         getattr(_module(), function)(queue, *args)
+
+
+def conv_forward(p: ConvProblem, out: ConvResults) -> None:
+    _enqueue("conv_forward", p.x.device, conv_native.forward_params(p, out))
+
+
+def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGradients) -> None:
+    params = conv_native.backward_params(p, stats, upstream, grads)
+    _enqueue("conv_backward", p.x.device, params, stats.new_empty)
 
 
 def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
 from fastctc.backends.heads import FrameChunk, TokenGradient, TokenProblem, TokenResults
 
 # In the order of the enums in csrc/params.h.
@@ -88,6 +89,14 @@ class RowGradient(NamedTuple):
 
 
 class Backend(Protocol):
+    def conv_forward(self, problem: ConvProblem, out: ConvResults) -> None:
+        """Fills `out`."""
+
+    def conv_backward(
+        self, problem: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGradients
+    ) -> None:
+        """Fills those of `grads` that are given. `upstream` is like `x`, with any strides."""
+
     def ctc_forward(self, problem: CtcProblem, out: CtcResults) -> bool:
         """Fills `out` in four steps: labels, the rows' stats, the lattice and the reduction.
 

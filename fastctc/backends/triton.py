@@ -2,7 +2,9 @@
 
 import torch
 import triton
+from torch import Tensor
 
+from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
 from fastctc.backends.heads import TokenProblem, TokenResults
 from fastctc.backends.interface import (
     CtcColumns,
@@ -11,7 +13,7 @@ from fastctc.backends.interface import (
     RowGradient,
     empty_ctc_columns,
 )
-from fastctc.kernels import launch, rows, tokens
+from fastctc.kernels import conv, launch, rows, tokens
 from fastctc.kernels.ctc_labels import ctc_labels
 from fastctc.kernels.ctc_lattice import ctc_lattice
 from fastctc.kernels.ctc_reduce import ctc_reduce
@@ -36,6 +38,14 @@ def why_unavailable(device: torch.device) -> str | None:
         if target.backend == "cuda" and target.arch < 70:
             return f"Triton does not support sm_{target.arch}"
     return None
+
+
+def conv_forward(p: ConvProblem, out: ConvResults) -> None:
+    conv.conv_forward(p, out)
+
+
+def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGradients) -> None:
+    conv.conv_backward(p, stats, upstream, grads)
 
 
 def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:

@@ -107,6 +107,7 @@ inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LIN
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline float __fdividef(float a, float b) { return a * (1 / b); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __float_as_uint(float x) { return cuda_host::copy_bits<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return cuda_host::copy_bits<float>(x); }

@@ -1,0 +1,112 @@
+"""Checks the types and shapes of the convolutions' arguments, and brings them into one form."""
+
+import math
+import numbers
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fastctc._arguments import as_integer, as_lengths, require_floats
+from fastctc.backends.conv_interface import ACTIVATIONS
+
+Padding: TypeAlias = str | tuple[int, int]
+
+MAX_FRAMES = 1 << 24
+MAX_KERNEL_SIZE = 255
+
+
+def require_frames(x: object, width: str) -> Tensor:
+    frames = require_floats("x", x)
+    if frames.dim() != 3:
+        raise ValueError(f"x must have shape (B, T, {width}), not {tuple(frames.shape)}")
+    if frames.shape[1] > MAX_FRAMES:
+        raise ValueError(f"x has {frames.shape[1]} frames, above the limit of {MAX_FRAMES}")
+    return frames
+
+
+def require_shape(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
+    tensor = require_floats(name, value)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+    return tensor
+
+
+def kernel_size_of(weight: object, x: Tensor, channels: int) -> int:
+    shape = require_floats("weight", weight).shape
+    if len(shape) != 3 or shape[0] != channels or shape[1] != 1:
+        transposed = len(shape) == 3 and shape[0] == x.shape[1] != channels
+        raise ValueError(
+            f"weight must have shape ({channels}, 1, K) for x of shape {tuple(x.shape)}, not "
+            f"{tuple(shape)}{': x must have its channels last' if transposed else ''}"
+        )
+    return check_kernel_size("weight's kernel size", shape[2])
+
+
+def check_kernel_size(name: str, size: int) -> int:
+    if not 1 <= size <= MAX_KERNEL_SIZE:
+        raise ValueError(f"{name} is {size}, but must be between 1 and {MAX_KERNEL_SIZE}")
+    return size
+
+
+def left_padding(padding: object, size: int) -> int:
+    forms = "padding must be 'same', 'causal' or (left, right)"
+    if isinstance(padding, str):
+        if padding not in ("same", "causal"):
+            raise ValueError(f"{forms}, not {padding!r}")
+        return (size - 1) // 2 if padding == "same" else size - 1
+    if not isinstance(padding, (tuple, list)):
+        raise TypeError(f"{forms}, not {padding!r}")
+    if len(padding) != 2:
+        raise ValueError(f"{forms}, not {padding!r}")
+    left, right = as_integer("padding[0]", padding[0]), as_integer("padding[1]", padding[1])
+    if left < 0 or right < 0 or left + right != size - 1:
+        raise ValueError(
+            f"padding is ({left}, {right}), but must be two non-negative numbers that sum to "
+            f"{size - 1}, the kernel size minus 1"
+        )
+    return left
+
+
+def optional_lengths(value: object, batch: int) -> Tensor | None:
+    if value is None:
+        return None
+    lengths = as_lengths("lengths", value)
+    if lengths.shape != (batch,):
+        raise ValueError(
+            f"lengths must have shape ({batch},), an entry for each sample of x, not "
+            f"{tuple(lengths.shape)}"
+        )
+    return lengths
+
+
+def as_activation(value: Any) -> str | None:
+    if value is not None and (not isinstance(value, str) or value not in ACTIVATIONS):
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"activation must be None, 'gelu' or 'silu', not {value!r}")
+    return value
+
+
+def as_eps(value: object) -> float:
+    eps = _as_real("eps", value)
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps must be finite and not negative, not {eps}")
+    return eps
+
+
+def as_dropout_p(value: object) -> float:
+    p = _as_real("dropout_p", value)
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, not {p}")
+    return p
+
+
+def _as_real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From torch's generator, so that seeding and activation checkpointing replay the mask."""
+    return torch.randint(1 << 62, (), device=device)

@@ -1,0 +1,401 @@
+"""The conv primitive. With d the upstream gradient after dropout, and dy = d * act(gate):
+
+    y[t]  = bias + sum over k of w[k] n[t + k - left]       grad gate = d y act'(gate)
+    dn[t] = sum over k of w[K - 1 - k] dy[t + k - right]    grad bias = sum over t of dy[t]
+    dw[k] = sum over t of dy[t] n[t + k - left]
+
+All three sums are one correlation, K multiply-adds to an element; at K = 31 they cost about what
+memory does. The residual is 1 more in w[left].
+
+A program takes a strip of channels through a range of tiles of frames. Triton can neither shift a
+tile in registers nor address shared memory. So a program stages n and dy once, as float32, in
+windows of global scratch that it alone uses, again for each tile, so that they can stay in cache.
+It then slides over them with eight frames in registers: two loads to eight multiply-adds.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
+from fastctc.kernels.conv_math import Rows, activate, address, as_rows, dropout_factor, sample
+from fastctc.kernels.conv_norm import norm_backward, norm_stats
+from fastctc.kernels.conv_reduce import add_partials
+from fastctc.kernels.launch import block_size, ceil_div, launch
+
+_STRIP = tl.constexpr(32)  # channels, and the length of a line of scratch
+_RUN = tl.constexpr(8)  # the sums of `_correlate`
+# About what a large GPU runs in two waves. It bounds the scratch and the partial sums.
+_WARPS_IN_ALL = 4096
+_MAX_GROUPS = 256
+_VARYING = ["batch", "time", "groups", "left", "threshold"]
+
+
+@triton.jit
+def _correlate(w: tl.tensor, x: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    """Row 8 s + r is the sum over k < COUNT of line k * STEP from w[s], times line r + k from x[s].
+
+    `w` and `x` point to lines of scratch, and have the shape (runs, strip).
+    """
+    x0, x1, x2 = tl.load(x), tl.load(x + _STRIP), tl.load(x + 2 * _STRIP)
+    x3, x4 = tl.load(x + 3 * _STRIP), tl.load(x + 4 * _STRIP)
+    x5, x6 = tl.load(x + 5 * _STRIP), tl.load(x + 6 * _STRIP)
+    s0 = tl.zeros(x.shape, tl.float32)
+    s1, s2, s3, s4, s5, s6, s7 = s0, s0, s0, s0, s0, s0, s0
+    for k in tl.range(COUNT, loop_unroll_factor=_RUN):
+        weight, x7 = tl.load(w + k * (STEP * _STRIP)), tl.load(x + (k + 7) * _STRIP)
+        s0, s1 = tl.fma(weight, x0, s0), tl.fma(weight, x1, s1)
+        s2, s3 = tl.fma(weight, x2, s2), tl.fma(weight, x3, s3)
+        s4, s5 = tl.fma(weight, x4, s4), tl.fma(weight, x5, s5)
+        s6, s7 = tl.fma(weight, x6, s6), tl.fma(weight, x7, s7)
+        x0, x1, x2, x3, x4, x5, x6 = x1, x2, x3, x4, x5, x6, x7
+    even = tl.join(tl.join(s0, s4), tl.join(s2, s6))
+    odd = tl.join(tl.join(s1, s5), tl.join(s3, s7))
+    sums = tl.reshape(tl.join(even, odd), (x.shape[0], _STRIP, _RUN))
+    return tl.reshape(tl.permute(sums, (0, 2, 1)), (x.shape[0] * _RUN, _STRIP))
+
+
+@triton.jit
+def _lines(window: tl.tensor, i: tl.tensor) -> tl.tensor:
+    return window + i * _STRIP + tl.arange(0, _STRIP)[None, :]
+
+
+@triton.jit
+def _parameter(values: tl.tensor, c: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return 0.0 if values is None else tl.load(values + c, mask=c < width, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _begin(
+    scratch: tl.tensor,
+    weight: tl.tensor,
+    width: tl.tensor,
+    left: tl.tensor,
+    RESIDUAL: tl.constexpr,
+    TAPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    LINES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's channels and scratch, in whose first lines it puts their weights."""
+    strip = tl.program_id(0).to(tl.int64)
+    c = strip * _STRIP + tl.arange(0, _STRIP)[None, :]
+    own = scratch + (strip * tl.num_programs(1) + tl.program_id(1)) * (LINES * _STRIP)
+    k = tl.arange(0, SPAN)[:, None]
+    w = tl.load(weight + c * TAPS + k, mask=(c < width) & (k < TAPS), other=0.0).to(tl.float32)
+    if RESIDUAL:
+        w = tl.where(k == left, w + 1, w)
+    tl.store(_lines(own, k), w)
+    return c, own
+
+
+@triton.jit
+def _halo(before: tl.tensor, SPAN: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """The lines of a window on either side of its tile, followed by unused ones."""
+    j = tl.arange(0, SPAN)[:, None]
+    return tl.where(j < before, j, j + TILE)
+
+
+@triton.jit
+def _input(
+    x: Rows,
+    stats: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    b: tl.tensor,
+    t: tl.tensor,
+    c: tl.tensor,
+    time: tl.tensor,
+    mask: tl.tensor,
+    live: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    """n, in those frames. `live` says which of them count, and `mask` which channels."""
+    n, _ = activate(tl.load(address(x, b, t, c), mask=live & mask, other=0.0), ACTIVATION)
+    if stats is not None:
+        at = stats + 2 * (b * time + t)
+        mean, scale = tl.load(at, mask=live, other=0.0), tl.load(at + 1, mask=live, other=0.0)
+        n = tl.where(live, (n - mean) * scale * norm_weight + norm_bias, 0.0)
+    return n
+
+
+@triton.jit
+def _stage_input(
+    window: tl.tensor,
+    x: Rows,
+    stats: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    b: tl.tensor,
+    start: tl.tensor,
+    c: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    frames: tl.tensor,
+    left: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    TAPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Makes line i of the window frame start + i - left of n."""
+    i, j = tl.arange(0, TILE)[:, None], _halo(left, SPAN, TILE)
+    t, u = start + i, start + j - left
+    in_halo = (j < TILE + TAPS - 1) & (u >= 0) & (u < frames)
+    inner = _input(x, stats, gain, shift, b, t, c, time, c < width, t < frames, ACTIVATION)
+    outer = _input(x, stats, gain, shift, b, u, c, time, c < width, in_halo, ACTIVATION)
+    tl.store(_lines(window, i + left), inner)
+    tl.store(_lines(window, j), outer)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _conv_forward_kernel(
+    scratch: tl.tensor,
+    x: Rows,
+    gate: Rows,
+    out: Rows,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    lengths: tl.tensor,
+    seed: tl.tensor,
+    stats: tl.tensor,
+    lengths_copy: tl.tensor,
+    batch: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    groups: tl.tensor,
+    left: tl.tensor,
+    threshold: tl.tensor,
+    kept_scale: tl.tensor,
+    RESIDUAL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TAPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    c, weights = _begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, LINES)
+    window = weights + SPAN * _STRIP
+    gain, shift = _parameter(norm_weight, c, width), _parameter(norm_bias, c, width)
+    offset = _parameter(bias, c, width)
+    runs = tl.arange(0, TILE // _RUN)[:, None] * _RUN
+    per_sample = (time + TILE - 1) // TILE
+
+    for tile in range(tl.program_id(1).to(tl.int64), batch.to(tl.int64) * per_sample, groups):
+        b = tile // per_sample.to(tl.int64)
+        start = (tile - b * per_sample).to(tl.int32) * TILE
+        frames, factor = sample(lengths, b, time)
+        if lengths is not None:
+            first = (start == 0) & (tl.program_id(0) == 0)
+            tl.store(lengths_copy + b, tl.load(lengths + b), mask=first)
+        t = start + tl.arange(0, TILE)[:, None]
+        y = tl.zeros((TILE, _STRIP), tl.float32)
+        if start < frames:
+            _stage_input(
+                window, x, stats, gain, shift, b, start, c, time, width, frames, left,
+                ACTIVATION, TAPS, SPAN, TILE,
+            )  # fmt: skip
+            if gate is not None:  # it arrives during the arithmetic
+                raw = tl.load(address(gate, b, t, c), mask=(t < frames) & (c < width), other=0.0)
+            tl.debug_barrier()
+            y = _correlate(_lines(weights, runs * 0), _lines(window, runs), TAPS, 1) + offset
+            tl.debug_barrier()  # before the next tile is staged
+            if gate is not None:
+                y *= activate(raw, ACTIVATION)[0]
+            y *= dropout_factor(seed, threshold, factor * kept_scale, b, t, c)
+            y = tl.where(t < frames, y, 0.0)
+        tl.store(address(out, b, t, c), y, mask=(t < time) & (c < width))
+
+
+@triton.jit
+def _upstream(
+    upstream: Rows,
+    gate: Rows,
+    b: tl.tensor,
+    t: tl.tensor,
+    c: tl.tensor,
+    mask: tl.tensor,
+    factor: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """dy and d act'(gate), which are zero where masked."""
+    d = tl.load(address(upstream, b, t, c), mask=mask, other=0.0).to(tl.float32) * factor
+    if gate is None:
+        value, slope = 1.0, 1.0
+    else:
+        value, slope = activate(tl.load(address(gate, b, t, c), mask=mask, other=0.0), ACTIVATION)
+    return d * value, d * slope
+
+
+@triton.jit
+def _weight_gradient(
+    dy: tl.tensor, n: tl.tensor, SPAN: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """A tile's (SPAN, strip) share of dw. Each run of taps is summed in parts of SPAN frames."""
+    first = tl.arange(0, TILE // _RUN)[:, None] * _RUN  # the part's first frame plus the first tap
+    parts = _correlate(_lines(dy, first // SPAN * SPAN), _lines(n, first), SPAN, 1)
+    return tl.sum(tl.reshape(parts, (TILE // SPAN, SPAN, _STRIP)), 0)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _conv_backward_kernel(
+    scratch: tl.tensor,
+    x: Rows,
+    gate: Rows,
+    upstream: Rows,
+    grad_gate: Rows,
+    dn: Rows,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    lengths: tl.tensor,
+    seed: tl.tensor,
+    stats: tl.tensor,
+    frame_sums: tl.tensor,
+    partials: tl.tensor,
+    batch: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    groups: tl.tensor,
+    left: tl.tensor,
+    threshold: tl.tensor,
+    kept_scale: tl.tensor,
+    GRAD_WEIGHT: tl.constexpr,
+    GRAD_BIAS: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TAPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    c, weights = _begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, LINES)
+    n_window = weights + SPAN * _STRIP
+    dy_window = n_window + (TILE + SPAN) * _STRIP
+    gain, shift = _parameter(norm_weight, c, width), _parameter(norm_bias, c, width)
+    offset = _parameter(bias, c, width)
+    right = TAPS - 1 - left
+    i, j = tl.arange(0, TILE)[:, None], _halo(right, SPAN, TILE)
+    runs = tl.arange(0, TILE // _RUN)[:, None] * _RUN
+    per_sample = (time + TILE - 1) // TILE
+    weight_sums, bias_sums = tl.zeros((SPAN, _STRIP), tl.float32), tl.zeros((1, _STRIP), tl.float32)
+
+    for tile in range(tl.program_id(1).to(tl.int64), batch.to(tl.int64) * per_sample, groups):
+        b = tile // per_sample.to(tl.int64)
+        start = (tile - b * per_sample).to(tl.int32) * TILE
+        frames, factor = sample(lengths, b, time)
+        t, u = start + i, start + j - right
+        exists = (t < time) & (c < width)
+        if start >= frames:
+            if grad_gate is not None:
+                tl.store(address(grad_gate, b, t, c), 0.0, mask=exists)
+            if dn is not None and frame_sums is None:
+                tl.store(address(dn, b, t, c), 0.0, mask=exists)
+        else:
+            if GRAD_WEIGHT or grad_gate is not None or frame_sums is not None:
+                _stage_input(
+                    n_window, x, stats, gain, shift, b, start, c, time, width, frames, left,
+                    ACTIVATION, TAPS, SPAN, TILE,
+                )  # fmt: skip
+            live, in_halo = t < frames, (j < TILE + TAPS - 1) & (u >= 0) & (u < frames)
+            kept = dropout_factor(seed, threshold, factor * kept_scale, b, t, c)
+            dy, for_gate = _upstream(upstream, gate, b, t, c, live & (c < width), kept, ACTIVATION)
+            kept_halo = dropout_factor(seed, threshold, factor * kept_scale, b, u, c)
+            halo = _upstream(upstream, gate, b, u, c, in_halo & (c < width), kept_halo, ACTIVATION)
+            tl.store(_lines(dy_window, i + right), dy)
+            tl.store(_lines(dy_window, j), halo[0])
+            if GRAD_BIAS:
+                bias_sums += tl.sum(dy, 0, keep_dims=True)
+            tl.debug_barrier()
+
+            if grad_gate is not None:
+                y = _correlate(_lines(weights, runs * 0), _lines(n_window, runs), TAPS, 1) + offset
+                tl.store(address(grad_gate, b, t, c), tl.where(live, for_gate * y, 0.0), exists)
+            if dn is not None:
+                last_tap = _lines(weights, runs * 0 + (TAPS - 1))
+                d = tl.where(live, _correlate(last_tap, _lines(dy_window, runs), TAPS, -1), 0.0)
+                tl.store(address(dn, b, t, c), d, mask=exists)
+                if frame_sums is not None:  # n - norm_bias is norm_weight * z
+                    scaled = tl.load(_lines(n_window, i + left)) - shift
+                    strips = tl.num_programs(0)
+                    at = frame_sums + 2 * (b * time + t) * strips + tl.program_id(0)
+                    tl.store(at, tl.sum(d * gain, 1, keep_dims=True), mask=live)
+                    tl.store(at + strips, tl.sum(d * scaled, 1, keep_dims=True), mask=live)
+            if GRAD_WEIGHT:
+                weight_sums += _weight_gradient(dy_window + right * _STRIP, n_window, SPAN, TILE)
+            tl.debug_barrier()  # before the next tile is staged
+
+    line = tl.program_id(1).to(tl.int64) * (1 + TAPS)
+    if GRAD_BIAS:
+        tl.store(partials + line * width + c, bias_sums, mask=c < width)
+    if GRAD_WEIGHT:
+        k = tl.arange(0, SPAN)[:, None]
+        tl.store(partials + (line + 1 + k) * width + c, weight_sums, mask=(k < TAPS) & (c < width))
+
+
+def _plan(p: ConvProblem, windows: int) -> tuple[tuple[int, int], Tensor, dict[str, Any]]:
+    """The grid of strips and groups, the scratch, and the settings that both kernels take."""
+    batch, time, width = p.x.shape
+    taps = p.weight.shape[2]
+    span = block_size(taps, _RUN.value, 256)
+    tile = max(span, 128)
+    lines, warps = span + windows * (tile + span), tile // 32 * (2 if span > 64 else 1)
+    strips = ceil_div(width, _STRIP.value)
+    most = min(max(_WARPS_IN_ALL // warps // strips, 1), _MAX_GROUPS)
+    tiles = batch * ceil_div(time, tile)
+    groups = tiles and ceil_div(tiles, ceil_div(tiles, most))  # no more than it takes
+    scratch = p.x.new_empty(strips * groups * lines * _STRIP.value, dtype=torch.float32)
+    settings = dict(RESIDUAL=p.residual, ACTIVATION=p.activation, TAPS=taps, SPAN=span, TILE=tile)
+    return (strips, groups), scratch, dict(settings, LINES=lines, num_warps=warps)
+
+
+def conv_forward(p: ConvProblem, out: ConvResults) -> None:
+    if p.x.numel() == 0:
+        return
+    stats = None if p.norm_weight is None else out.stats
+    if stats is not None:
+        norm_stats(p, stats)
+    grid, scratch, settings = _plan(p, 1)
+    launch(
+        _conv_forward_kernel,
+        grid,
+        *(scratch, as_rows(p.x), as_rows(p.gate), as_rows(out.out)),
+        *(p.norm_weight, p.norm_bias, p.weight, p.bias, p.lengths, p.seed, stats),
+        None if p.lengths is None else out.lengths,
+        *(*p.x.shape, grid[1], p.left, *p.dropout()),
+        **settings,
+    )
+
+
+def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGradients) -> None:
+    batch, time, width = p.x.shape
+    if width == 0:
+        return
+    (strips, groups), scratch, settings = _plan(p, 2)
+    partials = scratch.new_empty(groups, 1 + p.weight.shape[2], width)
+    dn, frame_sums, norm_partials = grads.x, None, None
+    if p.norm_weight is not None and any(g is not None for g in (grads.x, *grads[2:4])):
+        frame_sums = scratch.new_empty(batch, time, 2, strips)
+        # On its way through the norm dn stays in float32, so that x's gradient is rounded once.
+        if dn is None or dn.dtype != torch.float32:
+            dn = scratch.new_empty(batch, time, width)
+    launch(
+        _conv_backward_kernel,
+        (strips, groups),
+        *(scratch, *map(as_rows, (p.x, p.gate, upstream, grads.gate, dn))),
+        *(p.norm_weight, p.norm_bias, p.weight, p.bias, p.lengths, p.seed),
+        *(None if p.norm_weight is None else stats, frame_sums, partials),
+        *(batch, time, width, groups, p.left, *p.dropout()),
+        GRAD_WEIGHT=grads.weight is not None,
+        GRAD_BIAS=grads.bias is not None,
+        **settings,
+    )
+    if dn is not None and frame_sums is not None:
+        norm_partials = norm_backward(p, stats, dn, frame_sums, grads.x)
+    if any(grad is not None for grad in grads[2:]):
+        add_partials(partials, norm_partials, grads)
