@@ -13,7 +13,7 @@ windows of global scratch that it alone uses, again for each tile, so that they 
 It then slides over them with eight frames in registers: two loads to eight multiply-adds.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,17 +21,25 @@ import triton.language as tl
 from torch import Tensor
 
 from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
-from fastctc.kernels.conv_math import Rows, activate, address, as_rows, dropout_factor, sample
+from fastctc.kernels.conv_math import activate, address, as_rows, dropout_factor, sample
 from fastctc.kernels.conv_norm import norm_backward, norm_stats
 from fastctc.kernels.conv_reduce import add_partials
 from fastctc.kernels.launch import block_size, ceil_div, launch
 
-_STRIP = tl.constexpr(32)  # channels, and the length of a line of scratch
 _RUN = tl.constexpr(8)  # the sums of `_correlate`
-# About what a large GPU runs in two waves. It bounds the scratch and the partial sums.
-_WARPS_IN_ALL = 4096
 _MAX_GROUPS = 256
 _VARYING = ["batch", "time", "groups", "left", "threshold"]
+
+
+class _Size(NamedTuple):
+    tile: int
+    warps: int
+    registers: int  # left alone, ptxas takes so many that few programs fit an SM
+    programs: int  # two waves of a large GPU, which bounds the scratch and the partial sums
+
+
+_LARGE = _Size(128, 8, 128, 512)
+_SMALL = _Size(64, 4, 168, 768)  # for the backward pass with a gate, which holds the most
 
 
 @triton.jit
@@ -40,13 +48,14 @@ def _correlate(w: tl.tensor, x: tl.tensor, COUNT: tl.constexpr, STEP: tl.constex
 
     `w` and `x` point to lines of scratch, and have the shape (runs, strip).
     """
-    x0, x1, x2 = tl.load(x), tl.load(x + _STRIP), tl.load(x + 2 * _STRIP)
-    x3, x4 = tl.load(x + 3 * _STRIP), tl.load(x + 4 * _STRIP)
-    x5, x6 = tl.load(x + 5 * _STRIP), tl.load(x + 6 * _STRIP)
+    STRIP: tl.constexpr = x.shape[1]
+    x0, x1, x2 = tl.load(x), tl.load(x + STRIP), tl.load(x + 2 * STRIP)
+    x3, x4 = tl.load(x + 3 * STRIP), tl.load(x + 4 * STRIP)
+    x5, x6 = tl.load(x + 5 * STRIP), tl.load(x + 6 * STRIP)
     s0 = tl.zeros(x.shape, tl.float32)
     s1, s2, s3, s4, s5, s6, s7 = s0, s0, s0, s0, s0, s0, s0
     for k in tl.range(COUNT, loop_unroll_factor=_RUN):
-        weight, x7 = tl.load(w + k * (STEP * _STRIP)), tl.load(x + (k + 7) * _STRIP)
+        weight, x7 = tl.load(w + k * (STEP * STRIP)), tl.load(x + (k + 7) * STRIP)
         s0, s1 = tl.fma(weight, x0, s0), tl.fma(weight, x1, s1)
         s2, s3 = tl.fma(weight, x2, s2), tl.fma(weight, x3, s3)
         s4, s5 = tl.fma(weight, x4, s4), tl.fma(weight, x5, s5)
@@ -54,13 +63,14 @@ def _correlate(w: tl.tensor, x: tl.tensor, COUNT: tl.constexpr, STEP: tl.constex
         x0, x1, x2, x3, x4, x5, x6 = x1, x2, x3, x4, x5, x6, x7
     even = tl.join(tl.join(s0, s4), tl.join(s2, s6))
     odd = tl.join(tl.join(s1, s5), tl.join(s3, s7))
-    sums = tl.reshape(tl.join(even, odd), (x.shape[0], _STRIP, _RUN))
-    return tl.reshape(tl.permute(sums, (0, 2, 1)), (x.shape[0] * _RUN, _STRIP))
+    sums = tl.reshape(tl.join(even, odd), (x.shape[0], STRIP, _RUN))
+    return tl.reshape(tl.permute(sums, (0, 2, 1)), (x.shape[0] * _RUN, STRIP))
 
 
 @triton.jit
 def _lines(window: tl.tensor, i: tl.tensor) -> tl.tensor:
-    return window + i * _STRIP + tl.arange(0, _STRIP)[None, :]
+    """Scratch is made of lines, a value for each channel of the strip. `window` points to one."""
+    return window + i * window.shape[1]
 
 
 @triton.jit
@@ -77,12 +87,14 @@ def _begin(
     RESIDUAL: tl.constexpr,
     TAPS: tl.constexpr,
     SPAN: tl.constexpr,
+    STRIP: tl.constexpr,
     LINES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's channels and scratch, in whose first lines it puts their weights."""
     strip = tl.program_id(0).to(tl.int64)
-    c = strip * _STRIP + tl.arange(0, _STRIP)[None, :]
-    own = scratch + (strip * tl.num_programs(1) + tl.program_id(1)) * (LINES * _STRIP)
+    c = strip * STRIP + tl.arange(0, STRIP)[None, :]
+    own = scratch + (strip * tl.num_programs(1) + tl.program_id(1)) * (LINES * STRIP)
+    own += tl.arange(0, STRIP)[None, :]
     k = tl.arange(0, SPAN)[:, None]
     w = tl.load(weight + c * TAPS + k, mask=(c < width) & (k < TAPS), other=0.0).to(tl.float32)
     if RESIDUAL:
@@ -94,13 +106,13 @@ def _begin(
 @triton.jit
 def _halo(before: tl.tensor, SPAN: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """The lines of a window on either side of its tile, followed by unused ones."""
-    j = tl.arange(0, SPAN)[:, None]
+    j = tl.arange(0, SPAN)
     return tl.where(j < before, j, j + TILE)
 
 
 @triton.jit
 def _input(
-    x: Rows,
+    x: tl.tuple,
     stats: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
@@ -112,22 +124,27 @@ def _input(
     live: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
-    """n, in those frames. `live` says which of them count, and `mask` which channels."""
-    n, _ = activate(tl.load(address(x, b, t, c), mask=live & mask, other=0.0), ACTIVATION)
+    """n in the frames `t`, of which the `live` ones count, and the channels that `mask` leaves.
+
+    `t` has one dimension: a column of stats would be loaded again for each of a thread's channels.
+    """
+    raw = tl.load(address(x, b, t[:, None], c), mask=live[:, None] & mask, other=0.0)
+    n, _ = activate(raw, ACTIVATION)
     if stats is not None:
         at = stats + 2 * (b * time + t)
         mean, scale = tl.load(at, mask=live, other=0.0), tl.load(at + 1, mask=live, other=0.0)
-        n = tl.where(live, (n - mean) * scale * norm_weight + norm_bias, 0.0)
+        n = (n - mean[:, None]) * scale[:, None] * norm_weight + norm_bias
+        n = tl.where(live[:, None], n, 0.0)
     return n
 
 
 @triton.jit
 def _stage_input(
     window: tl.tensor,
-    x: Rows,
+    x: tl.tuple,
     stats: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
     b: tl.tensor,
     start: tl.tensor,
     c: tl.tensor,
@@ -141,21 +158,22 @@ def _stage_input(
     TILE: tl.constexpr,
 ) -> None:
     """Makes line i of the window frame start + i - left of n."""
-    i, j = tl.arange(0, TILE)[:, None], _halo(left, SPAN, TILE)
+    gain, shift = _parameter(norm_weight, c, width), _parameter(norm_bias, c, width)
+    i, j = tl.arange(0, TILE), _halo(left, SPAN, TILE)
     t, u = start + i, start + j - left
     in_halo = (j < TILE + TAPS - 1) & (u >= 0) & (u < frames)
     inner = _input(x, stats, gain, shift, b, t, c, time, c < width, t < frames, ACTIVATION)
     outer = _input(x, stats, gain, shift, b, u, c, time, c < width, in_halo, ACTIVATION)
-    tl.store(_lines(window, i + left), inner)
-    tl.store(_lines(window, j), outer)
+    tl.store(_lines(window, i[:, None] + left), inner)
+    tl.store(_lines(window, j[:, None]), outer)
 
 
 @triton.jit(do_not_specialize=_VARYING)
 def _conv_forward_kernel(
     scratch: tl.tensor,
-    x: Rows,
-    gate: Rows,
-    out: Rows,
+    x: tl.tuple,
+    gate: tl.tuple,
+    out: tl.tuple,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     weight: tl.tensor,
@@ -176,16 +194,16 @@ def _conv_forward_kernel(
     TAPS: tl.constexpr,
     SPAN: tl.constexpr,
     TILE: tl.constexpr,
+    STRIP: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
-    c, weights = _begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, LINES)
-    window = weights + SPAN * _STRIP
-    gain, shift = _parameter(norm_weight, c, width), _parameter(norm_bias, c, width)
-    offset = _parameter(bias, c, width)
+    c, weights = _begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, STRIP, LINES)
+    window = _lines(weights, SPAN)
     runs = tl.arange(0, TILE // _RUN)[:, None] * _RUN
-    per_sample = (time + TILE - 1) // TILE
+    group, per_sample = tl.program_id(1).to(tl.int64), (time + TILE - 1) // TILE
 
-    for tile in range(tl.program_id(1).to(tl.int64), batch.to(tl.int64) * per_sample, groups):
+    # Hoisted out of this loop, addresses would take half of the registers.
+    for tile in tl.range(group, batch.to(tl.int64) * per_sample, groups, disable_licm=True):
         b = tile // per_sample.to(tl.int64)
         start = (tile - b * per_sample).to(tl.int32) * TILE
         frames, factor = sample(lengths, b, time)
@@ -193,17 +211,18 @@ def _conv_forward_kernel(
             first = (start == 0) & (tl.program_id(0) == 0)
             tl.store(lengths_copy + b, tl.load(lengths + b), mask=first)
         t = start + tl.arange(0, TILE)[:, None]
-        y = tl.zeros((TILE, _STRIP), tl.float32)
+        y = tl.zeros((TILE, STRIP), tl.float32)
         if start < frames:
             _stage_input(
-                window, x, stats, gain, shift, b, start, c, time, width, frames, left,
+                window, x, stats, norm_weight, norm_bias, b, start, c, time, width, frames, left,
                 ACTIVATION, TAPS, SPAN, TILE,
             )  # fmt: skip
             if gate is not None:  # it arrives during the arithmetic
                 raw = tl.load(address(gate, b, t, c), mask=(t < frames) & (c < width), other=0.0)
             tl.debug_barrier()
-            y = _correlate(_lines(weights, runs * 0), _lines(window, runs), TAPS, 1) + offset
+            y = _correlate(_lines(weights, runs * 0), _lines(window, runs), TAPS, 1)
             tl.debug_barrier()  # before the next tile is staged
+            y += _parameter(bias, c, width)
             if gate is not None:
                 y *= activate(raw, ACTIVATION)[0]
             y *= dropout_factor(seed, threshold, factor * kept_scale, b, t, c)
@@ -213,8 +232,8 @@ def _conv_forward_kernel(
 
 @triton.jit
 def _upstream(
-    upstream: Rows,
-    gate: Rows,
+    upstream: tl.tuple,
+    gate: tl.tuple,
     b: tl.tensor,
     t: tl.tensor,
     c: tl.tensor,
@@ -231,24 +250,14 @@ def _upstream(
     return d * value, d * slope
 
 
-@triton.jit
-def _weight_gradient(
-    dy: tl.tensor, n: tl.tensor, SPAN: tl.constexpr, TILE: tl.constexpr
-) -> tl.tensor:
-    """A tile's (SPAN, strip) share of dw. Each run of taps is summed in parts of SPAN frames."""
-    first = tl.arange(0, TILE // _RUN)[:, None] * _RUN  # the part's first frame plus the first tap
-    parts = _correlate(_lines(dy, first // SPAN * SPAN), _lines(n, first), SPAN, 1)
-    return tl.sum(tl.reshape(parts, (TILE // SPAN, SPAN, _STRIP)), 0)
-
-
 @triton.jit(do_not_specialize=_VARYING)
 def _conv_backward_kernel(
     scratch: tl.tensor,
-    x: Rows,
-    gate: Rows,
-    upstream: Rows,
-    grad_gate: Rows,
-    dn: Rows,
+    x: tl.tuple,
+    gate: tl.tuple,
+    upstream: tl.tuple,
+    grad_gate: tl.tuple,
+    dn: tl.tuple,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     weight: tl.tensor,
@@ -272,24 +281,23 @@ def _conv_backward_kernel(
     TAPS: tl.constexpr,
     SPAN: tl.constexpr,
     TILE: tl.constexpr,
+    STRIP: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
-    c, weights = _begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, LINES)
-    n_window = weights + SPAN * _STRIP
-    dy_window = n_window + (TILE + SPAN) * _STRIP
-    gain, shift = _parameter(norm_weight, c, width), _parameter(norm_bias, c, width)
-    offset = _parameter(bias, c, width)
+    c, weights = _begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, STRIP, LINES)
+    n_window = _lines(weights, SPAN)
+    dy_window = _lines(n_window, TILE + SPAN)
     right = TAPS - 1 - left
-    i, j = tl.arange(0, TILE)[:, None], _halo(right, SPAN, TILE)
-    runs = tl.arange(0, TILE // _RUN)[:, None] * _RUN
-    per_sample = (time + TILE - 1) // TILE
-    weight_sums, bias_sums = tl.zeros((SPAN, _STRIP), tl.float32), tl.zeros((1, _STRIP), tl.float32)
+    group, per_sample = tl.program_id(1).to(tl.int64), (time + TILE - 1) // TILE
+    weight_sums = tl.zeros((SPAN, STRIP), tl.float32)
+    bias_sums = tl.zeros((TILE // _RUN, STRIP), tl.float32)
 
-    for tile in range(tl.program_id(1).to(tl.int64), batch.to(tl.int64) * per_sample, groups):
+    for tile in tl.range(group, batch.to(tl.int64) * per_sample, groups, disable_licm=True):
         b = tile // per_sample.to(tl.int64)
         start = (tile - b * per_sample).to(tl.int32) * TILE
         frames, factor = sample(lengths, b, time)
-        t, u = start + i, start + j - right
+        i, runs = tl.arange(0, TILE)[:, None], tl.arange(0, TILE // _RUN)[:, None] * _RUN
+        t = start + i
         exists = (t < time) & (c < width)
         if start >= frames:
             if grad_gate is not None:
@@ -299,59 +307,88 @@ def _conv_backward_kernel(
         else:
             if GRAD_WEIGHT or grad_gate is not None or frame_sums is not None:
                 _stage_input(
-                    n_window, x, stats, gain, shift, b, start, c, time, width, frames, left,
+                    n_window, x, stats, norm_weight, norm_bias, b, start, c, time, width, frames, left,
                     ACTIVATION, TAPS, SPAN, TILE,
                 )  # fmt: skip
+            if grad_gate is not None:  # first, while registers are free
+                tl.debug_barrier()
+                y = _correlate(_lines(weights, runs * 0), _lines(n_window, runs), TAPS, 1)
+                y += _parameter(bias, c, width)
+            j = _halo(right, SPAN, TILE)[:, None]
+            u = start + j - right
             live, in_halo = t < frames, (j < TILE + TAPS - 1) & (u >= 0) & (u < frames)
             kept = dropout_factor(seed, threshold, factor * kept_scale, b, t, c)
             dy, for_gate = _upstream(upstream, gate, b, t, c, live & (c < width), kept, ACTIVATION)
             kept_halo = dropout_factor(seed, threshold, factor * kept_scale, b, u, c)
             halo = _upstream(upstream, gate, b, u, c, in_halo & (c < width), kept_halo, ACTIVATION)
+            if grad_gate is not None:
+                tl.store(address(grad_gate, b, t, c), tl.where(live, for_gate * y, 0.0), exists)
             tl.store(_lines(dy_window, i + right), dy)
             tl.store(_lines(dy_window, j), halo[0])
-            if GRAD_BIAS:
-                bias_sums += tl.sum(dy, 0, keep_dims=True)
             tl.debug_barrier()
 
-            if grad_gate is not None:
-                y = _correlate(_lines(weights, runs * 0), _lines(n_window, runs), TAPS, 1) + offset
-                tl.store(address(grad_gate, b, t, c), tl.where(live, for_gate * y, 0.0), exists)
             if dn is not None:
                 last_tap = _lines(weights, runs * 0 + (TAPS - 1))
                 d = tl.where(live, _correlate(last_tap, _lines(dy_window, runs), TAPS, -1), 0.0)
                 tl.store(address(dn, b, t, c), d, mask=exists)
                 if frame_sums is not None:  # n - norm_bias is norm_weight * z
-                    scaled = tl.load(_lines(n_window, i + left)) - shift
+                    scaled = tl.load(_lines(n_window, i + left))
+                    scaled -= _parameter(norm_bias, c, width)
+                    gain = _parameter(norm_weight, c, width)
                     strips = tl.num_programs(0)
                     at = frame_sums + 2 * (b * time + t) * strips + tl.program_id(0)
                     tl.store(at, tl.sum(d * gain, 1, keep_dims=True), mask=live)
                     tl.store(at + strips, tl.sum(d * scaled, 1, keep_dims=True), mask=live)
-            if GRAD_WEIGHT:
-                weight_sums += _weight_gradient(dy_window + right * _STRIP, n_window, SPAN, TILE)
+            if GRAD_WEIGHT:  # row r is for tap r % SPAN, over the r // SPAN-th SPAN frames
+                parts = _lines(dy_window, right + runs // SPAN * SPAN)
+                dw = _correlate(parts, _lines(n_window, runs), SPAN, 1)
+                weight_sums += tl.sum(tl.reshape(dw, (TILE // SPAN, SPAN, STRIP)), 0)
+            if GRAD_BIAS:
+                own = _lines(dy_window, right + runs)
+                for r in tl.static_range(_RUN):
+                    bias_sums += tl.load(own + r * STRIP)
             tl.debug_barrier()  # before the next tile is staged
 
-    line = tl.program_id(1).to(tl.int64) * (1 + TAPS)
+    line = group * (1 + TAPS)
     if GRAD_BIAS:
-        tl.store(partials + line * width + c, bias_sums, mask=c < width)
+        tl.store(partials + line * width + c, tl.sum(bias_sums, 0, keep_dims=True), mask=c < width)
     if GRAD_WEIGHT:
         k = tl.arange(0, SPAN)[:, None]
         tl.store(partials + (line + 1 + k) * width + c, weight_sums, mask=(k < TAPS) & (c < width))
 
 
-def _plan(p: ConvProblem, windows: int) -> tuple[tuple[int, int], Tensor, dict[str, Any]]:
+def _moves_in_vectors(x: Tensor | None) -> bool:
+    """Whether what Triton specialises a kernel on proves that wide accesses are aligned."""
+    if x is None:
+        return True
+    stride_b, stride_t, stride_c = x.stride()
+    return stride_c == 1 and (x.data_ptr() | stride_b | stride_t | x.shape[2]) % 16 == 0
+
+
+def _plan(
+    p: ConvProblem, upstream: Tensor | None
+) -> tuple[tuple[int, int], Tensor, dict[str, Any]]:
     """The grid of strips and groups, the scratch, and the settings that both kernels take."""
     batch, time, width = p.x.shape
-    taps = p.weight.shape[2]
+    taps, backward = p.weight.shape[2], upstream is not None
     span = block_size(taps, _RUN.value, 256)
-    tile = max(span, 128)
-    lines, warps = span + windows * (tile + span), tile // 32 * (2 if span > 64 else 1)
-    strips = ceil_div(width, _STRIP.value)
-    most = min(max(_WARPS_IN_ALL // warps // strips, 1), _MAX_GROUPS)
+    size = _SMALL if backward and p.gate is not None and span <= 32 else _LARGE
+    tile, strip = max(span, size.tile), min(2048 // span, 32)  # a long halo needs the registers
+    lines, strips = span + (1 + backward) * (tile + span), ceil_div(width, strip)
+    most = min(max(size.programs // strips, 1), _MAX_GROUPS)
     tiles = batch * ceil_div(time, tile)
-    groups = tiles and ceil_div(tiles, ceil_div(tiles, most))  # no more than it takes
-    scratch = p.x.new_empty(strips * groups * lines * _STRIP.value, dtype=torch.float32)
-    settings = dict(RESIDUAL=p.residual, ACTIVATION=p.activation, TAPS=taps, SPAN=span, TILE=tile)
-    return (strips, groups), scratch, dict(settings, LINES=lines, num_warps=warps)
+    groups = tiles and ceil_div(tiles, ceil_div(tiles, most))  # the fewest that finish as soon
+    scratch = p.x.new_empty(strips * groups * lines * strip, dtype=torch.float32)
+    settings: dict[str, Any] = dict(RESIDUAL=p.residual, ACTIVATION=p.activation, TAPS=taps)
+    settings.update(SPAN=span, TILE=tile, STRIP=strip, LINES=lines, num_warps=size.warps)
+    # The limit would make ptxas spill with a long halo, or with an address for each element.
+    if (
+        span <= 32
+        and not torch.version.hip
+        and all(map(_moves_in_vectors, (p.x, p.gate, upstream)))
+    ):
+        settings["maxnreg"] = size.registers
+    return (strips, groups), scratch, settings
 
 
 def conv_forward(p: ConvProblem, out: ConvResults) -> None:
@@ -360,7 +397,7 @@ def conv_forward(p: ConvProblem, out: ConvResults) -> None:
     stats = None if p.norm_weight is None else out.stats
     if stats is not None:
         norm_stats(p, stats)
-    grid, scratch, settings = _plan(p, 1)
+    grid, scratch, settings = _plan(p, None)
     launch(
         _conv_forward_kernel,
         grid,
@@ -376,7 +413,7 @@ def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGr
     batch, time, width = p.x.shape
     if width == 0:
         return
-    (strips, groups), scratch, settings = _plan(p, 2)
+    (strips, groups), scratch, settings = _plan(p, upstream)
     partials = scratch.new_empty(groups, 1 + p.weight.shape[2], width)
     dn, frame_sums, norm_partials = grads.x, None, None
     if p.norm_weight is not None and any(g is not None for g in (grads.x, *grads[2:4])):

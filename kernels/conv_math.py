@@ -1,6 +1,6 @@
 """What the convolution's kernels share: addressing, the activations and dropout."""
 
-from typing import Any, TypeAlias
+import math
 
 import triton
 import triton.language as tl
@@ -8,18 +8,17 @@ from torch import Tensor
 
 from fastctc.backends.conv_interface import DRAW_BITS
 
-# A (B, T, C) tensor followed by its strides, or None.
-Rows: TypeAlias = Any
-
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _UNUSED_BITS = tl.constexpr(32 - DRAW_BITS)
 
 
-def as_rows(x: Tensor | None) -> Rows:
+def as_rows(x: Tensor | None) -> tuple[Tensor | int, ...] | None:
+    """A `(B, T, C)` tensor and its strides, as one argument of a kernel."""
     return None if x is None else (x, *x.stride())
 
 
 @triton.jit
-def address(rows: Rows, b: tl.tensor, t: tl.tensor, c: tl.tensor) -> tl.tensor:
+def address(rows: tl.tuple, b: tl.tensor, t: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`b` and `c` are int64."""
     return rows[0] + b * rows[1] + t.to(tl.int64) * rows[2] + c * rows[3]
 
@@ -38,6 +37,12 @@ def sample(lengths: tl.tensor, b: tl.tensor, time: tl.tensor) -> tuple[tl.tensor
 
 
 @triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    """For x >= 1. Like exp2, this is spared the range checks of a division or of exp."""
+    return tl.rsqrt(x * x)
+
+
+@triton.jit
 def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope, in float32.
 
@@ -51,13 +56,13 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     else:
         size = tl.abs(x)
         if KIND == "gelu":  # the fit in csrc/conv_params.h
-            t, bell = 1 / (1 + 0.259375 * size), tl.exp(-0.5 * x * x)
+            t, bell = _reciprocal(1 + 0.259375 * size), tl.exp2(-0.5 * _LOG2_E * x * x)
             high = ((-0.075787674 * t + 0.241630876) * t - 0.124373662) * t + 0.17941385
             tail = (((high * t + 0.0679683125) * t + 0.107963162) * t + 0.103185037) * t * bell
             density = 0.39894228 * bell
         else:
-            e = tl.exp(-size)
-            tail = e / (1 + e)
+            e = tl.exp2(-_LOG2_E * size)
+            tail = e * _reciprocal(1 + e)
             density = tail * (1 - tail)
         value = tl.fma(-size, tail, tl.maximum(x, 0.0))
         slope = tl.where(x > 0, 1 - tail, tail) + x * density

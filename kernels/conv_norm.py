@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastctc.backends.conv_interface import ConvProblem
-from fastctc.kernels.conv_math import Rows, activate, address, as_rows, sample
+from fastctc.kernels.conv_math import activate, address, as_rows, sample
 from fastctc.kernels.launch import block_size, ceil_div, launch
 
 _TILE = 2048  # elements that a program holds at a time, from one frame or several
@@ -35,7 +35,7 @@ def _locate(
 @triton.jit(do_not_specialize=["rows", "time"])
 def _norm_stats_kernel(
     stats: tl.tensor,
-    x: Rows,
+    x: tl.tuple,
     lengths: tl.tensor,
     rows: tl.tensor,
     time: tl.tensor,
@@ -67,9 +67,9 @@ def _norm_stats_kernel(
 @triton.jit(do_not_specialize=["rows", "time", "strips", "groups"])
 def _norm_backward_kernel(
     partials: tl.tensor,
-    x: Rows,
-    dn: Rows,
-    grad_x: Rows,
+    x: tl.tuple,
+    dn: tl.tuple,
+    grad_x: tl.tuple,
     norm_weight: tl.tensor,
     lengths: tl.tensor,
     stats: tl.tensor,
@@ -152,5 +152,6 @@ def norm_backward(
         ROWS=_TILE // block,
         BLOCK=block,
         STRIPS=block_size(strips, 1, 64),
+        num_warps=8,
     )
     return partials

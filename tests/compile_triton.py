@@ -147,6 +147,8 @@ def main(target, *cases):
     records = []
 
     def compile_only(kernel, grid, *args, **settings):
+        if vendor == "hip":
+            settings.pop("maxnreg", None)  # as the launchers do under ROCm
         compiled = kernel.warmup(*args, grid=grid, **settings)
         threads = compiled.metadata.num_warps * gpu.warp_size
         launch = {"threads": threads, "shared": compiled.metadata.shared}
