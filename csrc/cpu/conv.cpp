@@ -17,11 +17,11 @@
 namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
 
-constexpr int kStrip = 128;          // channels
+constexpr int kStrip = 512;          // channels
 constexpr int kPitch = kStrip + 16;  // of scratch rows, so that a column uses every cache set
-constexpr int kTile = 64;            // frames
+constexpr int kTile = 32;            // frames
 constexpr int kRun = 8;              // sums in registers
-constexpr int kAhead = 4;            // frames between a prefetch and its use
+constexpr int kAhead = 1;            // frames between a prefetch and its use
 constexpr int64_t kTasksPerThread = 8;
 static_assert(kStrip % kLanes == 0 && kTile % kRun == 0);
 
@@ -30,6 +30,7 @@ using Line = float[kPitch];
 // sums[r] += w[k * Step] * x[r + k] for k < Taps. Each vector of x is loaded once.
 template <int Taps, int Step, int Run>
 FASTCTC_INLINE void add_taps(Floats (&sums)[Run], const Line* w, const Line* x, int c) {
+  asm("" : "+r"(x));  // or GCC carries lines from one call to the next, and spills the sums
   Floats weights[Taps];
 #pragma GCC unroll 4
   for (int k = 0; k < Taps; ++k) weights[k] = load<Floats>(w[k * Step] + c);
@@ -188,8 +189,7 @@ struct Task : Workspace {
     });
   }
 
-  template <class Act>
-  void stage_input(const Tile& tile, Act act) const {
+  void stage_input(const Tile& tile) const {
     slide(n, tile, p.left, [&](int i, int64_t t) {
       strip.prefetch(p.x, tile.b, t + kAhead);
       float* to = n[i];
@@ -201,8 +201,9 @@ struct Task : Workspace {
       }
       const float* stats = p.stats + 2 * (tile.b * p.x.time + t);
       const float mean = stats[0], scale = stats[1];
+      x = activate(p.activation, x, count, to);
       for (int c = 0; c < count; c += kLanes) {
-        const Floats standard = (act(load<Floats>(x + c)).value - mean) * scale;
+        const Floats standard = (load<Floats>(x + c) - mean) * scale;
         store(to + c, standard * load<Floats>(gain + c) + load<Floats>(shift + c));
       }
     });
@@ -222,13 +223,12 @@ struct Task : Workspace {
   }
 };
 
-template <class Act>
-void forward_tile(const Task& task, const Rows& out, const Tile& tile, Act act) {
+void forward_tile(const Task& task, const Rows& out, const Tile& tile) {
   const ConvParams& p = task.p;
   const Channels strip = task.strip;
   const int width = task.width;
   const float* bias = task.bias;
-  task.stage_input(tile, act);
+  task.stage_input(tile);
   const auto prefetch = [&](int64_t t) {
     if (p.gate.data) strip.prefetch(p.gate, tile.b, t);
     strip.prefetch(out, tile.b, t);
@@ -236,11 +236,12 @@ void forward_tile(const Task& task, const Rows& out, const Tile& tile, Act act) 
   task.convolve<1>(task.n, tile, prefetch, [&](int i, const float* sums) {
     const int64_t t = tile.start + i;
     const float* gate = p.gate.data ? strip.read(p.gate, tile.b, t, task.first_buffer) : nullptr;
+    if (gate) gate = activate(p.activation, gate, width, task.first_buffer);
     strip.write(out, tile.b, t, task.second_buffer, [&](float* to) {
       task.with_dropout(tile, t, [=](auto drop) {
         for (int c = 0; c < width; c += kLanes) {
           const Floats y = load<Floats>(sums + c) + load<Floats>(bias + c);
-          store(to + c, drop(c, gate ? y * act(load<Floats>(gate + c)).value : y));
+          store(to + c, drop(c, gate ? y * load<Floats>(gate + c) : y));
         }
       });
     });
@@ -248,8 +249,7 @@ void forward_tile(const Task& task, const Rows& out, const Tile& tile, Act act) 
 }
 
 // Fills the windows of dy and of gate_factor = d * act'(gate).
-template <class Act>
-void stage_upstream(const Task& task, const Rows& upstream, const Tile& tile, Act act) {
+void stage_upstream(const Task& task, const Rows& upstream, const Tile& tile) {
   const ConvParams& p = task.p;
   const Channels strip = task.strip;
   const int width = task.width;
@@ -259,14 +259,15 @@ void stage_upstream(const Task& task, const Rows& upstream, const Tile& tile, Ac
     if (p.gate.data) strip.prefetch(p.gate, tile.b, t + kAhead);
     float *dy = task.dy[i], *gate_factor = task.gate_factor[i];
     const float* from = strip.read(upstream, tile.b, t, dy);
-    const float* gate = p.gate.data ? strip.read(p.gate, tile.b, t, gate_factor) : nullptr;
+    const float* gate = p.gate.data ? strip.read(p.gate, tile.b, t, task.first_buffer) : nullptr;
+    if (gate) gate = activate(p.activation, gate, width, task.first_buffer, gate_factor);
+    const bool sloped = p.activation != Activation::none;
     task.with_dropout(tile, t, [=](auto drop) {
       for (int c = 0; c < width; c += kLanes) {
         Floats d = drop(c, load<Floats>(from + c));
         if (gate) {
-          const Activated a = act(load<Floats>(gate + c));
-          store(gate_factor + c, d * a.slope);
-          d *= a.value;
+          store(gate_factor + c, sloped ? d * load<Floats>(gate_factor + c) : d);
+          d *= load<Floats>(gate + c);
         }
         store(dy + c, d);
       }
@@ -275,13 +276,12 @@ void stage_upstream(const Task& task, const Rows& upstream, const Tile& tile, Ac
 }
 
 // `sums` is the task's share of the bias's gradient, followed by the weight's.
-template <class Act>
 void backward_tile(const Task& task, const ConvBackwardParams& p, const Rows& dn, Line* sums,
-                   const Tile& tile, Act act) {
+                   const Tile& tile) {
   const Channels strip = task.strip;
   const int width = task.width, right = p.conv.taps - 1 - p.conv.left;
-  if (p.grad_gate.data || p.grad_weight.data) task.stage_input(tile, act);
-  stage_upstream(task, p.upstream, tile, act);
+  if (p.grad_gate.data || p.grad_weight.data) task.stage_input(tile);
+  stage_upstream(task, p.upstream, tile);
   const Line* dy = task.dy + right;
 
   for (int c = 0; p.grad_bias.data && c < width; c += kLanes) {
@@ -385,12 +385,9 @@ void conv_forward(const ConvForwardParams& params, void* memory, int threads) {
   parallel_for(plan.strips * plan.groups, threads, [&](int64_t i, int thread) {
     const Task task(p, i / plan.groups, false,
                     workspace_of(scratch.workspaces, scratch.stride, thread));
-    with_activation(p.activation, [&](auto act) {
-      task.for_each_tile(
-          plan, i % plan.groups,
-          [&](const Tile& tile) { forward_tile(task, params.out, tile, act); },
-          [&](int64_t b, int64_t t) { task.strip.clear(params.out, b, t); });
-    });
+    task.for_each_tile(
+        plan, i % plan.groups, [&](const Tile& tile) { forward_tile(task, params.out, tile); },
+        [&](int64_t b, int64_t t) { task.strip.clear(params.out, b, t); });
   });
 }
 
@@ -416,15 +413,13 @@ void conv_backward(const ConvBackwardParams& p, void* memory, int threads) {
                     workspace_of(scratch.workspaces, scratch.stride, thread));
     Line* sums = scratch.sums + i * scratch.lines;
     __builtin_memset(sums, 0, scratch.lines * sizeof(Line));
-    with_activation(p.conv.activation, [&](auto act) {
-      task.for_each_tile(
-          plan, i % plan.groups,
-          [&](const Tile& tile) { backward_tile(task, p, scratch.dn, sums, tile, act); },
-          [&](int64_t b, int64_t t) {
-            if (p.grad_x.data) task.strip.clear(p.grad_x, b, t);
-            if (p.grad_gate.data) task.strip.clear(p.grad_gate, b, t);
-          });
-    });
+    task.for_each_tile(
+        plan, i % plan.groups,
+        [&](const Tile& tile) { backward_tile(task, p, scratch.dn, sums, tile); },
+        [&](int64_t b, int64_t t) {
+          if (p.grad_x.data) task.strip.clear(p.grad_x, b, t);
+          if (p.grad_gate.data) task.strip.clear(p.grad_gate, b, t);
+        });
   });
   if (scratch.through_norm) norm_backward(p, scratch.dn, scratch.norm, threads);
   if (!p.grad_weight.data && !p.grad_bias.data) return;

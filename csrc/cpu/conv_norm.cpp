@@ -19,11 +19,13 @@ constexpr int kBackwardRows = 3;
 // The sum of term(c) over a frame's vectors. Several chains hide the latency of an addition.
 template <class F>
 FASTCTC_INLINE float sum_over(int64_t width, F term) {
-  Floats even{}, odd{};
+  Floats sums[4] = {};
   int64_t c = 0;
-  for (; c + 2 * kLanes <= width; c += 2 * kLanes) even += term(c), odd += term(c + kLanes);
-  for (; c < width; c += kLanes) even += lane_index() < int(width - c) ? term(c) : Floats{};
-  return fold_sum(even + odd);
+  for (; c + 4 * kLanes <= width; c += 4 * kLanes) {
+    for (int i = 0; i < 4; ++i) sums[i] += term(c + i * kLanes);
+  }
+  for (; c < width; c += kLanes) sums[0] += lane_index() < int(width - c) ? term(c) : Floats{};
+  return fold_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 // Calls visit(b, t) for the frames of one group that count.
@@ -36,21 +38,16 @@ FASTCTC_INLINE void for_each_frame(const ConvParams& p, int64_t group, int64_t g
   }
 }
 
-template <class Act>
-void frame_stats(const ConvParams& p, int64_t b, int64_t t, float* buffer, Act act) {
+void frame_stats(const ConvParams& p, int64_t b, int64_t t, float* buffer) {
   const int64_t width = p.x.width;
   const float* x = Channels{0, width}.read(p.x, b, t, buffer);
+  const float* v = activate(p.activation, x, width, buffer);
   // Measured from its first value, a constant frame has an exact mean and a variance of zero.
-  const float origin = act(load<Floats>(x)).value[0];
-  const float offset = sum_over(width,
-                                [=](int64_t c) __attribute__((always_inline)) {
-                                  const Floats shifted = act(load<Floats>(x + c)).value - origin;
-                                  store(buffer + c, shifted);
-                                  return shifted;
-                                }) /
-                       width;
+  const float origin = v[0];
+  const auto shifted = [=](int64_t c) { return load<Floats>(v + c) - origin; };
+  const float offset = sum_over(width, shifted) / width;
   const float squares = sum_over(width, [=](int64_t c) {
-    const Floats centred = load<Floats>(buffer + c) - offset;
+    const Floats centred = shifted(c) - offset;
     return centred * centred;
   });
   float* stats = p.stats + 2 * (b * p.x.time + t);
@@ -58,33 +55,35 @@ void frame_stats(const ConvParams& p, int64_t b, int64_t t, float* buffer, Act a
   stats[1] = 1 / __builtin_sqrtf(squares / width + p.eps);
 }
 
-template <class Act>
 void frame_backward(const ConvBackwardParams& p, const Rows& dn_rows, int64_t b, int64_t t,
-                    const NormScratch& scratch, float* rows, float* sums, Act act) {
+                    const NormScratch& scratch, float* rows, float* sums) {
   const int64_t width = p.conv.x.width, pitch = scratch.pitch;
   const Channels all{0, width};
-  float *z = rows, *h = rows + pitch, *slope = rows + 2 * pitch;
-  const float *x = all.read(p.conv.x, b, t, z), *dn = all.read(dn_rows, b, t, h);
-  const float *weight = scratch.weight, *stats = p.conv.stats + 2 * (b * p.conv.x.time + t);
+  float *values = rows, *buffer = rows + pitch;
+  float* slope =
+      p.grad_x.data && p.conv.activation != Activation::none ? rows + 2 * pitch : nullptr;
+  const float* v =
+      activate(p.conv.activation, all.read(p.conv.x, b, t, values), width, values, slope);
+  const float *dn = all.read(dn_rows, b, t, buffer), *weight = scratch.weight;
+  const float* stats = p.conv.stats + 2 * (b * p.conv.x.time + t);
   const float mean = stats[0], scale = stats[1];
+  const auto z = [=](int64_t c) { return (load<Floats>(v + c) - mean) * scale; };
 
   // Past the last channel, dn and weight are zero.
   Floats h_sum{}, hz_sum{};
   for (int64_t c = 0; c < width; c += kLanes) {
-    const Activated v = act(load<Floats>(x + c));
-    const Floats standard = (v.value - mean) * scale, d = load<Floats>(dn + c);
-    const Floats weighted = d * load<Floats>(weight + c);
-    store(sums + c, load<Floats>(sums + c) + d * standard);
+    const Floats d = load<Floats>(dn + c), dz = d * z(c), gain = load<Floats>(weight + c);
+    store(sums + c, load<Floats>(sums + c) + dz);
     store(sums + pitch + c, load<Floats>(sums + pitch + c) + d);
-    h_sum += weighted, hz_sum += weighted * standard;
-    store(z + c, standard), store(h + c, weighted), store(slope + c, v.slope * scale);
+    h_sum += d * gain, hz_sum += dz * gain;
   }
   if (!p.grad_x.data) return;
   const float h_mean = fold_sum(h_sum) / width, hz_mean = fold_sum(hz_sum) / width;
-  all.write(p.grad_x, b, t, h, [=](float* to) {
+  all.write(p.grad_x, b, t, buffer, [=](float* to) {
     for (int64_t c = 0; c < width; c += kLanes) {
-      const Floats projected = load<Floats>(h + c) - h_mean - load<Floats>(z + c) * hz_mean;
-      store(to + c, projected * load<Floats>(slope + c));
+      const Floats h = load<Floats>(dn + c) * load<Floats>(weight + c);
+      const Floats grad = (h - h_mean - z(c) * hz_mean) * scale;
+      store(to + c, slope ? grad * load<Floats>(slope + c) : grad);
     }
   });
 }
@@ -100,10 +99,8 @@ NormScratch::NormScratch(const Rows& x, int threads, bool backward, Arena& arena
 
 void norm_stats(const ConvParams& p, const NormScratch& scratch, int threads) {
   parallel_for(scratch.groups, threads, [&](int64_t group, int thread) {
-    with_activation(p.activation, [&](auto act) {
-      for_each_frame(p, group, scratch.groups, [&](int64_t b, int64_t t) {
-        frame_stats(p, b, t, scratch.rows + thread * scratch.pitch, act);
-      });
+    for_each_frame(p, group, scratch.groups, [&](int64_t b, int64_t t) {
+      frame_stats(p, b, t, scratch.rows + thread * scratch.pitch);
     });
   });
 }
@@ -117,11 +114,8 @@ void norm_backward(const ConvBackwardParams& p, const Rows& dn, const NormScratc
     float *rows = scratch.rows + thread * kBackwardRows * pitch,
           *sums = scratch.sums + group * 2 * pitch;
     __builtin_memset(sums, 0, 2 * pitch * sizeof(float));
-    with_activation(p.conv.activation, [&](auto act) {
-      for_each_frame(p.conv, group, scratch.groups, [&](int64_t b, int64_t t) {
-        frame_backward(p, dn, b, t, scratch, rows, sums, act);
-      });
-    });
+    for_each_frame(p.conv, group, scratch.groups,
+                   [&](int64_t b, int64_t t) { frame_backward(p, dn, b, t, scratch, rows, sums); });
   });
   for (int64_t c = 0; c < 2 * pitch; c += kLanes) {
     Floats total{};

@@ -1,0 +1,91 @@
+// Both activations are x F(x) for a symmetric distribution F. Working from its tail 1 - F(|x|)
+// keeps the digits of small results. All passes call this one copy and so get the same bits, which
+// the norm of a constant frame needs.
+#include "cpu/conv_math.h"
+
+namespace fastctc::cpu::FASTCTC_ISA {
+namespace {
+
+// One vector's chain of operations is longer than the processor can look ahead, so each step is
+// taken for several vectors in turn.
+constexpr int kTogether = 4;
+
+template <int Count, class F>
+FASTCTC_INLINE void each(F f) {
+#pragma GCC unroll 8
+  for (int i = 0; i < Count; ++i) f(i);
+}
+
+// out = the polynomial in x, whose coefficients start with the highest power's.
+template <int Count, class... Lower>
+FASTCTC_INLINE void polynomial(Floats (&out)[Count], const Floats (&x)[Count], float highest,
+                               Lower... lower) {
+  each<Count>([&](int i) { out[i] = splat(highest); });
+  const auto step = [&](float next) __attribute__((always_inline)) {
+    each<Count>([&](int i) { out[i] = out[i] * x[i] + next; });
+  };
+  (step(lower), ...);
+}
+
+// x = 2^x for x <= 0, or zero below the smallest normal number. This is exp_bounded in base 2.
+template <int Count>
+FASTCTC_INLINE void raise_two(Floats (&x)[Count]) {
+  constexpr float kRound = 12582912.0f + 127.0f;
+  Floats biased[Count], fraction[Count];
+  each<Count>([&](int i) { x[i] = max(splat(-127.0f), x[i]); });
+  each<Count>([&](int i) { biased[i] = x[i] + kRound; });
+  each<Count>([&](int i) { fraction[i] = x[i] - (biased[i] - kRound); });
+  polynomial(x, fraction, 0.000153209927f, 0.00133902751f, 0.00961852754f, 0.0555036189f,
+             0.240226478f, 0.693147181f, 1.0f);
+  each<Count>([&](int i) { x[i] *= (Floats)((Bits)biased[i] << 23); });
+}
+
+template <Activation Kind, bool Slope, int Count>
+FASTCTC_INLINE void activate_vectors(const float* from, float* value, float* slope) {
+  const auto x = [from](int i) { return load<Floats>(from + i * kLanes); };
+  const auto size = [x](int i) { return (Floats)((Bits)x(i) & 0x7fffffff); };
+  Floats tail[Count], density[Count];
+  if constexpr (Kind == Activation::gelu) {
+    Floats t[Count];
+    each<Count>([&](int i) { density[i] = float(-kLog2E / 2) * x(i) * x(i); });
+    each<Count>([&](int i) { t[i] = 1 / (1 + kTailRate * size(i)); });
+    raise_two(density);
+    polynomial(tail, t, kTail6, kTail5, kTail4, kTail3, kTail2, kTail1, kTail0);
+    each<Count>([&](int i) { tail[i] *= t[i] * density[i], density[i] *= kNormalPeak; });
+  } else {
+    each<Count>([&](int i) { tail[i] = float(-kLog2E) * size(i); });
+    raise_two(tail);
+    each<Count>([&](int i) { tail[i] /= 1 + tail[i], density[i] = tail[i] * (1 - tail[i]); });
+  }
+  each<Count>([&](int i) {
+    const Floats v = x(i), result = max(v, Floats{}) - size(i) * tail[i];
+    store(value + i * kLanes, result);
+    if (Slope) store(slope + i * kLanes, (v > 0 ? 1 - tail[i] : tail[i]) + v * density[i]);
+  });
+}
+
+template <Activation Kind, bool Slope>
+void activate_all(const float* x, int64_t count, float* value, float* slope) {
+  int64_t c = 0;
+  for (; c + kTogether * kLanes <= count; c += kTogether * kLanes) {
+    activate_vectors<Kind, Slope, kTogether>(x + c, value + c, Slope ? slope + c : nullptr);
+  }
+  for (; c < count; c += kLanes) {
+    activate_vectors<Kind, Slope, 1>(x + c, value + c, Slope ? slope + c : nullptr);
+  }
+}
+
+}  // namespace
+
+const float* activate(Activation kind, const float* x, int64_t count, float* value, float* slope) {
+  constexpr Activation kGelu = Activation::gelu, kSilu = Activation::silu;
+  if (kind == Activation::none) return x;
+  if (kind == kGelu) {
+    (slope ? activate_all<kGelu, true> : activate_all<kGelu, false>)(x, count, value, slope);
+  } else {
+    (slope ? activate_all<kSilu, true> : activate_all<kSilu, false>)(x, count, value, slope);
+  }
+  return value;
+}
+
+}  // namespace fastctc::cpu::FASTCTC_ISA
