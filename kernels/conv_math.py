@@ -56,12 +56,12 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     else:
         size = tl.abs(x)
         if KIND == "gelu":  # the fit in csrc/conv_params.h
-            t, bell = _reciprocal(1 + 0.259375 * size), tl.exp2(-0.5 * _LOG2_E * x * x)
+            t, bell = _reciprocal(1 + 0.259375 * size), tl.exp2(x * (-0.5 * _LOG2_E) * x)
             high = ((-0.075787674 * t + 0.241630876) * t - 0.124373662) * t + 0.17941385
             tail = (((high * t + 0.0679683125) * t + 0.107963162) * t + 0.103185037) * t * bell
             density = 0.39894228 * bell
         else:
-            e = tl.exp2(-_LOG2_E * size)
+            e = tl.exp2(size * -_LOG2_E)
             tail = e * _reciprocal(1 + e)
             density = tail * (1 - tail)
         value = tl.fma(-size, tail, tl.maximum(x, 0.0))

@@ -19,6 +19,7 @@ from fastctc.kernels.launch import block_size, ceil_div, launch
 
 _TILE = 2048  # elements that a program holds at a time, from one frame or several
 _BACKWARD_BLOCK = 512
+_MAX_STRIPS = 64  # whose sums a program adds at a time
 _MAX_GROUPS = 256
 
 
@@ -151,7 +152,7 @@ def norm_backward(
         ACTIVATION=p.activation,
         ROWS=_TILE // block,
         BLOCK=block,
-        STRIPS=block_size(strips, 1, 64),
+        STRIPS=block_size(strips, 1, _MAX_STRIPS),
         num_warps=8,
     )
     return partials

@@ -76,6 +76,7 @@ def test_several_tiles_and_strips_with_nan_in_the_padding(device):
             assert not actual[name].masked_select(padding_mask(case["x"], lengths)).any(), name
 
 
+@on_native
 def test_wide_frames(device):
     """More channels than a kernel of the norm takes in one step."""
     case = gate_case(1, 2, 2100, 1)
@@ -187,7 +188,7 @@ def test_an_unchecked_bad_length_makes_its_sample_nan(device, monkeypatch):
 
 @on_native
 def test_every_vector_tail(device):
-    for channels in [*range(3, 18), 31, 33, 127, 129]:
+    for channels in [*range(3, 18), 31, 33, 511, 513]:
         dtype = [torch.float32, *HALVES][channels % 3]
         for case in one_of_each(1, 9, channels, 3, dtype=dtype):
             assert_matches(run(case, device), expected(case), device, tolerance=1e-5)
@@ -229,9 +230,13 @@ def test_a_triton_program_that_takes_several_tiles(device, monkeypatch):
     monkeypatch.setattr(conv, "_MAX_GROUPS", 2)
     monkeypatch.setattr(conv_norm, "_MAX_GROUPS", 2)
     check(gate_case(3, 130, 8, 3), device, lengths=[3, 130, 129])
+    monkeypatch.setattr(conv_norm, "_TILE", 32)  # and a frame that takes several blocks
+    monkeypatch.setattr(conv_norm, "_BACKWARD_BLOCK", 32)
+    monkeypatch.setattr(conv_norm, "_MAX_STRIPS", 2)
+    check(gate_case(1, 2, 70, 1), device)
 
 
-@pytest.mark.parametrize("shape", [(1, 700, 40, 31), (3, 150, 300, 9)])
+@pytest.mark.parametrize("shape", [(1, 700, 40, 31), (3, 150, 600, 9)])
 def test_any_number_of_threads(threads, shape):
     """Only the order in which the parameters' gradients add up may depend on it."""
     case, lengths = gate_case(*shape), [shape[1] - 70 * b for b in range(shape[0])]

@@ -1,0 +1,121 @@
+"""The forms that the convolutions' arguments take, and the errors for bad ones."""
+
+import re
+
+import numpy
+import pytest
+import torch
+
+import fastctc
+from conv_cases import assert_same_bits, depthwise_case, gate_case, ours, run
+from fastctc.autograd import ConvGateFunction, DepthwiseConv1dFunction
+
+DEPTHWISE, GATE = depthwise_case(2, 5, 4, 3), gate_case(2, 5, 4, 3)
+ones = torch.ones
+
+OF_BOTH = [
+    ({"x": [1.0]}, TypeError, "x must be a tensor, not list"),
+    ({"x": ones(2, 5, 4, dtype=torch.int64)}, TypeError, "x must be float32"),
+    ({"x": ones(5, 4)}, ValueError, "C), not (5, 4)"),
+    ({"x": ones(1, 1, 4).expand(1, 2**24 + 1, 4)}, ValueError, "x has 16777217 frames, above"),
+    ({"weight": None}, TypeError, "weight must be a tensor, not NoneType"),
+    ({"weight": ones(4, 3)}, ValueError, "weight must have shape (4, 1, K)"),
+    ({"weight": ones(4, 4, 3)}, ValueError, "not (4, 4, 3)"),
+    ({"weight": ones(5, 1, 3)}, ValueError, "x must have its channels last"),
+    ({"weight": ones(4, 1, 0)}, ValueError, "weight's kernel size is 0"),
+    ({"weight": ones(4, 1, 256)}, ValueError, "size is 256, but must be between 1 and 255"),
+    (
+        {"weight": ones(4, 1, 3).half()},
+        TypeError,
+        "weight is torch.float16, but x is torch.float32",
+    ),
+    ({"weight": ones(4, 1, 3, device="meta")}, ValueError, "weight is on meta, but x on cpu"),
+    ({"bias": ones(3)}, ValueError, "bias must have shape (4,), not (3,)"),
+    ({"bias": ones(4).double()}, TypeError, "bias is torch.float64"),
+    ({"padding": "valid"}, ValueError, "'same', 'causal' or (left, right), not 'valid'"),
+    ({"padding": 1}, TypeError, "padding must be 'same', 'causal' or (left, right), not 1"),
+    ({"padding": (2,)}, ValueError, "(left, right), not (2,)"),
+    ({"padding": (1.0, 1)}, TypeError, "padding[0] must be an integer, not 1.0"),
+    ({"padding": (1, 2)}, ValueError, "padding is (1, 2), but must be two non-negative"),
+    ({"padding": (-1, 3)}, ValueError, "padding is (-1, 3)"),
+    ({"lengths": [5, 6]}, ValueError, "lengths is 6 for sample 1, but must be between 0 and 5"),
+    ({"lengths": torch.tensor([-1, 2])}, ValueError, "lengths is -1 for sample 0"),
+    ({"lengths": [5, 2**70]}, ValueError, "for sample 1, which does not fit"),
+    ({"lengths": [5]}, ValueError, "lengths must have shape (2,)"),
+    ({"lengths": ones(2, 5, dtype=torch.int64)}, ValueError, "each sample of x, not (2, 5)"),
+    ({"lengths": ones(2)}, TypeError, "lengths must hold integers, not torch.float32"),
+    ({"lengths": ones(2, 5, dtype=torch.bool)}, TypeError, "must hold integers, not torch.bool"),
+    ({"lengths": ones(2, device="meta").long()}, ValueError, "lengths is on the meta device"),
+]
+OF_DEPTHWISE = [
+    ({"gate": ones(2, 5, 1)}, ValueError, "gate must have shape (2, 5, 4), not (2, 5, 1)"),
+    ({"gate": ones(2, 5, 4).half()}, TypeError, "gate is torch.float16"),
+    ({"residual": ones(2, 5, 4)}, TypeError, "residual must be True or False"),
+]
+OF_GATE = [
+    ({"x": ones(2, 5, 9)}, ValueError, "x has 9 channels, but needs an even number"),
+    ({"norm_weight": ones(8)}, ValueError, "norm_weight must have shape (4,), not (8,)"),
+    ({"norm_bias": None}, TypeError, "norm_bias must be a tensor"),
+    ({"activation": "relu"}, ValueError, "activation must be None, 'gelu' or 'silu', not 'relu'"),
+    ({"activation": torch.nn.GELU()}, TypeError, "activation must be None"),
+    ({"eps": -1e-5}, ValueError, "eps must be finite and not negative, not -1e-05"),
+    ({"eps": "1e-5"}, TypeError, "eps must be a number, not '1e-5'"),
+    ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, not 1.5"),
+    ({"dropout_p": float("nan")}, ValueError, "dropout_p must be between 0 and 1, not nan"),
+]
+
+
+def applied(**arguments):
+    """Through the Function, which takes every argument positionally."""
+    if "norm_weight" in arguments:
+        defaults = dict(eps=1e-5, lengths=None, padding="same", activation=None, dropout_p=0.0)
+        return ConvGateFunction.apply(*(GATE | defaults | arguments).values())
+    defaults = dict(lengths=None, padding="same", residual=False, gate=None)
+    return DepthwiseConv1dFunction.apply(*(DEPTHWISE | defaults | arguments).values())
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "error", "message"),
+    [
+        pytest.param(case, *row, id=row[2][:40])
+        for case, rows in [(DEPTHWISE, OF_BOTH + OF_DEPTHWISE), (GATE, OF_BOTH + OF_GATE)]
+        for row in rows
+    ],
+)
+def test_bad_input_is_named(case, change, error, message):
+    for op in (ours, applied):
+        with pytest.raises(error, match=re.escape(message)):
+            op(**case | change)
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "options", "message"),
+    [
+        (fastctc.DepthwiseConv1d, (0, 3), {}, "channels must be positive, not 0"),
+        (fastctc.DepthwiseConv1d, (4, 256), {}, "kernel_size is 256"),
+        (fastctc.DepthwiseConv1d, (4, 3), {"padding": (0, 0)}, r"padding is \(0, 0\)"),
+        (fastctc.ConvGate, (7, 3), {}, "size must be a positive even number of channels, not 7"),
+        (fastctc.ConvGate, (8, 3), {"activation": "tanh"}, "not 'tanh'"),
+        (fastctc.ConvGate, (8, 3), {"dropout_p": -0.1}, "dropout_p must be between"),
+        (fastctc.ConvGate, (8, 3), {"eps": float("inf")}, "eps must be finite"),
+    ],
+)
+def test_a_module_refuses_bad_settings_at_once(module, arguments, options, message):
+    with pytest.raises(ValueError, match=message):
+        module(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [(5, 3), numpy.array([5, 3]), torch.tensor([5, 3]).int(), torch.tensor([5, 0, 3])[::2]],
+    ids=["tuple", "numpy", "int32", "strided"],
+)
+def test_forms_of_lengths(lengths):
+    assert_same_bits(run(GATE, lengths=lengths), run(GATE, lengths=[5, 3]))
+
+
+def test_the_functions_take_only_the_arguments_that_have_no_default():
+    for function, case in [(DepthwiseConv1dFunction, DEPTHWISE), (ConvGateFunction, GATE)]:
+        case = {k: v for k, v in case.items() if k != "bias"}
+        actual = run(case, op=lambda function=function, **kw: function.apply(*kw.values()))
+        assert_same_bits(actual, run(case))
