@@ -307,8 +307,8 @@ def _conv_backward_kernel(
         else:
             if GRAD_WEIGHT or grad_gate is not None or frame_sums is not None:
                 _stage_input(
-                    n_window, x, stats, norm_weight, norm_bias, b, start, c, time, width, frames, left,
-                    ACTIVATION, TAPS, SPAN, TILE,
+                    n_window, x, stats, norm_weight, norm_bias, b, start, c, time, width, frames,
+                    left, ACTIVATION, TAPS, SPAN, TILE,
                 )  # fmt: skip
             if grad_gate is not None:  # first, while registers are free
                 tl.debug_barrier()

@@ -17,6 +17,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from conv_cases import depthwise_case, gate_case, run
+from fastctc._conv import library as conv_library
 from fastctc.backends import triton as backend
 from fastctc.backends.heads import (
     FRAME_MODES,
@@ -32,7 +34,18 @@ from fastctc.backends.interface import (
     empty_gradient,
     empty_token_results,
 )
-from fastctc.kernels import ctc_labels, ctc_lattice, ctc_reduce, frames, rescale, rows, tokens
+from fastctc.kernels import (
+    conv,
+    conv_norm,
+    conv_reduce,
+    ctc_labels,
+    ctc_lattice,
+    ctc_reduce,
+    frames,
+    rescale,
+    rows,
+    tokens,
+)
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # B, T, V, L, and how the call differs from a padded float32 "mean" from logits
@@ -113,6 +126,13 @@ HEAD_CASES = {
     "char head": lambda: call_head(32, F32, ["feedback"]),
     "one class": lambda: call_head(1, F16, ["gradient"]),
 }
+GELU = {"activation": "gelu", "dropout_p": 0.1}
+CONV_CASES = {
+    "conv-gate": lambda: run(gate_case(2, 9, 2048, 31, dtype=BF16), lengths=[9, 4], **GELU),
+    "conv-merge": lambda: run(depthwise_case(2, 9, 2048, 31, dtype=F16), residual=True),
+    "conv-ones": lambda: run(gate_case(1, 1, 1, 1), activation="silu", frozen=["x", "bias"]),
+    "conv-longest": lambda: run(depthwise_case(2, 9, 77, 255, gate=True), lengths=[9, 4]),
+}
 
 
 def describe(kernel):
@@ -156,9 +176,13 @@ def main(target, *cases):
 
     for module in (ctc_labels, ctc_lattice, ctc_reduce, frames, rescale, rows, tokens):
         module.launch = compile_only
-    for case in cases or [*CASES, *HEAD_CASES]:
-        if case in HEAD_CASES:
-            HEAD_CASES[case]()
+    for module in (conv, conv_norm, conv_reduce):
+        module.launch = compile_only
+    conv_library.resolve = lambda *_: backend
+    # A convolution takes seconds to compile, so by default only one GPU gets all of them.
+    for case in cases or [*CASES, *HEAD_CASES, *(CONV_CASES if arch == "90" else ["conv-gate"])]:
+        if case in HEAD_CASES | CONV_CASES:
+            (HEAD_CASES | CONV_CASES)[case]()
             continue
         *shape, options = CASES[case]
         call(*shape, **options)

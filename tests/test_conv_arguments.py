@@ -58,10 +58,10 @@ OF_GATE = [
     ({"norm_bias": None}, TypeError, "norm_bias must be a tensor"),
     ({"activation": "relu"}, ValueError, "activation must be None, 'gelu' or 'silu', not 'relu'"),
     ({"activation": torch.nn.GELU()}, TypeError, "activation must be None"),
-    ({"eps": -1e-5}, ValueError, "eps must be finite and not negative, not -1e-05"),
+    ({"eps": -1e-5}, ValueError, "eps is -1e-05, but must not be negative"),
     ({"eps": "1e-5"}, TypeError, "eps must be a number, not '1e-5'"),
     ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, not 1.5"),
-    ({"dropout_p": float("nan")}, ValueError, "dropout_p must be between 0 and 1, not nan"),
+    ({"dropout_p": float("nan")}, ValueError, "dropout_p must be finite"),
 ]
 
 

@@ -16,6 +16,7 @@ from fastctc import _cpu, backends
 from fastctc.backends import cuda
 
 ROW_KERNELS = r"\d(stats|gradient|token_loss|token_gradient|frames)_kernel"
+CONV_KERNELS = r"\d(conv_forward|conv_backward|norm_stats|norm_backward)_kernel"
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -38,6 +39,11 @@ def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
         only_reads = re.search("stats_k|token_loss_k", name)
         assert only_reads or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
+    convs = {name: code for name, code in kernels.items() if re.search(CONV_KERNELS, name)}
+    assert len(convs) == 4 * 2  # for elements of 32 and of 16 bits
+    for name, code in convs.items():
+        assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
+        assert "stats_k" in name or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
 
 
 @pytest.mark.skipif(bool(_cpu.why_no_cuda), reason=_cpu.why_no_cuda)

@@ -20,6 +20,7 @@ from fastctc.kernels import ctc_lattice, launch
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "frames", "rescale"}
+KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -59,6 +60,10 @@ def test_every_launch_compiles_for_a_real_gpu(target):
             ):
                 assert record["wide_loads"], record
                 assert record["wide_stores"] or "gradient" not in record["kernel"], record
+            if record["case"] in ("conv-gate", "conv-merge"):
+                assert record["wide_loads"], record
+                assert record["wide_stores"] or "ward" not in record["kernel"], record
+                assert record["registers"] * record["threads"] <= 1 << 15, record  # two fit an SM
 
 
 def test_triton_that_cannot_launch_says_so(monkeypatch):

@@ -232,7 +232,7 @@ __device__ __forceinline__ void stage_input(const ConvParams& p, const Plan& pla
       const int i = first + f * me.pack_step;
       if (i >= size) break;
       Values v;
-      packs[f].unpack(v);
+      packs[f].unpack(p.x.dtype, v);
       if (p.stats && tile.counts(origin + i)) {
         activate(p.activation, v);
 #pragma unroll
@@ -291,7 +291,7 @@ __global__ void __launch_bounds__(kThreads) conv_forward_kernel(const Forward q)
         me.get(me.results, plan.tile_pitch, i, out);
         if (p.gate.data) {
           Values gate;
-          gates[f].unpack(gate);
+          gates[f].unpack(p.x.dtype, gate);
           activate(p.activation, gate);
 #pragma unroll
           for (int j = 0; j < kChannels; ++j) out[j] *= gate[j];
@@ -327,11 +327,11 @@ __device__ __forceinline__ void stage_upstream(const Backward& q, const Thread& 
       const int i = first + f * me.pack_step;
       if (i >= size) break;
       Values d;
-      upstreams[f].unpack(d);
+      upstreams[f].unpack(p.x.dtype, d);
       dropout.apply(p, tile.start + i - right, d);
       if (p.gate.data) {
         Values gate, slope;
-        gates[f].unpack(gate);
+        gates[f].unpack(p.x.dtype, gate);
         activate(p.activation, gate, slope);
 #pragma unroll
         for (int j = 0; j < kChannels; ++j) slope[j] *= d[j], d[j] *= gate[j];
@@ -465,7 +465,7 @@ void conv_forward(const ConvForwardParams& p, Queue queue) {
   if (p.conv.x.width == 0) return;
   if (p.conv.stats) norm_stats(p.conv, queue);
   const Plan plan(p.conv, 1, kForwardBlocks, kForwardBlocks);
-  with_element(p.conv.x.dtype, [&](auto element) {
+  with_storage(p.conv.x.dtype, [&](auto element) {
     launch("convolution", conv_forward_kernel<decltype(element)>,
            {plan.strips * plan.groups, kThreads, plan.bytes(1)}, queue, Forward{p, plan});
   });
@@ -498,7 +498,7 @@ void conv_backward(const ConvBackwardParams& p, Queue queue,
   arena = {reinterpret_cast<uintptr_t>(allocate(arena.used))};
   lay_out();
 
-  with_element(x.dtype, [&](auto element) {
+  with_storage(x.dtype, [&](auto element) {
     launch("convolution gradient", conv_backward_kernel<decltype(element)>,
            {plan.strips * plan.groups, kThreads, plan.bytes(2)}, queue, q);
   });

@@ -12,6 +12,12 @@ namespace fastctc::cuda {
 constexpr int kChannels = 8;  // in a pack
 using Values = float[kChannels];
 
+// Calls f with the type that stores a dtype. The two of 16 bits share one build of each kernel.
+template <class F>
+void with_storage(Dtype dtype, F f) {
+  dtype == Dtype::float32 ? f(float{}) : f(uint16_t{});
+}
+
 // A frame's channels from c on, as they are in memory; zeros past the last. They move 16 bytes at a
 // time if they are adjacent and aligned. Loading is apart from widening, so that loads can overlap.
 template <class T>
@@ -29,21 +35,39 @@ struct Pack {
     if (whole(rows, at, c)) {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) words[i] = reinterpret_cast<const uint4*>(at)[i];
-      return;
+    } else {
+      *this = gather(at, rows.stride_v, rows.width - c);
     }
-    T elements[kChannels];
-#pragma unroll
-    for (int j = 0; j < kChannels; ++j, at += rows.stride_v) {
-      elements[j] = c + j < rows.width ? *at : T{};
-    }
-    memcpy(words, elements, sizeof words);
   }
 
-  __device__ __forceinline__ void unpack(Values& values) const {
+  // Not inlined, or its addresses would take registers from the usual path.
+  static __device__ __attribute__((noinline)) Pack gather(const T* at, int64_t stride,
+                                                          int64_t count) {
     T elements[kChannels];
-    memcpy(elements, words, sizeof words);
 #pragma unroll
-    for (int j = 0; j < kChannels; ++j) values[j] = widen(elements[j]);
+    for (int j = 0; j < kChannels; ++j) elements[j] = j < count ? at[j * stride] : T{};
+    Pack pack;
+    memcpy(pack.words, elements, sizeof pack.words);
+    return pack;
+  }
+
+  // Calls f with an element of the dtype.
+  template <class F>
+  static __device__ __forceinline__ void as_dtype(Dtype dtype, F f) {
+    if constexpr (sizeof(T) == sizeof(float)) {
+      f(float{});
+    } else {
+      dtype == Dtype::float16 ? f(__half{}) : f(__nv_bfloat16{});
+    }
+  }
+
+  __device__ __forceinline__ void unpack(Dtype dtype, Values& values) const {
+    as_dtype(dtype, [&](auto element) {
+      decltype(element) elements[kChannels];
+      memcpy(elements, words, sizeof words);
+#pragma unroll
+      for (int j = 0; j < kChannels; ++j) values[j] = widen(elements[j]);
+    });
   }
 
   // Needs a stride_v of 1.
@@ -51,8 +75,12 @@ struct Pack {
                                                const Values& values) {
     T* at = row_at<T>(rows, b, t) + c;
     T elements[kChannels];
+    as_dtype(rows.dtype, [&](auto element) {
+      decltype(element) rounded[kChannels];
 #pragma unroll
-    for (int j = 0; j < kChannels; ++j) assign(elements[j], values[j]);
+      for (int j = 0; j < kChannels; ++j) assign(rounded[j], values[j]);
+      memcpy(elements, rounded, sizeof elements);
+    });
     if (whole(rows, at, c)) {
       uint4 packed[kWords];
       memcpy(packed, elements, sizeof packed);

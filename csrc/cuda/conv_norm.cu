@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads) norm_stats_kernel(const ConvParams p
   const int64_t row = warp_index(), b = row / p.x.time, t = row % p.x.time, width = p.x.width;
   if (b >= p.x.batch || t >= Sample(p, b).frames) return;
   // Measured from its first value, a constant frame has an exact mean and a variance of zero.
-  float origin[] = {widen(*row_at<T>(p.x, b, t))};
+  float origin[] = {read({row_at<T>(p.x, b, t), p.x.dtype}, 0, true)};
   activate(p.activation, origin);
 
   // Each pack is centred on its own mean, and then merged into the thread's moments.
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) norm_stats_kernel(const ConvParams p
       const int size = clamp<int64_t>(width - first - i * kSpan, 0, kChannels);
       if (size == 0) break;
       Values v;
-      packs[i].unpack(v);
+      packs[i].unpack(p.x.dtype, v);
       activate(p.activation, v);
       float centre = 0;
 #pragma unroll
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads) norm_stats_kernel(const ConvParams p
 
 // A warp takes kSpan channels through a group of frames.
 template <class T>
-__global__ void __launch_bounds__(kThreads) norm_backward_kernel(const NormBackwardParams q) {
+__global__ void __launch_bounds__(kThreads, 5) norm_backward_kernel(const NormBackwardParams q) {
   const ConvParams& p = q.p.conv;
   const int64_t width = p.x.width, spans = ceil_div(width, kSpan), group = warp_index() / spans;
   if (group >= q.partials.groups) return;
@@ -96,8 +96,8 @@ __global__ void __launch_bounds__(kThreads) norm_backward_kernel(const NormBackw
       }
       h = warp_reduce(h, Sum{}) * per_channel, hz = warp_reduce(hz, Sum{}) * per_channel;
       Values v, slope, dn;
-      x.unpack(v);
-      upstream.unpack(dn);
+      x.unpack(p.x.dtype, v);
+      upstream.unpack(Dtype::float32, dn);
       activate(p.activation, v, slope);
 #pragma unroll
       for (int j = 0; j < kChannels; ++j) {
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kThreads) norm_backward_kernel(const NormBackw
 }  // namespace
 
 void norm_stats(const ConvParams& p, Queue queue) {
-  with_element(p.x.dtype, [&](auto element) {
+  with_storage(p.x.dtype, [&](auto element) {
     launch("norm statistics", norm_stats_kernel<decltype(element)>,
            {ceil_div(p.x.batch * p.x.time, kWarps), kThreads}, queue, p);
   });
@@ -129,7 +129,7 @@ int norm_groups(const Rows& x) {
 
 void norm_backward(const NormBackwardParams& q, Queue queue) {
   const int64_t warps = q.partials.groups * ceil_div(q.dn.width, kSpan);
-  with_element(q.p.conv.x.dtype, [&](auto element) {
+  with_storage(q.p.conv.x.dtype, [&](auto element) {
     launch("norm gradient", norm_backward_kernel<decltype(element)>,
            {ceil_div(warps, kWarps), kThreads}, queue, q);
   });

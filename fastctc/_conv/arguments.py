@@ -1,13 +1,11 @@
 """Checks the types and shapes of the convolutions' arguments, and brings them into one form."""
 
-import math
-import numbers
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from fastctc._arguments import as_integer, as_lengths, require_floats
+from fastctc._arguments import as_integer, as_lengths, as_number, require_floats
 from fastctc.backends.conv_interface import ACTIVATIONS
 
 Padding: TypeAlias = str | tuple[int, int]
@@ -88,23 +86,17 @@ def as_activation(value: Any) -> str | None:
 
 
 def as_eps(value: object) -> float:
-    eps = _as_real("eps", value)
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps must be finite and not negative, not {eps}")
+    eps = as_number("eps", value)
+    if eps < 0:
+        raise ValueError(f"eps is {eps}, but must not be negative")
     return eps
 
 
 def as_dropout_p(value: object) -> float:
-    p = _as_real("dropout_p", value)
+    p = as_number("dropout_p", value)
     if not 0 <= p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, not {p}")
     return p
-
-
-def _as_real(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    return float(value)
 
 
 def draw_seed(device: torch.device) -> Tensor:
