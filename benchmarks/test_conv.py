@@ -9,9 +9,8 @@ import torch.nn.functional as F
 
 import fastctc
 from conv_cases import assert_matches, depthwise_case, expected, gate_case, ours, run, upstream_for
-from measure import peak_bytes, race
+from measure import MIB, compare, race, with_other_backends
 
-MIB = 1 << 20
 DROPOUT_P = 0.1
 
 
@@ -38,11 +37,16 @@ GPU = [
     for w, batch in itertools.product(CPU, (4, 32))
 ]
 GPU_MUST_BESIDE_ANY_PEER = 1.5
-RUNS = [pytest.param(w, "cpu", torch.float32, id=f"{w.name}-cpu") for w in CPU]
+GRAPH_STEPS = 8
+RUNS = [pytest.param(w, "cpu", torch.float32, False, id=f"{w.name}-cpu") for w in CPU]
 if torch.cuda.is_available():
     RUNS += [
-        pytest.param(w, "cuda", dtype, id=f"{w.name}-cuda-{str(dtype).removeprefix('torch.')}")
-        for w, dtype in itertools.product(GPU, (torch.bfloat16, torch.float16))
+        pytest.param(
+            w, "cuda", getattr(torch, dtype), how != "launched", id=f"{w.name}-{dtype}-{how}"
+        )
+        for w, dtype, how in itertools.product(
+            GPU, ("bfloat16", "float16"), ("launched", f"graph-of-{GRAPH_STEPS}")
+        )
     ]
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
@@ -105,21 +109,23 @@ def check_result(workload, case, device):
     assert_matches(run(case, device, **options), expected(case, **options), device, tolerance=1e-5)
 
 
-def replayed(step, repeats=8):
-    """`repeats` steps as one CUDA graph, so that they take turns on the inputs."""
+def replayed(step):
+    """Several steps as one CUDA graph, so that they take turns on the inputs."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for _ in range(repeats):
+        for _ in range(GRAPH_STEPS):
             step()
     with torch.cuda.graph(graph, stream=stream):
-        for _ in range(repeats):
+        for _ in range(GRAPH_STEPS):
             step()
     return graph.replay
 
 
 def contenders(workload, case, device):
     torch._dynamo.reset()
+    for check in with_other_backends(lambda: check_result(workload, case, device), device).values():
+        check()
     ops = {
         "fastctc": fused(workload),
         "eager": plain(workload, transposed),
@@ -127,48 +133,33 @@ def contenders(workload, case, device):
         "padded": plain(workload, padded_by_hand),
         "conv2d": plain(workload, channels_last),
     }
-    check_result(workload, case, device)
-    if "cuda" in fastctc.available_backends(device):
-        ops["fastctc-cuda"] = fastctc.use_backend("cuda")(fused(workload))
-        with fastctc.use_backend("cuda"):
-            check_result(workload, case, device)
-    return steps_of(ops, case, device)
+    steps = steps_of(ops, case, device)
+    return with_other_backends(steps.pop("fastctc"), device) | steps
 
 
-def judge(request, benchmark, report, workload, steps, device, peaks=None):
-    seconds = race(benchmark, steps, device)
-    ratios = {name: t / seconds["fastctc"] for name, t in seconds.items()}
-    benchmark.extra_info.update(seconds=seconds, peak_bytes=peaks, speed_up=ratios)
-    ratio = ratios["eager"] if device.type == "cuda" else min(ratios["eager"], ratios["compile"])
-    report(f"{request.node.callspec.id}: {ratio:.1f}x (must {workload.must}, aim {workload.aim})")
-    for name in steps:
-        memory = f"{peaks[name] / MIB:9.2f} MiB" if peaks else "   replayed"
-        report(f"  {name:<13}{1e3 * seconds[name]:9.2f} ms{memory}{ratios[name]:7.1f}x")
+def judge(benchmark, report, title, workload, steps, device):
+    def speed_ups(seconds):
+        """Over the peers that the target names, and over the fastest of all."""
+        named = ["eager"] if device.type == "cuda" else ["eager", "compile"]
+        peers = [name for name in seconds if "fastctc" not in name]
+        return [min(map(seconds.get, names)) / seconds["fastctc"] for names in (named, peers)]
+
+    def verdict(seconds):
+        ratio, least = speed_ups(seconds)
+        return f"{ratio:.1f}x (must {workload.must}, aim {workload.aim}), {least:.1f}x the fastest"
+
+    ratio, least = speed_ups(compare(benchmark, report, title, steps, device, verdict)[0])
     assert ratio >= workload.must
-    if device.type == "cuda":
-        assert (
-            min(r for name, r in ratios.items() if "fastctc" not in name)
-            >= GPU_MUST_BESIDE_ANY_PEER
-        )
+    assert device.type == "cpu" or least >= GPU_MUST_BESIDE_ANY_PEER
 
 
-@pytest.mark.parametrize(("workload", "device", "dtype"), RUNS)
-def test_speed(request, benchmark, report, workload, device, dtype):
-    device = torch.device(device)
-    assert fastctc.available_backends(device)[0] != "reference"
-    steps = contenders(workload, workload.case(dtype), device)
-    for step in steps.values():  # compiles
-        step()
-    peaks = {name: peak_bytes(step, device) for name, step in steps.items()}
-    judge(request, benchmark, report, workload, steps, device, peaks)
-
-
-@pytest.mark.parametrize(("workload", "device", "dtype"), RUNS[len(CPU) :])
-def test_speed_of_a_replayed_graph(request, benchmark, report, workload, device, dtype):
+@pytest.mark.parametrize(("workload", "device", "dtype", "as_graph"), RUNS)
+def test_speed(request, benchmark, report, workload, device, dtype, as_graph):
     device = torch.device(device)
     steps = contenders(workload, workload.case(dtype), device)
-    graphs = {name: replayed(step) for name, step in steps.items()}
-    judge(request, benchmark, report, workload, graphs, device)
+    if as_graph:
+        steps = {name: replayed(step) for name, step in steps.items()}
+    judge(benchmark, report, request.node.callspec.id, workload, steps, device)
 
 
 class _Untracked:

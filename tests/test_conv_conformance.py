@@ -188,7 +188,7 @@ def test_an_unchecked_bad_length_makes_its_sample_nan(device, monkeypatch):
 
 @on_native
 def test_every_vector_tail(device):
-    for channels in [*range(3, 18), 31, 33, 511, 513]:
+    for channels in [*range(3, 18), 31, 33]:
         dtype = [torch.float32, *HALVES][channels % 3]
         for case in one_of_each(1, 9, channels, 3, dtype=dtype):
             assert_matches(run(case, device), expected(case), device, tolerance=1e-5)

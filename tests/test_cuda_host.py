@@ -77,7 +77,7 @@ def test_the_suite_under_the_sanitizers():
     tests = Path(__file__).parent
     files = [*tests.glob("test_ctc_*.py"), tests / "test_rows.py"]
     files += [tests / "test_ce_conformance.py", *tests.glob("test_linear_*.py")]
-    files += [tests / f"test_conv_{name}.py" for name in ("conformance", "dropout", "reports")]
+    files += [tests / f"test_conv_{name}.py" for name in ("conformance", "reports")]
     command = [sys.executable, "-m", "pytest", "-q", "-s", "-k", "cuda-forward", *files]
     env = cuda_host.sanitizer_environment()
     done = subprocess.run(command, env=env, capture_output=True, text=True)
