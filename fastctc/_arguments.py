@@ -10,6 +10,7 @@ from torch import Tensor
 from fastctc.backends.interface import KERNEL_DTYPES, REDUCTIONS, result_dtype
 
 MAX_CLASSES = 1 << 30
+MAX_FRAMES = 1 << 24
 
 
 def require_tensor(name: str, value: object) -> Tensor:

@@ -104,6 +104,39 @@ def _ctc_heads(make: _Maker, batch: int, frames: int, width: int, classes: int) 
     ]
 
 
+def _convolutions(make: _Maker, batch: int, frames: int, channels: int, size: int) -> list[Trial]:
+    conv = (make.normal(channels, 1, size, scale=size**-0.5), make.normal(channels))
+    norm = (make.normal(channels), make.normal(channels))
+
+    def convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.conv1d(x.mT, weight, bias, padding=size // 2, groups=channels).mT
+
+    def gate(x: Tensor, norm_weight: Tensor, norm_bias: Tensor, *conv: Tensor) -> Tensor:
+        a, g = F.gelu(x).chunk(2, -1)
+        return a * convolve(F.layer_norm(g, (channels,), norm_weight, norm_bias), *conv)
+
+    def power(y: Tensor) -> Tensor:
+        return _real(y).square().mean()
+
+    shape = f"B={batch} T={frames} C={channels} K={size}"
+    return [
+        Trial(
+            f"depthwise_conv1d {shape}",
+            (make.normal(batch, frames, channels), *conv),
+            lambda *inputs: power(fastctc.depthwise_conv1d(*inputs)),
+            lambda *inputs: power(convolve(*inputs)),
+            rounds_inside=True,
+        ),
+        Trial(
+            f"conv_gate {shape}",
+            (make.normal(batch, frames, 2 * channels), *norm, *conv),
+            lambda *inputs: power(fastctc.conv_gate(*inputs, activation="gelu")),
+            lambda *inputs: power(gate(*inputs)),
+            rounds_inside=True,
+        ),
+    ]
+
+
 def trials(device: torch.device, small: bool) -> Iterator[Trial]:
     """`small` is for Triton's interpreter."""
     for dtype in (torch.float32, torch.bfloat16):
@@ -111,6 +144,7 @@ def trials(device: torch.device, small: bool) -> Iterator[Trial]:
         for shape in [(2, 30, 32, 8)] if small else [(16, 750, 32, 200), (8, 200, 5002, 50)]:
             yield _ctc(make, *shape)
         yield _cross_entropy(make, *(8, 100) if small else (512, 16_000))
+        yield from _convolutions(make, *(1, 40, 16, 3) if small else (4, 200, 512, 31))
         # On many CPUs torch's own half-precision products would take minutes.
         if small or dtype == torch.float32 or device.type != "cpu":
             yield _linear_cross_entropy(make, *(8, 16, 100) if small else (1024, 128, 16_000))

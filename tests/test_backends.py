@@ -27,8 +27,16 @@ def test_the_public_names():
     losses = {"CTCLoss", "CrossEntropyLoss", "LinearCTCLoss", "LinearCrossEntropyLoss"}
     losses |= {"ctc_loss", "cross_entropy", "linear_ctc_loss", "linear_cross_entropy"}
     losses |= {"self_conditioned_ctc", "total_weight", "global_normalizer"}
-    assert set(fastctc.__all__) == {*losses, "autograd", "available_backends", "use_backend"}
+    convs = {"depthwise_conv1d", "conv_gate", "DepthwiseConv1d", "ConvGate"}
+    assert set(fastctc.__all__) == {
+        *losses,
+        *convs,
+        "autograd",
+        "available_backends",
+        "use_backend",
+    }
     ops = ["CTCLoss", "CrossEntropy", "LinearCTCLoss", "LinearCrossEntropy", "SelfConditionedCTC"]
+    ops += ["DepthwiseConv1d", "ConvGate"]
     assert set(fastctc.autograd.__all__) == {f"{op}Function" for op in ops}
 
 

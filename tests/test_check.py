@@ -17,7 +17,8 @@ def test_the_command_reports_and_passes():
     assert f"fastctc {fastctc.__version__}, Python" in output
     assert "cpu        available" in output
     assert re.search(r"cuda +(available|missing: \w+)", output)
-    ops = {name for name in fastctc.__all__ if name.endswith(("_loss", "_entropy", "_ctc"))}
+    endings = ("_loss", "_entropy", "_ctc", "_conv1d", "_gate")
+    ops = {name for name in fastctc.__all__ if name.endswith(endings)}
     assert set(re.findall(r"^(\w+) .* ok$", output, re.MULTILINE)) == ops
     assert output.endswith("All results match.\n")
 

@@ -184,6 +184,20 @@ def test_compiled_with_dynamic_weights_under_autocast():
         assert_same_bits(run(case, op=compiled, **options), run(case, op=op, **options))
 
 
+def test_two_compiled_gates_with_the_same_settings():
+    def twice(x, dropout_p, **rest):
+        first = ours(x=x, dropout_p=dropout_p, **rest)
+        return ours(x=torch.cat([first, first], -1), dropout_p=dropout_p, **rest)
+
+    compiled = torch.compile(twice, fullgraph=True, dynamic=True, backend="aot_eager")
+    for p in (0.1, 0.2):
+        results = []
+        for op in (compiled, twice):
+            torch.manual_seed(1)
+            results.append(run(GATE, op=op, dropout_p=p, eps=p / 10))
+        assert_same_bits(*results)
+
+
 def test_the_meta_device():
     module = fastctc.ConvGate(16, 3, dropout_p=0.1, device="meta")
     x = torch.empty(2, 7, 16, device="meta", requires_grad=True)

@@ -15,6 +15,7 @@ from fastctc._conv.arguments import (
     left_padding,
 )
 from fastctc._conv.function import ConvGateFunction, DepthwiseConv1dFunction
+from fastctc._function import call
 
 
 def depthwise_conv1d(
@@ -41,9 +42,7 @@ def depthwise_conv1d(
     Returns:
         A contiguous `(B, T, C)` tensor.
     """
-    if gate is x and isinstance(x, Tensor):  # torch.compile refuses one tensor as two inputs
-        gate = x.view_as(x)
-    out: Tensor = DepthwiseConv1dFunction.apply(x, weight, bias, lengths, padding, residual, gate)
+    out: Tensor = call(DepthwiseConv1dFunction, x, weight, bias, lengths, padding, residual, gate)
     return out
 
 
@@ -78,8 +77,18 @@ def conv_gate(
     Returns:
         A contiguous `(B, T, C)` tensor.
     """
-    out: Tensor = ConvGateFunction.apply(
-        x, norm_weight, norm_bias, weight, bias, eps, lengths, padding, activation, dropout_p
+    out: Tensor = call(
+        ConvGateFunction,
+        x,
+        norm_weight,
+        norm_bias,
+        weight,
+        bias,
+        eps,
+        lengths,
+        padding,
+        activation,
+        dropout_p,
     )
     return out
 

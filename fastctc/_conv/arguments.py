@@ -5,12 +5,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fastctc._arguments import as_integer, as_lengths, as_number, require_floats
+from fastctc._arguments import MAX_FRAMES, as_integer, as_lengths, as_number, require_floats
 from fastctc.backends.conv_interface import ACTIVATIONS
 
 Padding: TypeAlias = str | tuple[int, int]
 
-MAX_FRAMES = 1 << 24
 MAX_KERNEL_SIZE = 255
 
 

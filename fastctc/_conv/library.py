@@ -23,7 +23,7 @@ _PROBLEM = (
 
 
 def _halves(x: Tensor) -> list[Tensor]:
-    """The input and the gate. Unlike `chunk`, this takes a tensor with no channels."""
+    """The input, which is the second half, and the gate."""
     gate, source = x.split_with_sizes([x.shape[2] // 2] * 2, 2)
     return [source, gate]
 

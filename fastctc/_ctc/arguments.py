@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastctc._arguments import (
     MAX_CLASSES,
+    MAX_FRAMES,
     as_constant,
     as_integer,
     as_lengths,
@@ -17,7 +18,6 @@ from fastctc._arguments import (
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 
-MAX_FRAMES = 1 << 24
 MAX_TARGET_LENGTH = 65_535
 
 
