@@ -31,6 +31,7 @@ def test_the_public_names():
     assert set(fastctc.__all__) == {
         *losses,
         *convs,
+        *("patch", "unpatch", "PatchReport"),
         "autograd",
         "available_backends",
         "use_backend",

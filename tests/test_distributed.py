@@ -1,9 +1,5 @@
 """Two real gloo processes on loopback. Run as a script, this file is one of them."""
 
-import datetime
-import os
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -12,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fastctc
+import ranks
 from ce_cases import assert_all_close, make_tokens, torch_ce
 
 TARGET, OPTIONS = make_tokens((24,), 7, "weight", "token_weight", "mask")
@@ -106,9 +103,7 @@ def check_dtensors():
     assert_all_close([weight.grad.full_tensor()], [exact.grad])
 
 
-def main(rank, store):
-    timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=int(rank))
+def main():
     models = {
         "ddp": nn.parallel.DistributedDataParallel(Model("fused")),
         "ddp on logits": nn.parallel.DistributedDataParallel(Model("logits")),
@@ -123,28 +118,11 @@ def main(rank, store):
                 check_split(model, split, ignored)
     check_normalizer()
     check_dtensors()
-    dist.barrier()
-    print("done", flush=True)
-    dist.destroy_process_group()
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not dist.is_available(), reason="needs gloo on lo")
 def test_any_split_gives_the_gradient_of_the_whole_batch(tmp_path):
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
-    ranks = []
-    for rank, log in enumerate(logs):
-        with log.open("w") as file:
-            command = [sys.executable, __file__, str(rank), tmp_path / "store"]
-            ranks.append(subprocess.Popen(command, env=env, stdout=file, stderr=file))
-    try:
-        codes = [rank.wait(timeout=300) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    output = "".join(log.read_text() for log in logs)
-    assert (codes, output.count("done\n")) == ([0, 0], 2), output
+    ranks.launch(__file__, tmp_path)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    ranks.join(main)

@@ -35,14 +35,18 @@ def check_bias(name: str, value: object, weight: Tensor) -> Tensor | None:
     return bias
 
 
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling it runs only its class's `forward`."""
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return "forward" not in module.__dict__ and not any(len(registered) for registered in hooks)
+
+
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether `F.linear` with its parameters is all that calling it does. An adapter such as LoRA,
     or a hook such as FSDP's, would be lost if only its weight were used."""
-    hooks = (
-        layer._forward_hooks,
-        layer._forward_pre_hooks,
-        layer._backward_hooks,
-        layer._backward_pre_hooks,
-    )
-    plain = type(layer).forward is nn.Linear.forward and "forward" not in layer.__dict__
-    return plain and not any(len(registered) for registered in hooks)
+    return type(layer).forward is nn.Linear.forward and is_unhooked(layer)

@@ -1,0 +1,123 @@
+"""ESPnet's cgMLP gating unit and E-Branchformer's merge convolution."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fastctc
+from fastctc._linear.arguments import is_unhooked
+from fastctc._patch.swap import Choice, Swap, own, sharing, why_not_stock
+from fastctc._patch.torch_modules import is_ordinary, why_not_depthwise
+
+
+def loaded(module: str, name: str) -> Any:
+    """An ESPnet class; or, if nobody has imported it, no class, which nothing is an instance of."""
+    return getattr(sys.modules.get(f"espnet2.{module}"), name, ())
+
+
+def _why_not_fused(unit: Any) -> str | None:
+    if unit.linear is not None or not isinstance(unit.act, nn.Identity):
+        return "it has a linear layer or an activation after its convolution"
+    norm, parts = unit.norm, (unit.norm, unit.conv, unit.act, unit.dropout)
+    if not isinstance(norm, nn.LayerNorm) or getattr(norm, "dim", -1) != -1 or norm.bias is None:
+        return "its norm is not a LayerNorm over channels"
+    if not isinstance(unit.dropout, nn.Dropout) or not all(is_unhooked(part) for part in parts):
+        return "its parts have been wrapped or hooked"
+    return None if isinstance(unit.conv, nn.Conv1d) else "its convolution has been wrapped"
+
+
+class GatingUnit(Swap):
+    what = "conv_gate"
+
+    def forward(self: Any, x: Tensor, gate_add: Tensor | None = None, **masks: Any) -> Any:
+        activation = self._fastctc_call  # which the GELU before this has left to it
+        # Releases with `mask_pad` keep padding out of the convolution, if the mask has this shape.
+        mask, lengths = masks.get("mask_pad"), None
+        fused = gate_add is None and is_ordinary(x) and not _why_not_fused(self)
+        if fused and mask is not None and mask.shape[1:] == (1, x.shape[1]):
+            counts = (mask[:, 0] != 0).expand(x.shape[:2])
+            lengths = counts.sum(1)
+            # Ours is zero in the padding, where ESPnet has values that no loss reads. Its error
+            # rates do. It pads at the end; only on the host is it cheap to make sure.
+            fused = self.training and not (counts.is_cpu and (counts[:, 1:] > counts[:, :-1]).any())
+        if not fused:
+            return super().forward(F.gelu(x) if activation else x, gate_add, **masks)
+        return fastctc.conv_gate(
+            x,
+            self.norm.weight,
+            self.norm.bias,
+            self.conv.weight,
+            self.conv.bias,
+            eps=self.norm.eps,
+            lengths=lengths,
+            activation=activation,
+            dropout_p=self.dropout.p if self.dropout.training else 0.0,
+        )
+
+
+class Gelu(Swap):
+    what = "nothing, where conv_gate takes it in"
+
+    def forward(self, input: Tensor) -> Any:
+        return input if self._fastctc_call else super().forward(input)
+
+
+class GatingMlp(Swap):
+    what = "its own code, with the GELU left to conv_gate"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        first, unit = self.channel_proj1, self.csgu
+        parts = [first[-1], unit] if isinstance(first, nn.Sequential) else []
+        ours = len(parts) == 2 and isinstance(parts[0], Gelu) and isinstance(unit, GatingUnit)
+        if not (ours and all(is_unhooked(part) for part in (first, *parts))):
+            return super().forward(*args, **kwargs)
+        with sharing(parts, "gelu"):
+            return super().forward(*args, **kwargs)
+
+
+class MergeConv(Swap):
+    what = "depthwise_conv1d"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        if not is_ordinary(input):
+            return super().forward(input)
+        return fastctc.depthwise_conv1d(
+            input.mT, self.weight, self.bias
+        ).mT  # the layer turns it back
+
+
+def _why_not_swapped(unit: Any) -> str | None:
+    cls = loaded("asr.layers.cgmlp", "ConvolutionalSpatialGatingUnit")
+    if reason := why_not_stock(unit, cls) or _why_not_fused(unit) or why_not_depthwise(unit.conv):
+        return reason
+    known = set(inspect.signature(own(unit)).parameters) <= {"self", "x", "gate_add", "mask_pad"}
+    return None if known else "its forward has arguments that fastctc does not know"
+
+
+def choose(module: Any) -> Iterator[Choice]:
+    mlp = loaded("asr.layers.cgmlp", "ConvolutionalGatingMLP")
+    unit = loaded("asr.layers.cgmlp", "ConvolutionalSpatialGatingUnit")
+    if isinstance(module, unit):
+        reason = _why_not_swapped(module)
+        yield Choice(module, reason or GatingUnit)
+        if reason is None:
+            yield Choice(module.conv, None)
+    elif isinstance(module, mlp) and not why_not_stock(module, mlp):
+        first = module.channel_proj1
+        gelu = first[-1] if isinstance(first, nn.Sequential) else first
+        exact = isinstance(gelu, nn.GELU) and gelu.approximate == "none"
+        fusable = isinstance(module.csgu, unit) and not _why_not_swapped(module.csgu)
+        if exact and fusable and not why_not_stock(gelu, nn.GELU):
+            yield from (Choice(module, GatingMlp), Choice(gelu, Gelu))
+
+
+def choose_merge(module: Any) -> Iterator[Choice]:
+    for encoder in ("e_branchformer_encoder", "e_branchformer_ctc_encoder"):
+        layer = loaded(f"asr.encoder.{encoder}", "EBranchformerEncoderLayer")
+        if isinstance(module, layer) and not why_not_stock(module, layer):
+            conv = module.depthwise_conv_fusion
+            yield Choice(conv, why_not_depthwise(conv) or MergeConv)
