@@ -11,6 +11,7 @@ import fastctc
 MIB = 1 << 20
 _SECONDS = 6
 _MIN_ROUNDS, _MAX_ROUNDS = 7, 3000
+_SLOW_ROUNDS = 5  # where one round takes longer than _SECONDS
 
 
 def _seconds(step, device):
@@ -30,9 +31,10 @@ def race(benchmark, contenders, device):
     """Each contender's median seconds, all taking turns. pytest-benchmark records the first."""
     for step in contenders.values():
         step()
-    one_round = sum(_seconds(step, device) for step in contenders.values())
+    times = {name: [_seconds(step, device)] for name, step in contenders.items()}
+    one_round = sum(record[0] for record in times.values())
     rounds = min(max(int(_SECONDS / one_round), _MIN_ROUNDS), _MAX_ROUNDS)
-    times = {name: [] for name in contenders}
+    rounds = (_SLOW_ROUNDS if one_round > _SECONDS else rounds) - 1
     first, *peers = contenders
 
     def run(*names):

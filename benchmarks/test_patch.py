@@ -1,0 +1,53 @@
+"""Whole models, patched beside stock: `pytest benchmarks`. Patched must be faster and smaller."""
+
+import copy
+
+import pytest
+import torch
+
+import fastctc
+from measure import compare
+from patch_cases import assert_same_step, language_model, owsm_batch, owsm_model, step, text_batch
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def causal_lm():
+    """Two layers of Qwen2.5-0.5B's sizes, with its whole tied vocabulary, on 1,024 tokens."""
+    pytest.importorskip("transformers")
+    sizes = dict(vocab_size=151_936, hidden_size=896, intermediate_size=4_864, num_hidden_layers=2)
+    heads = dict(num_attention_heads=14, head_dim=64, initializer_range=0.02)
+    batch = text_batch(2, 512, 151_936)
+    return language_model("qwen3", **sizes, **heads), batch | dict(labels=batch["input_ids"])
+
+
+def owsm():
+    """OWSM-CTC's width and vocabulary, with two of its layers, one of them self-conditioned."""
+    pytest.importorskip("espnet2.s2t.espnet_ctc_model")
+    model = owsm_model(50_002, 1_024, layers=2, heads=[1])
+    return model, owsm_batch((3_000, 3_000), 100, 50_002, ragged=False)
+
+
+@pytest.mark.parametrize("build", [causal_lm, owsm])
+def test_step(benchmark, report, build):
+    stock, batch = build()
+    stock, batch = stock.to(DEVICE), {name: value.to(DEVICE) for name, value in batch.items()}
+    patched = copy.deepcopy(stock)
+    fastctc.patch(patched)
+    assert_same_step(step(patched, batch), step(stock, batch), 5e-3)  # stock's own error shows
+
+    def stepper(model):
+        def run():
+            step(model, batch)
+            model.zero_grad()
+
+        model.zero_grad()
+        return run
+
+    def verdict(seconds):
+        return f"{seconds['stock'] / seconds['patched']:.2f}x stock (must 1)"
+
+    steps = {"patched": stepper(patched), "stock": stepper(stock)}
+    seconds, peaks = compare(benchmark, report, f"patch {build.__name__}", steps, DEVICE, verdict)
+    assert seconds["patched"] < seconds["stock"]
+    assert peaks["patched"] < peaks["stock"]
