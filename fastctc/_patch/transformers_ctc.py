@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import nn
+from torch._dynamo.eval_frame import skip_code
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
@@ -20,6 +21,11 @@ from fastctc._patch.swap import Choice, Swap
 class _Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (fastctc.ctc_loss if func is F.ctc_loss else func)(*args, **(kwargs or {}))
+
+
+# After a graph break torch.compile would compile that method by itself, and its guards cannot tell
+# the `func` of one tensor attribute from another's: `x.device` would return `x.shape`.
+skip_code(_Redirect.__torch_function__.__code__)
 
 
 class InLossFunction(LossFunctionSwap):
