@@ -16,6 +16,7 @@ from conv_cases import (
     padding_mask,
     poisoned,
     run,
+    torchs,
     upstream_for,
 )
 from fastctc._conv import library
@@ -219,8 +220,10 @@ def test_random_shapes_and_options(device):
 
 @on_native
 def test_more_tiles_than_partial_sums(device):
-    lengths = [b % 4 for b in range(300)]
-    check(gate_case(300, 3, 8, 3), device, lengths=lengths)
+    case, lengths = depthwise_case(260, 3, 8, 3, gate=True), torch.arange(260) % 4
+    live = ~padding_mask(case["x"], lengths)
+    wanted = expected(case, op=lambda x, **rest: torchs(x=x * live, **rest) * live)
+    assert_matches(run(case, device, lengths=lengths), wanted)
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
