@@ -51,9 +51,9 @@ def product_dtype(operands: dict[str, Tensor | None]) -> torch.dtype:
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} on {first.device}")
         if dtype != dtypes[0]:
+            hint = "" if torch.float64 in (dtype, dtypes[0]) else ", or run under torch.autocast"
             raise TypeError(
-                f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}: they must match, "
-                "or run under torch.autocast"
+                f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}: they must match{hint}"
             )
     return dtypes[0]
 

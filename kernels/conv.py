@@ -387,7 +387,9 @@ def _plan(
         and not torch.version.hip
         and all(map(_moves_in_vectors, (p.x, p.gate, upstream)))
     ):
-        settings["maxnreg"] = size.registers
+        # float32 moves twice the bytes for a vector of channels.
+        wide = size is _SMALL and p.x.dtype == torch.float32
+        settings["maxnreg"] = 255 if wide else size.registers
     return (strips, groups), scratch, settings
 
 

@@ -7,6 +7,7 @@ Bound by memory: a row is read twice and written once, and so is d. The second r
 first at once, so it may come from L2. A chunk's rows are aligned and padded, and have no edges.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -111,6 +112,8 @@ def _frames_kernel(
 
 def frame_chunk(p: FrameChunk) -> None:
     grid, tile = tiling(p.logits[None])
+    if p.feedback is not None and not torch.version.hip:
+        tile["maxnreg"] = 128  # left alone, ptxas spills to fit more programs on an SM
     launch(
         _frames_kernel,
         grid,

@@ -129,6 +129,7 @@ HEAD_CASES = {
 GELU = {"activation": "gelu", "dropout_p": 0.1}
 CONV_CASES = {
     "conv-gate": lambda: run(gate_case(2, 9, 2048, 31, dtype=BF16), lengths=[9, 4], **GELU),
+    "conv-float32": lambda: run(gate_case(2, 9, 2048, 31), lengths=[9, 4], **GELU),
     "conv-merge": lambda: run(depthwise_case(2, 9, 2048, 31, dtype=F16), residual=True),
     "conv-ones": lambda: run(gate_case(1, 1, 1, 1), activation="silu", frozen=["x", "bias"]),
     "conv-longest": lambda: run(depthwise_case(2, 9, 77, 255, gate=True), lengths=[9, 4]),

@@ -119,3 +119,14 @@ def test_the_functions_take_only_the_arguments_that_have_no_default():
         case = {k: v for k, v in case.items() if k != "bias"}
         actual = run(case, op=lambda function=function, **kw: function.apply(*kw.values()))
         assert_same_bits(actual, run(case))
+
+
+def test_an_eps_too_small_for_float32_still_keeps_a_constant_frame_finite():
+    unit = fastctc.ConvGate(8, 3, eps=1e-50)
+    assert unit(torch.ones(1, 5, 8)).isfinite().all()
+
+
+@pytest.mark.parametrize("time", [19, 20])
+def test_channels_first_input_to_the_gate_gets_a_hint(time):
+    with pytest.raises(ValueError, match=r"channels (must come )?last"):
+        fastctc.ConvGate(16, 3)(torch.ones(2, 16, time))

@@ -32,7 +32,9 @@ def require_shape(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
 def kernel_size_of(weight: object, x: Tensor, channels: int) -> int:
     shape = require_floats("weight", weight).shape
     if len(shape) != 3 or shape[0] != channels or shape[1] != 1:
-        transposed = len(shape) == 3 and shape[0] == x.shape[1] != channels
+        transposed = (
+            len(shape) == 3 and shape[0] != channels and x.shape[1] in (shape[0], 2 * shape[0])
+        )
         raise ValueError(
             f"weight must have shape ({channels}, 1, K) for x of shape {tuple(x.shape)}, not "
             f"{tuple(shape)}{': x must have its channels last' if transposed else ''}"
@@ -88,7 +90,7 @@ def as_eps(value: object) -> float:
     eps = as_number("eps", value)
     if eps < 0:
         raise ValueError(f"eps is {eps}, but must not be negative")
-    return eps
+    return max(eps, 1.2e-38) if eps else eps  # float32 would round a smaller one to zero
 
 
 def as_dropout_p(value: object) -> float:

@@ -106,7 +106,10 @@ class ConvGateFunction(torch.autograd.Function):
     ) -> Tensor:
         batch, _, size = require_frames(x, "2C").shape
         if size % 2:
-            raise ValueError(f"x has {size} channels, but needs an even number to split in two")
+            raise ValueError(
+                f"x has {size} channels, but needs an even number to split in two "
+                "(its channels must come last)"
+            )
         shape = (size // 2,)
         left = left_padding(padding, kernel_size_of(weight, x, size // 2))
         parameters = {
