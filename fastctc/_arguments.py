@@ -53,7 +53,8 @@ def product_dtype(operands: dict[str, Tensor | None]) -> torch.dtype:
         if dtype != dtypes[0]:
             hint = "" if torch.float64 in (dtype, dtypes[0]) else ", or run under torch.autocast"
             raise TypeError(
-                f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}: they must match{hint}"
+                f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}: "
+                f"they must match{hint}"
             )
     return dtypes[0]
 

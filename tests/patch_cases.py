@@ -18,6 +18,7 @@ LANGUAGE_MODELS = {
     "granite": SMALL | dict(logits_scaling=4.0),
     "mixtral": SMALL
     | dict(num_local_experts=3, output_router_logits=True, router_aux_loss_coef=1.0),
+    "opt": NEO | dict(num_hidden_layers=1, num_attention_heads=2, ffn_dim=48, dropout=0.0),
     "gpt_neo": NEO | dict(attention_types=[[["global"], 1]]),
 }
 

@@ -26,7 +26,7 @@ class Model(nn.Module):
             [
                 nn.Conv1d(6, 6, 3, padding=1, groups=6),
                 nn.Conv1d(6, 6, 4, padding="same", groups=6, bias=False),
-                nn.utils.parametrizations.weight_norm(nn.Conv1d(6, 6, 15, padding=7, groups=6)),
+                nn.Conv1d(6, 6, 15, padding=7, groups=6),
                 nn.Conv1d(6, 6, 3, padding=2, dilation=2, groups=6),
                 nn.Conv1d(6, 6, 3, padding=1, groups=6, padding_mode="reflect"),
                 nn.Conv1d(6, 6, 3, padding=2, groups=6),
@@ -95,7 +95,6 @@ def test_compiled(calls):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_trains_its_own_weights_and_unpatch_undoes_it(duplicate, calls):
     model = Model()
-    model.convs[2] = nn.Conv1d(6, 6, 15, padding=7, groups=6)  # torch cannot pickle weight_norm
     wanted, classes = step(model, BATCH), [type(module) for module in model.modules()]
     model.zero_grad()
     assert fastctc.patch(model) == fastctc.patch(model)
@@ -105,6 +104,17 @@ def test_a_copy_trains_its_own_weights_and_unpatch_undoes_it(duplicate, calls):
     assert ran(calls).count("conv_forward") == 3
     fastctc.unpatch(twin)
     assert [type(module) for module in twin.modules()] == classes
+
+
+def test_parametrizations_can_still_be_removed():
+    model = Model()
+    nn.utils.parametrizations.weight_norm(model.convs[0])
+    assert "parametrized" in fastctc.patch(model).left["convs.0"]
+    nn.utils.parametrizations.weight_norm(model.convs[1])
+    assert_patch_changes_nothing(model, BATCH)
+    for conv in model.convs[:2]:
+        nn.utils.parametrize.remove_parametrizations(conv, "weight")
+    assert_patch_changes_nothing(model, BATCH)
 
 
 def test_nothing_to_swap_is_a_warning():

@@ -87,15 +87,53 @@ def test_the_logits_are_there_for_whoever_uses_them(kind):
     def with_penalty(model):
         def call(**batch):
             outputs = model(**batch)
+            with torch.inference_mode():  # a first use without gradients must not lose them
+                outputs.logits.argmax(-1)
             return [outputs.loss + outputs.logits.square().mean()]
 
         return step(model, BATCH, call)
 
     assert_same_step(with_penalty(model), with_penalty(stock))
-    stale = model(**BATCH).logits
-    torch.optim.SGD(model.parameters(), 0.1).step()
+    for fused in (False, True):
+        stale = model(**BATCH).logits
+        torch.optim.AdamW(model.parameters(), fused=fused).step()
+        with pytest.raises(RuntimeError, match="the head's weight has changed since"):
+            stale.sum()
+    stale = torch.func.functional_call(model, dict(stock.named_parameters()), (), BATCH).logits
     with pytest.raises(RuntimeError, match="the head's weight has changed since"):
         stale.sum()
+    with torch.no_grad():
+        assert torch.is_tensor(model(**BATCH).logits)
+
+
+def test_late_logits_are_those_of_the_adapter_that_was_active():
+    stock, model = (with_lora(language_model(), "save") for _ in range(2))
+    fastctc.patch(model)
+    for each in (stock, model):
+        each.base_model.model.lm_head.modules_to_save["default"].weight.data *= 2
+    with stock.disable_adapter(), model.disable_adapter():
+        wanted, outputs = stock(**BATCH), model(**BATCH)
+    torch.testing.assert_close(outputs.logits[:], wanted.logits)
+
+
+def test_a_new_head_is_fused_too(calls):
+    model = language_model()
+    fastctc.patch(model)
+    model.resize_token_embeddings(104, mean_resizing=False)
+    step(model, BATCH)
+    assert is_fused(calls)
+
+
+def test_unpatching_under_a_wrapper_that_kept_the_forward():
+    accelerate = pytest.importorskip("accelerate")
+    model = language_model()
+    wanted = step(model, BATCH)
+    report = fastctc.patch(model)
+    model.forward = accelerate.utils.convert_outputs_to_fp32(model.forward)
+    assert fastctc.patch(model) == report
+    model.loss_function = model.loss_function
+    fastctc.unpatch(model)
+    assert_same_step(step(model, BATCH), wanted)
 
 
 def test_evaluation_and_generation_get_real_logits(calls):
@@ -146,6 +184,8 @@ def test_token_weights_are_shifted_with_the_labels(more, training):
     )
     with pytest.raises(ValueError, match=r"token_weight must have the labels' shape \(2, 9\)"):
         model(**BATCH, token_weight=weight[:, 1:])
+    with pytest.raises(ValueError, match=r"token_weight needs labels.* label_smoothing_factor"):
+        model.train()(BATCH["input_ids"], token_weight=weight)
 
 
 def with_weights(model, training):

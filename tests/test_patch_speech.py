@@ -147,6 +147,18 @@ def ctc_arguments(model, batch):
     return states, frames, batch["text"], batch["text_lengths"]
 
 
+def test_espnet_an_encoder_by_itself_keeps_its_padding_frames(espnet, calls):
+    """Somebody may pool over them."""
+    stock, encoder = (
+        owsm_model(encoder=dict(interctc_use_conditioning=False)).encoder for _ in "ab"
+    )
+    fastctc.patch(encoder)
+    inputs = (torch.randn(2, 150, 20), torch.tensor([150, 60]))
+    prefix = torch.randn(2, 2, 16)
+    torch.testing.assert_close(*(m(*inputs, prefix_embeds=prefix)[0][0] for m in (encoder, stock)))
+    assert ran(calls).count("conv_forward") == 6
+
+
 def test_espnet_evaluation_and_decoding(espnet):
     stock, model, batch = owsm_model().eval(), owsm_model().eval(), owsm_batch()
     fastctc.patch(model)

@@ -9,20 +9,21 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import fastctc
-from fastctc._patch.lazy_logits import LazyLogits
+from fastctc._patch.lazy_logits import LazyLogits, Projection
 from fastctc._patch.pretrained import (
     LossFunctionSwap,
     forward_like,
     names_in_forward,
     own_loss_function,
 )
-from fastctc._patch.swap import Choice, Swap, own, sharing, why_not_stock
+from fastctc._patch.swap import Choice, Swap, apply, sharing, why_not_stock
 from fastctc._patch.torch_modules import is_ordinary
 
 
@@ -31,20 +32,22 @@ class _Call:
 
     def __init__(self, head: nn.Module, token_weight: Tensor | None) -> None:
         self.head, self.token_weight = head, token_weight
-        self.may_defer = True
+        self.projection: Projection | None = None
         self.loss_options: dict[str, Any] | None = None
         self.loss_was_called = False
 
 
 class Head(Swap):
-    what = "linear_cross_entropy, in training with labels"
+    what = "linear_cross_entropy, in training with labels, unless the model itself reads the logits"
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = self._fastctc_call
-        if call is None or not call.may_defer or len(args) != 1 or not is_ordinary(args[0]):
+        first = call is not None and call.projection is None and torch.is_grad_enabled()
+        if not (first and len(args) == 1 and is_ordinary(args[0])):
             return super().__call__(*args, **kwargs)
-        call.may_defer = False  # the next call is for the loss, or for the real logits
-        return LazyLogits(call.head, self.weight, args[0])  # before FSDP's hooks gather anything
+        # Before FSDP's hooks gather anything. The next call is for the loss or the real logits.
+        call.projection = Projection(call.head, self, args[0])
+        return LazyLogits(call.projection)
 
     def forward(self: Any, input: Tensor) -> Any:
         call = self._fastctc_call
@@ -78,6 +81,8 @@ def _can_defer(head: nn.Module) -> bool:
 
 class CausalLM(LossFunctionSwap):
     what = "cross_entropy as its loss, with token_weight"
+    _labels_position: int
+    get_output_embeddings: Callable[[], nn.Module]
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
@@ -88,12 +93,21 @@ class CausalLM(LossFunctionSwap):
     def forward(self: Any, *args: Any, token_weight: Tensor | None = None, **kwargs: Any) -> Any:
         by_position = len(args) > self._labels_position
         if (args[self._labels_position] if by_position else kwargs.get("labels")) is None:
+            if token_weight is not None and self.training:
+                raise ValueError(
+                    "token_weight needs labels. Trainer takes them out to compute the loss itself "
+                    "for label_smoothing_factor or compute_loss_func, without the weights"
+                )
             return super().forward(*args, **kwargs)
         call = _Call(self.get_output_embeddings(), token_weight)
+        if type(call.head) is nn.Linear and not torch.compiler.is_compiling():
+            apply(call.head, Head)  # it has been replaced, as by `resize_token_embeddings`
         # DataParallel could not gather lazy logits.
         defer = self.training and not getattr(self, "_is_replica", False) and _can_defer(call.head)
         with sharing([self, *(_layers(call.head) if defer else [])], call):
             outputs = super().forward(*args, **kwargs)
+        if call.projection is not None:
+            call.projection.overdue = True
         if token_weight is not None and not call.loss_was_called:
             raise ValueError("token_weight was given, but the model did not use its stock loss")
         return outputs
@@ -111,7 +125,7 @@ class CausalLM(LossFunctionSwap):
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
-        call = self._fastctc_call
+        call = getattr(self, "_fastctc_call", None)  # somebody may have kept this past `unpatch`
         weight = kwargs.get("token_weight") if call is None else call.token_weight
         lazy = isinstance(logits, LazyLogits)
         if not (lazy or is_ordinary(logits)) or logits.shape[-1] != vocab_size:
@@ -122,7 +136,8 @@ class CausalLM(LossFunctionSwap):
         if weight is not None and getattr(weight, "shape", None) != target.shape:
             found = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
             raise ValueError(
-                f"token_weight must have the labels' shape {tuple(target.shape)}, not {found}"
+                f"token_weight must have the labels' shape {tuple(target.shape)}, not {found} "
+                "(prompt tuning puts its virtual tokens before the labels, so pad it likewise)"
             )
         if shift_labels is None:
             target = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
@@ -145,7 +160,7 @@ class CausalLM(LossFunctionSwap):
         if call is None or form is None:
             return fastctc.cross_entropy(logits.compute() if lazy else logits, dim=-1, **options)
         call.loss_options = options | dict(logit_scale=form[0], softcap=form[1])
-        loss = logits.head(logits.hidden)
+        loss = logits.projection.module(logits.projection.hidden)
         call.loss_options = None
         return loss
 
@@ -154,9 +169,9 @@ def choose(module: Any) -> Iterator[Choice]:
     if not isinstance(module, PreTrainedModel) or not module.can_generate():
         return
     head = module.get_output_embeddings()
-    if head is None or "labels" not in inspect.signature(own(module)).parameters:
+    if head is None or "labels" not in inspect.signature(type(module).forward).parameters:
         return
-    if "forward" in module.__dict__:
+    if "forward" in module.__dict__ and not isinstance(module, CausalLM):
         yield Choice(module, "its forward has been wrapped: patch the model before that")
     elif "loss_function" not in names_in_forward(module):
         yield Choice(module, "its forward does not call loss_function")

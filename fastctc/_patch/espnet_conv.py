@@ -13,6 +13,12 @@ from fastctc._linear.arguments import is_unhooked
 from fastctc._patch.swap import Choice, Swap, own, sharing, why_not_stock
 from fastctc._patch.torch_modules import is_ordinary, why_not_depthwise
 
+_RECOGNISERS = (
+    ("asr.espnet_model", "ESPnetASRModel"),
+    ("s2t.espnet_model", "ESPnetS2TModel"),
+    ("s2t.espnet_ctc_model", "ESPnetS2TCTCModel"),
+)
+
 
 def loaded(module: str, name: str) -> Any:
     """An ESPnet class; or, if nobody has imported it, no class, which nothing is an instance of."""
@@ -31,7 +37,8 @@ def _why_not_fused(unit: Any) -> str | None:
 
 
 class GatingUnit(Swap):
-    what = "conv_gate"
+    what = "conv_gate, or where ESPnet masks padding, its own code on depthwise_conv1d"
+    ignores_padding = False  # whether nothing in training reads the result's padding frames
 
     def forward(self: Any, x: Tensor, gate_add: Tensor | None = None, **masks: Any) -> Any:
         activation = self._fastctc_call  # which the GELU before this has left to it
@@ -41,9 +48,10 @@ class GatingUnit(Swap):
         if fused and mask is not None and mask.shape[1:] == (1, x.shape[1]):
             counts = (mask[:, 0] != 0).expand(x.shape[:2])
             lengths = counts.sum(1)
-            # Ours is zero in the padding, where ESPnet has values that no loss reads. Its error
-            # rates do. It pads at the end; only on the host is it cheap to make sure.
-            fused = self.training and not (counts.is_cpu and (counts[:, 1:] > counts[:, :-1]).any())
+            # Ours is zero in the padding, where ESPnet's is not, and its error rates read that.
+            fused = self.ignores_padding and self.training
+            # It pads at the end. Only on the host is it cheap to make sure.
+            fused = fused and not (counts.is_cpu and (counts[:, 1:] > counts[:, :-1]).any())
         if not fused:
             return super().forward(F.gelu(x) if activation else x, gate_add, **masks)
         return fastctc.conv_gate(
@@ -57,6 +65,11 @@ class GatingUnit(Swap):
             activation=activation,
             dropout_p=self.dropout.p if self.dropout.training else 0.0,
         )
+
+
+class GatingUnitOfRecogniser(GatingUnit):
+    what = "conv_gate"
+    ignores_padding = True
 
 
 class Gelu(Swap):
@@ -79,7 +92,7 @@ class GatingMlp(Swap):
             return super().forward(*args, **kwargs)
 
 
-class MergeConv(Swap):
+class TransposedConv(Swap):
     what = "depthwise_conv1d"
 
     def forward(self: Any, input: Tensor) -> Any:
@@ -101,11 +114,13 @@ def _why_not_swapped(unit: Any) -> str | None:
 def choose(module: Any) -> Iterator[Choice]:
     mlp = loaded("asr.layers.cgmlp", "ConvolutionalGatingMLP")
     unit = loaded("asr.layers.cgmlp", "ConvolutionalSpatialGatingUnit")
-    if isinstance(module, unit):
-        reason = _why_not_swapped(module)
-        yield Choice(module, reason or GatingUnit)
-        if reason is None:
-            yield Choice(module.conv, None)
+    if any(isinstance(module, loaded(*name)) for name in _RECOGNISERS):
+        for part in module.modules():
+            if isinstance(part, unit) and not _why_not_swapped(part):
+                yield Choice(part, GatingUnitOfRecogniser)
+    elif isinstance(module, unit):
+        yield Choice(module, _why_not_swapped(module) or GatingUnit)
+        yield Choice(module.conv, why_not_depthwise(module.conv) or TransposedConv)
     elif isinstance(module, mlp) and not why_not_stock(module, mlp):
         first = module.channel_proj1
         gelu = first[-1] if isinstance(first, nn.Sequential) else first
@@ -120,4 +135,4 @@ def choose_merge(module: Any) -> Iterator[Choice]:
         layer = loaded(f"asr.encoder.{encoder}", "EBranchformerEncoderLayer")
         if isinstance(module, layer) and not why_not_stock(module, layer):
             conv = module.depthwise_conv_fusion
-            yield Choice(conv, why_not_depthwise(conv) or MergeConv)
+            yield Choice(conv, why_not_depthwise(conv) or TransposedConv)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,35 +13,53 @@ from fastctc._arguments import product_dtype
 _Step = tuple[str, Any]
 
 
+class Projection:
+    """A call of the head that has been put off. `layer` is the Linear that it had reached."""
+
+    def __init__(self, head: nn.Module, layer: Any, hidden: Tensor) -> None:
+        # A wrapper may choose another layer later, so it is called only for FSDP's sake.
+        self.module = head if hasattr(head, "_get_fsdp_state") else layer
+        self.layer, self.weight, self.hidden = layer, layer.weight, hidden
+        self.dtype = product_dtype({"input": hidden})
+        self.version = None if torch.compiler.is_compiling() else self.weight._version
+        self.sample = self._sample().clone()  # fused optimisers do not change the version
+        self.overdue = False  # once the model's forward pass is over
+
+    def _sample(self) -> Tensor:
+        local: Tensor = getattr(self.weight, "_local_tensor", self.weight).detach()
+        return local[:: len(local) // 16 + 1]
+
+    def run(self) -> Tensor:
+        """As it would have run in the forward pass, whatever the modes are now."""
+        if self.overdue and (
+            self.layer.weight is not self.weight
+            or self.version not in (None, self.weight._version)
+            or not torch.allclose(self.sample, self._sample(), 0, 0, equal_nan=True)
+        ):
+            raise RuntimeError(
+                "these logits were never computed, and the head's weight has changed since: use "
+                "them straight after the forward pass, or call the model in eval mode"
+            )
+        half = self.dtype in (torch.float16, torch.bfloat16)
+        with torch.autocast(self.hidden.device.type, self.dtype if half else None, half):
+            logits: Tensor = self.module(self.hidden)
+        return logits
+
+
 class LazyLogits:
-    """`head(hidden)`, and the scaling, softcap and upcast that the model has applied since.
+    """A projection, and the scaling, softcap and upcast that the model has applied since.
 
     Any other use computes the real logits, once. Reading the config instead of recording these
     steps would miss what a model does in its own way.
     """
 
-    def __init__(
-        self,
-        head: nn.Module,
-        weight: Tensor,
-        hidden: Tensor,
-        origin: "LazyLogits | None" = None,
-        step: _Step | None = None,
-    ) -> None:
-        self.head, self.hidden, self._weight = head, hidden, weight
-        self.steps: tuple[_Step, ...] = (
-            () if origin is None or step is None else (*origin.steps, step)
-        )
+    def __init__(self, projection: Projection, steps: tuple[_Step, ...] = ()) -> None:
+        self.projection, self.steps = projection, steps
         self.real: Tensor | None = None
-        self.shape = torch.Size((*hidden.shape[:-1], weight.shape[0]))
+        hidden, upcast = projection.hidden, any(name == "float" for name, _ in steps)
+        self.shape = torch.Size((*hidden.shape[:-1], projection.weight.shape[0]))
         self.device, self.ndim = hidden.device, hidden.dim()
-        if origin is None:
-            self._product_dtype = product_dtype({"input": hidden})
-            self._version = None if torch.compiler.is_compiling() else weight._version
-        else:
-            self._product_dtype, self._version = origin._product_dtype, origin._version
-        upcast = any(name == "float" for name, _ in self.steps)
-        self.dtype = torch.float32 if upcast else self._product_dtype
+        self.dtype = torch.float32 if upcast else projection.dtype
 
     def scale_and_softcap(self) -> tuple[float, float | None] | None:
         """The steps as `linear_cross_entropy`'s two options, if they have that form."""
@@ -59,24 +78,25 @@ class LazyLogits:
 
     def compute(self) -> Tensor:
         if self.real is None:
-            if self._version is not None and self._version != self._weight._version:
-                raise RuntimeError(
-                    "these logits were never computed, and the head's weight has changed since: "
-                    "use them before the optimiser's step, or call the model in eval mode"
-                )
-            half = self._product_dtype in (torch.float16, torch.bfloat16)
-            with torch.autocast(self.device.type, self._product_dtype if half else None, half):
-                logits = self.head(self.hidden)
-            for name, value in self.steps:
-                logits = getattr(logits, name)(*(() if value is None else (value,)))
+            # The forward pass had gradients on, and a later use may need them.
+            with (
+                torch.inference_mode(False) if self.projection.overdue else nullcontext(),
+                torch.enable_grad(),
+            ):
+                logits = self.projection.run()
+                for name, value in self.steps:
+                    logits = getattr(logits, name)(*(() if value is None else (value,)))
             self.real = logits
         return self.real
 
     def _then(self, name: str, value: Any = None) -> Any:
         number = isinstance(value, (int, float)) and value != 0
-        if self.real is None and (number or name in ("tanh", "float")):
-            return LazyLogits(self.head, self._weight, self.hidden, self, (name, value))
+        if self.real is None and torch.is_grad_enabled() and (number or name in ("tanh", "float")):
+            return LazyLogits(self.projection, (*self.steps, (name, value)))
         return getattr(self.compute(), name)(*(() if value is None else (_real(value),)))
+
+    def contiguous(self) -> "LazyLogits":
+        return self
 
     def __mul__(self, other: Any) -> Any:
         return self._then("mul", other)

@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fastctc._patch.swap import Swap, own
+from fastctc._patch.swap import Swap, class_method
 
 own_loss_function = PreTrainedModel.loss_function.fget  # torch.compile cannot look this up itself
 
 
 def names_in_forward(model: nn.Module) -> tuple[str, ...]:
     """The attributes and globals that its `forward` mentions."""
-    code = getattr(inspect.unwrap(own(model)), "__code__", None)
+    code = getattr(inspect.unwrap(class_method(model, "forward")), "__code__", None)
     return () if code is None else code.co_names
 
 
@@ -24,7 +24,8 @@ def forward_like(
     """`swap.forward` with the signature of the original's, which Trainer and `generate` read."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return swap.forward(self, *args, **kwargs)
+        # A wrapper such as accelerate's may hold on to this after `unpatch`.
+        return (swap if isinstance(self, swap) else original).forward(self, *args, **kwargs)
 
     signature = inspect.signature(original.forward)
     parameters = sorted([*signature.parameters.values(), *extra], key=lambda p: p.kind)

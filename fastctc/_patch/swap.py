@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 
 class Swap(nn.Module):
@@ -70,8 +71,10 @@ def undo(module: nn.Module) -> None:
 
 def own(module: nn.Module, method: str = "forward") -> Any:
     """The method as it is without a swap."""
-    if method in module.__dict__:
-        return module.__dict__[method]
+    return module.__dict__.get(method) or class_method(module, method)
+
+
+def class_method(module: nn.Module, method: str) -> Any:
     for cls in type(module).__mro__:
         ours = "_fastctc_original" in vars(cls) or cls.__module__.startswith("fastctc._patch")
         if method in vars(cls) and not ours:
@@ -80,6 +83,8 @@ def own(module: nn.Module, method: str = "forward") -> Any:
 
 
 def why_not_stock(module: nn.Module, cls: type[Any], *methods: str) -> str | None:
+    if parametrize.is_parametrized(module) and not isinstance(module, Swap):
+        return "it is parametrized, and torch needs its class to undo that"
     for method in ("forward", *methods):
         if own(module, method) is not getattr(cls, method):
             return f"its {method} is not that of {cls.__name__}"

@@ -57,7 +57,7 @@ def choose(module: nn.Module) -> Iterator[Choice]:
     if not isinstance(module, PreTrainedModel):
         return
     names = names_in_forward(module)
-    if "ctc_loss" in names and "forward" not in module.__dict__:
+    if "ctc_loss" in names and ("forward" not in module.__dict__ or isinstance(module, InForward)):
         yield Choice(module, InForward)
     elif any(cls.__name__.endswith("ForCTC") for cls in type(module).__mro__):
         reason = "its forward is wrapped, or calls neither loss_function nor ctc_loss"
