@@ -158,7 +158,7 @@ def test_ten_times_the_rows_add_nothing_vocabulary_wide(report, device, name):
         extra, chunks = [], 2 if name == "self-conditioned" else 1
         for batch in (4, 40):
             out = 16 if name == "self-conditioned" else None
-            rows = 384 if device.type == "cpu" else 1_664
+            rows = 512 if device.type == "cpu" else 1_280
             head, labels = make_head(batch, rows, 16, classes, 10, out, ragged=False)
             head, target = [x.to(device) for x in head], torch.randint(classes, (batch, rows))
 

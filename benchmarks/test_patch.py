@@ -13,11 +13,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def causal_lm():
-    """Two layers of Qwen2.5-0.5B's sizes, with its whole tied vocabulary, on 1,024 tokens."""
+    """Two layers of Qwen2.5-0.5B's sizes, with its whole tied vocabulary, on 512 tokens."""
     pytest.importorskip("transformers")
     sizes = dict(vocab_size=151_936, hidden_size=896, intermediate_size=4_864, num_hidden_layers=2)
     heads = dict(num_attention_heads=14, head_dim=64, initializer_range=0.02)
-    batch = text_batch(2, 512, 151_936)
+    batch = text_batch(1, 512, 151_936)
     return language_model("qwen3", **sizes, **heads), batch | dict(labels=batch["input_ids"])
 
 

@@ -12,7 +12,7 @@ from fastctc._linear.products import Accumulator, Products, large_empty, padded_
 
 # Every chunk reads the weight twice and updates its gradient, whatever its size. A chunk may have
 # this many rows, to hide that, and more where the vocabulary is so small that they fit the budget.
-CPU_ROWS, GPU_ROWS = 768, 2560
+CPU_ROWS, GPU_ROWS = 1024, 2560
 CPU_BYTES, GPU_BYTES = 16 << 20, 256 << 20
 
 
