@@ -26,7 +26,12 @@ def bare_products(hidden, weight, count=3):
     logits = x.new_zeros(len(x), classes + -classes % 32)[:, :classes]
     dx, dw = torch.zeros_like(x), torch.zeros_like(weight)
     products = [(x, weight.t(), logits), (logits, weight, dx), (logits.t(), x, dw)]
-    return lambda: [torch.mm(a, b, out=out) for a, b, out in (3 * products)[:count]][:0]
+
+    def run():
+        for a, b, out in (3 * products)[:count]:
+            torch.mm(a, b, out=out)
+
+    return run
 
 
 def checked(ours, eager, inputs):

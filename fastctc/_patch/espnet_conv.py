@@ -40,20 +40,21 @@ class GatingUnit(Swap):
     what = "conv_gate, or where ESPnet masks padding, its own code on depthwise_conv1d"
     ignores_padding = False  # whether nothing in training reads the result's padding frames
 
-    def forward(self: Any, x: Tensor, gate_add: Tensor | None = None, **masks: Any) -> Any:
+    def forward(self: Any, x: Tensor, gate_add: Any = None, mask_pad: Any = None) -> Any:
         activation = self._fastctc_call  # which the GELU before this has left to it
         # Releases with `mask_pad` keep padding out of the convolution, if the mask has this shape.
-        mask, lengths = masks.get("mask_pad"), None
+        lengths = None
         fused = gate_add is None and is_ordinary(x) and not _why_not_fused(self)
-        if fused and mask is not None and mask.shape[1:] == (1, x.shape[1]):
-            counts = (mask[:, 0] != 0).expand(x.shape[:2])
+        if fused and mask_pad is not None and mask_pad.shape[1:] == (1, x.shape[1]):
+            counts = (mask_pad[:, 0] != 0).expand(x.shape[:2])
             lengths = counts.sum(1)
             # Ours is zero in the padding, where ESPnet's is not, and its error rates read that.
             fused = self.ignores_padding and self.training
             # It pads at the end. Only on the host is it cheap to make sure.
             fused = fused and not (counts.is_cpu and (counts[:, 1:] > counts[:, :-1]).any())
         if not fused:
-            return super().forward(F.gelu(x) if activation else x, gate_add, **masks)
+            masks = () if mask_pad is None else (mask_pad,)
+            return super().forward(F.gelu(x) if activation else x, gate_add, *masks)
         return fastctc.conv_gate(
             x,
             self.norm.weight,
