@@ -26,7 +26,10 @@ def without_autocast(run: _Op) -> _Op:
 
     @functools.wraps(run)
     def wrapped(*args: Any) -> Any:
-        with torch.autocast(args[1].device.type, enabled=False):
+        kind = args[1].device.type
+        if kind == "meta" or not torch.is_autocast_enabled(kind):
+            return run(*args)
+        with torch.autocast(kind, enabled=False):
             return run(*args)
 
     return cast(_Op, wrapped)

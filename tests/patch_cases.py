@@ -79,7 +79,9 @@ def small_wav2vec2():
     return transformers.Wav2Vec2ForCTC(config).train(), batch
 
 
-def owsm_model(classes=23, width=16, layers=3, heads=(1, 2), ctc=None, encoder=None, **options):
+def owsm_model(
+    classes=23, width=16, layers=3, heads=(1, 2), ctc=None, encoder=None, bins=20, **options
+):
     from espnet2.asr.ctc import CTC
     from espnet2.asr.encoder.e_branchformer_ctc_encoder import EBranchformerCTCEncoder
     from espnet2.asr.encoder.transformer_encoder import TransformerEncoder
@@ -107,16 +109,16 @@ def owsm_model(classes=23, width=16, layers=3, heads=(1, 2), ctc=None, encoder=N
         classes,
         tokens,
         *(None, None, None),
-        EBranchformerCTCEncoder(20, width, **shape | no_dropout | (encoder or {})),
+        EBranchformerCTCEncoder(bins, width, **shape | no_dropout | (encoder or {})),
         TransformerEncoder(width // 2, width // 2, 2, width, 1, input_layer=None, **no_dropout),
         CTC(classes, width, **ctc or {}),
         **defaults | options,
     ).train()
 
 
-def owsm_batch(frames=(150, 110, 130), size=4, classes=23, ragged=True):
+def owsm_batch(frames=(150, 110, 130), size=4, classes=23, ragged=True, bins=20):
     generator, batch = torch.Generator().manual_seed(0), len(frames)
-    speech = torch.randn(batch, max(frames), 20, generator=generator)
+    speech = torch.randn(batch, max(frames), bins, generator=generator)
     fields = dict(speech=speech, speech_lengths=torch.tensor(frames))
     for name, width in (("text", size + 1), ("text_prev", 3), ("text_ctc", size), ("prefix", 2)):
         tokens = torch.randint(5, classes, (batch, width), generator=generator)

@@ -1,7 +1,10 @@
 """`linear_ctc_loss` and `self_conditioned_ctc` beside the unfused ops in float64."""
 
+import itertools
+
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 import fastctc
 from ce_cases import assert_all_close, assert_as_accurate
@@ -219,6 +222,20 @@ def test_one_long_recording_is_chunked(out):
         actual = run_head(head, **labels)
     assert max(size for size, _ in watcher.tensors) < 20_000 * 1_000 / 4
     assert_all_close(actual, expected_head(head, **labels), 1e-5)
+
+
+def test_a_lone_chunk_makes_room_for_the_weight_gradients():
+    """Its softmax goes before the second gradient comes, and the padded one is not copied."""
+    head, labels = make_head(2, 48, 128, 20_002, 3, 128)
+    upstream = (0.7, torch.randn(2, 48, 128))
+    wanted = expected_head(head, upstream=upstream, **labels)
+    outputs = fused(*(tensor.requires_grad_() for tensor in head), **labels)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        grads = torch.autograd.grad(outputs, head, (torch.tensor(upstream[0]), upstream[1]))
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
+    assert max(held) < 1.05 * (96 + 2 * 128) * 20_002 * 4
+    assert_all_close(grads, wanted[2:], 1e-5)
 
 
 def test_nothing_vocabulary_wide_is_kept_for_backward():

@@ -183,8 +183,10 @@ def test_espnet_evaluation_and_decoding(espnet):
     ],
 )
 def test_espnet_with_other_tools(espnet, how, patch_first, calls):
+    bins = 24  # fewer leave one column, which torch 2.13's bfloat16 conv2d gets wrong on AMX
+
     def build(patched):
-        model = owsm_model(layers=2, heads=[1])
+        model = owsm_model(layers=2, heads=[1], bins=bins)
         if patched and patch_first:
             fastctc.patch(model)
         if "lora" in how:
@@ -203,7 +205,7 @@ def test_espnet_with_other_tools(espnet, how, patch_first, calls):
         model = pickle.loads(pickle.dumps(model)) if how == "pickled" else model
         call = torch.compile(model, backend="aot_eager") if patched and how == "compiled" else None
         with torch.autocast("cpu", torch.bfloat16, how == "autocast"):
-            return step(model, owsm_batch(), call)
+            return step(model, owsm_batch(bins=bins), call)
 
     torch._dynamo.reset()
     assert_same_step(build(True), build(False), 0.1 if how == "autocast" else 1e-4)

@@ -118,8 +118,8 @@ def check_target_shape(input: Tensor, target: Tensor, dim: int) -> None:
 def as_rows(input: Tensor, dim: int) -> Tensor:
     """`(B, T, V)`, with the tokens in order. It is a view, unless more than two dimensions of
     tokens have strides that do not merge."""
-    x = input.movedim(dim, -1)
+    x = input if dim == input.dim() - 1 else input.movedim(dim, -1)
     if x.dim() <= 3:
-        return x if x.dim() == 3 else x[(None,) * (3 - x.dim())]
+        return x if x.dim() == 3 else x.unsqueeze(0) if x.dim() == 2 else x[None, None]
     split = dim if 0 < dim < x.dim() - 1 else 1
     return x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:-1]), x.shape[-1])

@@ -90,12 +90,15 @@ class CrossEntropyFunction(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("cross_entropy")
         input, *saved = ctx.saved_tensors
-        x = as_rows(input.detach(), ctx.dim)
+        x = as_rows(input.detach() if ctx.in_place else input, ctx.dim)
         if ctx.in_place:
             ce_backward_in_place(ctx.backend, x, upstream, *saved, *ctx.options)
             torch.autograd.graph.increment_version(input)
             grad = x
         else:
             grad = ce_backward(ctx.backend, x, upstream, *saved, *ctx.options)
-        grad = grad.view(*token_shape(input, ctx.dim), x.shape[2]).movedim(-1, ctx.dim)
+        if ctx.dim != input.dim() - 1:
+            grad = grad.view(*token_shape(input, ctx.dim), x.shape[2]).movedim(-1, ctx.dim)
+        elif input.dim() != 3:
+            grad = grad.view_as(input)
         return padded_to_inputs(ctx, grad)

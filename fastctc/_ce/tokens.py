@@ -1,5 +1,7 @@
 """What the cross-entropy ops do with the values of targets and weights, in torch's own ops."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,9 +14,11 @@ _NAMES = ("target", "mask", "token_weight", "weight")
 
 def flat_on(device: torch.device, tokens: Tokens) -> Tokens:
     """With one dimension, contiguous, and on `device`."""
-    moved = (to_device(name, value, device) for name, value in zip(_NAMES, tokens[:4], strict=True))
-    target, *others = (t if t is None or t.dim() == 1 else t.view(-1) for t in moved)
-    return Tokens._make((target, *others, tokens.ignore_index))
+    fields: list[Any] = list(tokens)
+    for i, name in enumerate(_NAMES):
+        if fields[i] is not None and (moved := to_device(name, fields[i], device)) is not None:
+            fields[i] = moved if moved.dim() == 1 else moved.view(-1)
+    return Tokens._make(fields)
 
 
 def refuse_meta_tokens(tokens: Tokens, normalizer: Tensor | None, x: Tensor) -> None:
@@ -53,4 +57,9 @@ def check_labels(tokens: Tokens, classes: int, owner: str, hint: str = "") -> No
 
 
 def divided(total: Tensor, divisor: Tensor | None) -> Tensor:
-    return total if divisor is None else (total / divisor).masked_fill_(divisor == 0, 0)
+    """`total / divisor` in the memory of `total`, or zero where the divisor is."""
+    if divisor is None:
+        return total
+    if divisor.is_cpu:  # where looking at it costs less than two more ops
+        return total.div_(divisor) if divisor.item() else total.zero_()
+    return total.div_(divisor).masked_fill_(divisor.logical_not(), 0)

@@ -1,6 +1,7 @@
 """Gradients that a scalar loss forms in the forward pass, before the upstream gradient is known.
 
-They are kept in float32, times a `unit`, and backward only has to scale them.
+They are kept in float32, and backward only has to scale them. Those from float16 products are kept
+times a `unit`; for the others that tensor is empty, and stands for 1.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,10 +38,16 @@ def chunk_unit(products: Products, like: Tensor, largest: Callable[[], Tensor] |
     In float16 `softmax / N` would underflow before a loss scaler could act, so the factor is the
     power of two that brings that bound near the top of the range.
     """
+    if products.dtype != torch.float16:
+        return empty_unit(like, products.dtype)
     if products.working != torch.float16 or largest is None:
         return like.new_ones((), dtype=products.real)
     exponent = torch.frexp(largest()).exponent.clamp(-100, 100)
     return torch.exp2((_FLOAT16_PEAK - exponent).float())
+
+
+def empty_unit(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return like.new_empty(() if dtype == torch.float16 else 0, dtype=result_dtype(like))
 
 
 def largest_size(values: Tensor) -> Tensor:
@@ -57,7 +64,7 @@ def finish(
     dtypes: Sequence[torch.dtype | None],
 ) -> list[Tensor | None]:
     """The gradients in `dtypes`, None where that is None."""
-    factor = upstream / unit
+    factor = upstream / unit if unit.numel() else upstream
     # Unless backward may run again, nothing else will read what was saved.
     last_use = not (
         torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()

@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
     span: slice  # of `OutputLayer.rows`
     rows: Tensor  # int64 (n,)
     x: Tensor  # (n, D)
-    logits: Tensor  # (n, V), in memory that the next chunk reuses
+    logits: Tensor  # (n, V), in memory that the next chunk reuses; a lone chunk's is its own
 
 
 class OutputLayer:
@@ -46,23 +46,25 @@ class OutputLayer:
         self.matrix = products.matrix(weight)
         self._bias = None if bias is None else products.operand(bias).contiguous()
         self._dead = None
+        total = self._hidden.shape[0]
         if live is not None and can_skip(hidden.device, may_wait):
             self.rows = live.flatten().nonzero()[:, 0]
         else:
-            self.rows = torch.arange(len(self._hidden), device=hidden.device)
+            self.rows = torch.arange(total, device=hidden.device)
             self._dead = None if live is None else ~live.reshape(-1, 1)
+        self.skips = self.rows.shape[0] < total
 
-        self._stride = padded_stride(len(weight))
+        self._stride = padded_stride(weight.shape[0])
         self._step = self._rows_per_chunk()
         self.count = -(-len(self.rows) // self._step)
-        hidden_dtype, weight_dtype, bias_dtype = dtypes
-        self._hidden_grad = self._weight_grad = self._bias_grad = None
+        hidden_dtype, weight_dtype, _ = dtypes
+        self._hidden_grad = self._weight_grad = None
+        self._bias_grad: Tensor | None = None
         if hidden_dtype is not None:
-            self._hidden_grad = hidden.new_zeros(self._hidden.shape, dtype=hidden_dtype)
+            new = hidden.new_zeros if self.skips else hidden.new_empty
+            self._hidden_grad = new(self._hidden.shape, dtype=hidden_dtype)
         if weight_dtype is not None:
             self._weight_grad = Accumulator(products, weight, weight_dtype, self.count)
-        if bias_dtype is not None:
-            self._bias_grad = weight.new_zeros(len(weight), dtype=products.real)
 
     def _rows_per_chunk(self) -> int:
         working, rows = self.products.working, max(len(self.rows), 1)
@@ -78,37 +80,56 @@ class OutputLayer:
 
     def empty_chunk(self) -> Tensor:
         padded = large_empty(self._hidden, self._step, self._stride, dtype=self.products.working)
-        return padded[:, : len(self.matrix)]
+        if self.products.overreads:
+            padded[:, self.matrix.shape[0] :].zero_()
+        return padded[:, : self.matrix.shape[0]]
 
     def gather(self, source: Tensor, rows: Tensor, span: slice) -> Tensor:
         """A chunk's rows of a two-dimensional tensor, ready for a product."""
-        picked = self.products.operand(source.index_select(0, rows))
-        return picked if self._dead is None else picked.masked_fill_(self._dead[span], 0)
+        picked = self.products.operand(source.index_select(0, rows) if self.skips else source[span])
+        picked = picked if self._dead is None else picked.masked_fill(self._dead[span], 0)
+        padded = self.products.zero_padded(picked).contiguous()
+        return padded[:, : picked.shape[1]] if self.products.overreads else padded
 
     def chunks(self) -> Iterator[Chunk]:
-        room = self.empty_chunk()
-        for start in range(0, len(self.rows), self._step):
-            span = slice(start, start + self._step)
-            rows = self.rows[span]
-            chunk = Chunk(span, rows, self.gather(self._hidden, rows, span), room[: len(rows)])
-            self.products.widen(chunk.x, self.matrix, self._bias, chunk.logits)
-            yield chunk
+        shared = self.empty_chunk() if self.count > 1 else None
+        for start in range(0, self.rows.shape[0], self._step):
+            yield self._project(slice(start, start + self._step), shared)
 
-    def backpropagate(self, chunk: Chunk, grad: Tensor) -> None:
-        """Takes the gradient by a chunk's logits."""
+    def _project(self, span: slice, room: Tensor | None) -> Chunk:
+        rows = self.rows[span]
+        x = self.gather(self._hidden, rows, span)
+        logits = self.empty_chunk() if room is None else room[: rows.shape[0]]
+        self.products.widen(x, self.matrix, self._bias, logits)
+        return Chunk(span, rows, x, logits)
+
+    def backpropagate(self, chunk: Chunk) -> None:
+        """Takes a chunk whose logits have become the gradient by them."""
+        grad = chunk.logits
         if self._hidden_grad is not None:
-            rows = self.products.narrow(grad, self.matrix).to(self._hidden_grad.dtype)
-            if self._dead is not None:  # zero even where the weight is not finite
-                rows.masked_fill_(self._dead[chunk.span], 0)
-            self._hidden_grad.index_copy_(0, chunk.rows, rows)
+            self._fill_rows(self._hidden_grad, chunk)
         if self._weight_grad is not None:
             self._weight_grad.add(grad.t(), chunk.x)
-        if self._bias_grad is not None:
-            self._bias_grad += self.products.column_sums(grad)
+        if self._dtypes[2] is not None:
+            sums = self.products.column_sums(grad).to(self.products.real)
+            self._bias_grad = sums if self._bias_grad is None else self._bias_grad.add_(sums)
+
+    def _fill_rows(self, hidden_grad: Tensor, chunk: Chunk) -> None:
+        if self.skips:
+            rows = self.products.narrow(chunk.logits, self.matrix)
+            hidden_grad.index_copy_(0, chunk.rows, rows.to(hidden_grad.dtype))
+            return
+        out = hidden_grad[chunk.span]
+        if (rows := self.products.narrow(chunk.logits, self.matrix, out)) is not out:
+            out.copy_(rows)
+        if self._dead is not None:  # zero even where the weight is not finite
+            out.masked_fill_(self._dead[chunk.span], 0)
 
     def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
         """Those that are not wanted are empty."""
         hidden, weight, bias = self._hidden_grad, self._weight_grad, self._bias_grad
+        if bias is None and self._dtypes[2] is not None:
+            bias = self.matrix.new_zeros(self.matrix.shape[0])
         return (
             self._hidden.new_empty(0) if hidden is None else hidden.resize_(self._shape),
             self._hidden.new_empty(0) if weight is None else weight.result(),
@@ -128,6 +149,11 @@ def empty_gradients(
         hidden.new_empty(0) if p is None or dtype is None else p.new_empty(p.shape, dtype=dtype)
         for p, dtype in zip(parameters, dtypes, strict=True)
     )
+
+
+def wanted(grads: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    """None in place of the empty ones."""
+    return [grad if need else None for grad, need in zip(grads, needs, strict=True)]
 
 
 def own_dtypes(

@@ -5,12 +5,15 @@ import functools
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc import backends
 
 _TILE_ELEMENTS = 1 << 21
 _MIN_TILE_ROWS = 256
+_CACHED_ELEMENTS = 1 << 18
+_WHOLE = slice(None)
 
 
 class Method(enum.Enum):
@@ -82,9 +85,17 @@ class Products:
         self.real = torch.float64 if dtype == torch.float64 else torch.float32
         # Of chunks and of whatever else goes into a product.
         self.working = self.real if self.method is Method.UPCAST else dtype
+        # With AMX, torch reads a left operand's rows up to a multiple of 32 elements, and
+        # multiplies the surplus by zero. A NaN in stale padding, or in the next row, would spread.
+        self.overreads = self.method is Method.ROUNDED and device.type == "cpu"
 
     def operand(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype).to(self.working)
+        return x if x.dtype == self.dtype == self.working else x.to(self.dtype).to(self.working)
+
+    def zero_padded(self, x: Tensor) -> Tensor:
+        """`x`, with its rows extended as far as a product may read."""
+        surplus = -x.shape[-1] % 32 if self.overreads else 0
+        return F.pad(x, (0, surplus)) if surplus else x
 
     def matrix(self, weight: Tensor) -> Tensor:
         if self.method is Method.UPCAST:
@@ -101,7 +112,7 @@ class Products:
         such strides. So a long extent's last few elements get a product of their own."""
         body = size - size % 8
         split = self.method is Method.WIDE and _MIN_TILE_ROWS <= body < size
-        return [slice(body), slice(body, size)] if split else [slice(None)]
+        return [slice(body), slice(body, size)] if split else [_WHOLE]
 
     def _tiles(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
         if self.method is not Method.UPCAST:
@@ -121,17 +132,22 @@ class Products:
             else:
                 torch.addmm(bias[run], x, tile.t(), out=chunk[:, run])
 
-    def narrow(self, chunk: Tensor, matrix: Tensor) -> Tensor:
-        """`chunk @ matrix`, as a real tensor."""
-        total = chunk.new_empty(len(chunk), matrix.shape[1], dtype=self.real)
+    def narrow(self, chunk: Tensor, matrix: Tensor, total: Tensor | None = None) -> Tensor:
+        """`chunk @ matrix`, as a real tensor: `total`, if that is given and real."""
+        if total is None or total.dtype != self.real:
+            total = chunk.new_empty(chunk.shape[0], matrix.shape[1], dtype=self.real)
         for i, (run, tile) in enumerate(self._tiles(matrix)):
             self.multiply(total, chunk[:, run], tile, add=i > 0)
         return total
 
     def multiply(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
         """`total = a @ b`, or with `add`, `total += a @ b`. `total` is real, or like the others."""
-        for rows in self._aligned(len(a)) if a.stride(0) == 1 else [slice(None)]:
-            for columns in self._aligned(b.shape[1]):
+        by_rows = self._aligned(a.shape[0]) if a.stride(0) == 1 else [_WHOLE]
+        by_columns = self._aligned(b.shape[1])
+        if by_rows == by_columns == [_WHOLE]:
+            return self._multiply(total, a, b, add)
+        for rows in by_rows:
+            for columns in by_columns:
                 self._multiply(total[rows, columns], a[rows], b[:, columns], add)
 
     def _multiply(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
@@ -149,23 +165,41 @@ class Products:
 
 
 class Accumulator:
-    """A weight's gradient, as a sum of products. Only the sum is rounded to `dtype`."""
+    """A weight's gradient, as a sum of products. Only the sum is rounded to `dtype`.
+
+    It takes its memory at the first product, by when a chunk may have given up its own.
+    """
 
     def __init__(self, products: Products, weight: Tensor, dtype: torch.dtype, terms: int) -> None:
-        self._products, self._dtype, self._started = products, dtype, False
-        direct = terms <= 1 and dtype == products.working
-        rows, width = weight.shape
-        # Rows as wide as a vocabulary are worth aligning, even for a copy at the end.
-        stride = padded_stride(width) if width % 8 and width > rows else width
-        room = large_empty(weight, rows, stride, dtype=dtype if direct else products.real)
-        self._total = room if stride == width else room[:, :width]
+        self._products, self._weight, self._dtype = products, weight, dtype
+        self._direct = terms <= 1 and dtype == products.working
+        self._room: Tensor | None = None
 
     def add(self, a: Tensor, b: Tensor) -> None:
-        self._products.multiply(self._total, a, b, add=self._started)
-        self._started = True
+        (rows, width), started = self._weight.shape, self._room is not None
+        if self._room is None:
+            # Rows as wide as a vocabulary are worth aligning, even for a copy at the end.
+            stride = padded_stride(width) if width % 8 and width > rows else width
+            dtype = self._dtype if self._direct else self._products.real
+            self._room = large_empty(self._weight, rows, stride, dtype=dtype)
+        self._products.multiply(self._room[:, :width], a, b, add=started)
 
     def result(self) -> Tensor:
-        total = self._total if self._started else self._total.zero_()
-        if total.dtype == self._dtype and total._base is None:
-            return total
-        return large_empty(total, *total.shape, dtype=self._dtype).copy_(total)
+        """Ends the sum."""
+        room, shape, self._room = self._room, self._weight.shape, None
+        if room is None:
+            return self._weight.new_zeros(shape, dtype=self._dtype)
+        if room.dtype == self._dtype and room.shape == shape:
+            return room
+        if room.dtype == self._dtype and room.is_cpu:  # on a GPU it would take many launches
+            return _close_up(room, shape[1])
+        return large_empty(room, *shape, dtype=self._dtype).copy_(room[:, : shape[1]])
+
+
+def _close_up(padded: Tensor, width: int) -> Tensor:
+    """`padded[:, :width].contiguous()` in the same memory. Rows only move toward its start."""
+    rows, step = len(padded), max(1, _CACHED_ELEMENTS // width)
+    dense = padded.view(-1)[: rows * width].view(rows, width)
+    for start in range(0, rows, step):
+        dense[start : start + step] = padded[start : start + step, :width].clone()
+    return padded.resize_(rows, width)

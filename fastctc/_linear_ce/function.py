@@ -10,7 +10,7 @@ from fastctc._ce.arguments import as_options, as_tokens
 from fastctc._function import detach_without_grad, padded_to_inputs, refuse_second_derivative
 from fastctc._linear.arguments import check_layer
 from fastctc._linear.early import finish
-from fastctc._linear.layer import own_dtypes
+from fastctc._linear.layer import own_dtypes, wanted
 from fastctc._linear_ce.library import linear_ce_backward, linear_ce_forward
 from fastctc.backends import requested_backend
 
@@ -82,5 +82,5 @@ class LinearCrossEntropyFunction(torch.autograd.Function):
             formed = linear_ce_backward(
                 ctx.backend, *saved[:3], ctx.dtype, ctx.needs, upstream, *saved[3:], *ctx.numbers
             )
-            grads = [grad if need else None for grad, need in zip(formed, ctx.needs, strict=True)]
+            grads = wanted(formed, ctx.needs)
         return padded_to_inputs(ctx, grads[0], grads[1], None, grads[2])

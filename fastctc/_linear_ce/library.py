@@ -22,7 +22,7 @@ from fastctc._ce.tokens import (
 )
 from fastctc._devices import to_device
 from fastctc._library import define, without_autocast
-from fastctc._linear.early import chunk_unit, early_dtypes, largest_size
+from fastctc._linear.early import chunk_unit, early_dtypes, empty_unit, largest_size
 from fastctc._linear.layer import OutputLayer, empty_gradients, own_dtypes
 from fastctc._linear.products import Products
 from fastctc.backends import resolve
@@ -41,8 +41,10 @@ def _run(
 ) -> Tensor:
     """The losses of `layer.rows`. With `upstream`, () or (N,), it backpropagates them too."""
     rows, weight = layer.rows, tokens.class_weight
-    by_token = (tokens.target, live, tokens.token_weight, upstream)
-    by_row = [t if t is None or t.dim() == 0 else t.index_select(0, rows) for t in by_token]
+    # Graph capture needs the mask. Without it here, a warm-up would compile another Triton kernel.
+    by_row = [tokens.target, live, tokens.token_weight, upstream]
+    if layer.skips:
+        by_row = [t if t is None or t.dim() == 0 else t.index_select(0, rows) for t in by_row]
     results = empty_token_results(rows.new_empty(1, len(rows), 0, dtype=layer.products.real))
     for chunk in layer.chunks():
         x, out = chunk.logits[None], TokenResults(*(field[chunk.span] for field in results))
@@ -57,7 +59,7 @@ def _run(
             backend.token_gradient(
                 TokenGradient(x, x, out.labels, out.terms, smoothed, factor, divisor, options)
             )
-            layer.backpropagate(chunk, chunk.logits)
+            layer.backpropagate(chunk)
     return results.loss
 
 
@@ -108,7 +110,7 @@ def _forward(
     if divisor is None and reduction == "mean":
         divisor = sum_of_weights(tokens, live, products.real)
     if divisor is not None:
-        live &= divisor != 0
+        live.logical_and_(divisor)
 
     def largest() -> Tensor:
         bound = _largest_gradient((hidden, weight, bias), tokens, live, options)
@@ -117,7 +119,8 @@ def _forward(
     unit = chunk_unit(products, hidden, largest if any(needs) else None)
     dtypes = early_dtypes(hidden, weight, dtype, needs)
     layer = OutputLayer(products, hidden, weight, bias, dtypes, live)
-    losses = _run(backend, layer, tokens, live, options, unit if any(needs) else None, divisor)
+    upstream = None if not any(needs) else unit if unit.numel() else unit.new_ones(())
+    losses = _run(backend, layer, tokens, live, options, upstream, divisor)
     if reduction == "none":
         loss = losses.new_zeros(hidden.shape[:-1])
         loss.view(-1).index_copy_(0, layer.rows, losses)
@@ -141,7 +144,7 @@ def _forward_shapes(
     shape = hidden.shape[:-1] if reduction == "none" else ()
     loss = hidden.new_empty(shape, dtype=result_dtype(hidden))
     dtypes = early_dtypes(hidden, weight, dtype, needs)
-    return loss, loss.new_empty(()), *empty_gradients((hidden, weight, bias), dtypes, hidden)
+    return loss, empty_unit(hidden, dtype), *empty_gradients((hidden, weight, bias), dtypes, hidden)
 
 
 @without_autocast
@@ -158,7 +161,7 @@ def _backward(
     """For the reduction "none": computes the logits again, now that the factors are known."""
     tokens = flat_on(hidden.device, Tokens._make(fields[:5]))
     upstream = upstream.reshape(-1)
-    live = counting(tokens) & (upstream != 0)
+    live = counting(tokens).logical_and_(upstream)
     dtypes = own_dtypes((hidden, weight, bias), needs)
     layer = OutputLayer(Products(hidden.device, dtype), hidden, weight, bias, dtypes, live)
     backend = resolve(requested_backend, hidden.device, dtype)

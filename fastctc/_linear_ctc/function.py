@@ -10,7 +10,7 @@ from fastctc._ctc.arguments import Lengths, canonical_batch
 from fastctc._function import detach_without_grad, padded_to_inputs, refuse_second_derivative
 from fastctc._linear.arguments import check_bias, check_layer
 from fastctc._linear.early import finish
-from fastctc._linear.layer import own_dtypes
+from fastctc._linear.layer import own_dtypes, wanted
 from fastctc._linear_ctc.lattice import NAMES, logits_shape
 from fastctc._linear_ctc.library import head_backward, head_early, head_forward
 from fastctc.backends import requested_backend
@@ -49,10 +49,6 @@ def _target_fields(
         reduction,
         as_flag("zero_infinity", zero_infinity),
     )
-
-
-def _wanted(grads: tuple[Tensor, ...], needs: list[bool]) -> list[Tensor | None]:
-    return [grad if need else None for grad, need in zip(grads, needs, strict=True)]
 
 
 class LinearCTCLossFunction(torch.autograd.Function):
@@ -116,7 +112,7 @@ class LinearCTCLossFunction(torch.autograd.Function):
                 None,
                 *saved[3:],
             )
-            grads = _wanted(formed, needs)
+            grads = wanted(formed, needs)
         return padded_to_inputs(ctx, grads[0], grads[1], None, None, None, grads[2])
 
 
@@ -183,7 +179,7 @@ class SelfConditionedCTCFunction(torch.autograd.Function):
             formed = head_backward(
                 ctx.backend, *layers, ctx.dtype, needs, upstream, cond_upstream, *labels
             )
-            grads = _wanted(formed, needs)
+            grads = wanted(formed, needs)
         cond_bias = None
         if ctx.cond_bias_dtype is not None and cond_upstream is not None:
             real = result_dtype(cond_upstream)

@@ -57,17 +57,15 @@ def run_lattice(
     (_, sizes, columns, places), valid = backend.ctc_columns(problem)
     if not valid:
         check_problem(given, NAMES)
-    used = columns >= 0
     if trim and len(columns):
-        width = int(used.sum(1).max())
-        columns, used = columns[:, :width].contiguous(), used[:, :width]
+        columns = columns[:, : int((columns >= 0).sum(1).max())].contiguous()
 
-    classes = columns.clamp(min=0)
-    offsets = hidden.new_zeros(()) if bias is None else bias[classes]
+    classes = columns.long()  # an unused column's -1 picks the last class, which is then masked
+    offsets = hidden.new_zeros(columns.shape) if bias is None else bias[classes]
     label_logits = torch.baddbmm(
-        products.operand(offsets).where(used, -inf)[:, None],
-        products.operand(hidden),
-        products.operand(weight[classes]).transpose(1, 2),
+        products.operand(offsets).masked_fill_(columns < 0, -inf)[:, None],
+        products.zero_padded(products.operand(hidden)),
+        products.zero_padded(products.operand(weight[classes])).transpose(1, 2),
     ).to(products.real)
     # The places of a target that has no alignment are undefined, and any valid label will do.
     targets = places[:, 0, 1:].clamp(0, columns.shape[1] - 1).long().contiguous()

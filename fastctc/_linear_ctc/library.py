@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastctc._ctc.library import refuse_meta_labels
 from fastctc._library import define, without_autocast
-from fastctc._linear.early import chunk_unit, early_dtypes, largest_size
+from fastctc._linear.early import chunk_unit, early_dtypes, empty_unit, largest_size
 from fastctc._linear.layer import Chunk, OutputLayer, empty_gradients, own_dtypes
 from fastctc._linear.products import Accumulator, Products
 from fastctc._linear_ctc.lattice import Labels, logits_shape, no_labels, run_lattice, whole_loss
@@ -60,13 +60,14 @@ def _early(
     unit = chunk_unit(
         products, hidden, (lambda: largest_size(results.scale)) if any(needs) else None
     )
-    labels.factor.mul_(unit)
+    if unit.numel():
+        labels.factor.mul_(unit)
     dtypes = early_dtypes(hidden, weight, dtype, needs)
     layer = OutputLayer(products, hidden, weight, bias, dtypes, labels.factor != 0)
     excess, mode = torch.zeros_like(labels.factor), "gradient" if any(needs) else "loss"
     for chunk in layer.chunks():
         backend.frame_chunk(_frames(chunk, mode, labels, results.stats, excess))
-        layer.backpropagate(chunk, chunk.logits)
+        layer.backpropagate(chunk)
     return whole_loss(results, excess), unit, *layer.gradients()
 
 
@@ -82,7 +83,7 @@ def _early_shapes(
     problem = _problem(hidden, weight, fields, False)
     refuse_meta_labels(problem, "hidden")
     loss, dtypes = empty_ctc_results(problem).loss, early_dtypes(hidden, weight, dtype, needs)
-    return loss, loss.new_empty(()), *empty_gradients((hidden, weight, bias), dtypes, hidden)
+    return loss, empty_unit(hidden, dtype), *empty_gradients((hidden, weight, bias), dtypes, hidden)
 
 
 @without_autocast
@@ -103,8 +104,9 @@ def _forward(
         resolve(requested_backend, hidden.device, dtype),
         Products(hidden.device, dtype),
     )
-    labels, results = no_labels(hidden, products.real), None
-    if fields[0] is not None:
+    if fields[0] is None:
+        labels, results = no_labels(hidden, products.real), None
+    else:
         problem = _problem(hidden, weight, fields, need_grad)
         labels, results = run_lattice(backend, products, hidden, weight, bias, problem, False)
     stats = None if results is None else results.stats
@@ -120,9 +122,11 @@ def _forward(
         for chunk in layer.chunks():
             backend.frame_chunk(_frames(chunk, "softmax", labels, stats, excess))
             rows = products.narrow(chunk.logits, matrix)
-            if cond_bias is not None:
-                rows += products.operand(cond_bias)
-            conditioning.flatten(0, 1)[chunk.span] = rows
+            out = conditioning.flatten(0, 1)[chunk.span]
+            if cond_bias is None:
+                out.copy_(rows)
+            else:
+                torch.add(rows, products.operand(cond_bias), out=out)
     if results is None or excess is None:
         return labels.factor.new_empty(0), conditioning, *labels
     return whole_loss(results, excess), conditioning, *labels
@@ -177,18 +181,19 @@ def _backward(
     )
     # Saved-tensor hooks may give tensors back with other strides.
     labels = Labels(*(tensor.contiguous() for tensor in saved))
-    factor = torch.zeros_like(labels.factor)
     if upstream is not None and any(needs[:3]):
         outer = upstream[:, None] if upstream.dim() else upstream
-        torch.where((labels.factor != 0) & (outer != 0), labels.factor * outer, factor, out=factor)
+        factor = (labels.factor * outer).masked_fill_(~labels.factor.logical_and(outer), 0)
+    else:
+        factor = torch.zeros_like(labels.factor)
     labels = labels._replace(factor=factor)
-    live = factor != 0 if cond_upstream is None else (factor != 0) | (cond_upstream != 0).any(-1)
+    live = factor != 0 if cond_upstream is None else factor.logical_or(cond_upstream.any(-1))
     dtypes = own_dtypes((hidden, weight, bias), needs[:3])
     layer = OutputLayer(products, hidden, weight, bias, dtypes, live, may_wait=cond_weight is None)
     if cond_weight is None or cond_upstream is None:
         for chunk in layer.chunks():
             backend.frame_chunk(_frames(chunk, "gradient", labels))
-            layer.backpropagate(chunk, chunk.logits)
+            layer.backpropagate(chunk)
         return *layer.gradients(), hidden.new_empty(0)
 
     total = Accumulator(products, cond_weight, cond_weight.dtype, layer.count) if needs[3] else None
@@ -212,12 +217,14 @@ def _through_conditioning(
         if room is None:
             backend.frame_chunk(_frames(chunk, "softmax", labels))
         else:
-            feedback = room[: len(rows)]
+            feedback = room[: rows.shape[0]]
             layer.products.widen(rows, matrix, None, feedback)
             backend.frame_chunk(_frames(chunk, "feedback", labels, feedback=feedback))
-            layer.backpropagate(chunk, feedback)
         if cond_total is not None:
             cond_total.add(rows.t(), chunk.logits)
+        if room is not None:
+            chunk = chunk._replace(logits=feedback)  # frees a lone chunk before the next gradient
+            layer.backpropagate(chunk)
 
 
 def _backward_shapes(_: str, *fields: Any) -> tuple[Tensor, ...]:

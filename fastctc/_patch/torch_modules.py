@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 import fastctc
+from fastctc._conv.arguments import MAX_KERNEL_SIZE
 from fastctc._patch.swap import Choice, Swap, why_not_stock
 
-_MAX_KERNEL = 255
 # From this width on, ours with a transposed copy each way measured no slower than torch on a CPU.
 _MIN_KERNEL_FOR_CHANNELS_FIRST = 15
 
@@ -79,8 +79,8 @@ def why_not_depthwise(conv: Any) -> str | None:
         return "it has a stride, a dilation or padding other than zeros"
     if padding != "same" and (isinstance(padding, str) or 2 * padding[0] != size - 1):
         return "its output is not as long as its input"
-    if size > _MAX_KERNEL:
-        return f"its width is above {_MAX_KERNEL}"
+    if size > MAX_KERNEL_SIZE:
+        return f"its width is above {MAX_KERNEL_SIZE}"
     return why_not_stock(conv, nn.Conv1d, "_conv_forward")
 
 

@@ -1,7 +1,8 @@
 // Runs a grid on the calling thread, as unevenly as a GPU may: a thread runs until it has to wait,
 // and a warp runs to the block's next barrier before another warp starts. With
 // CUDA_HOST_ORDER=reverse, blocks, warps and lanes take their turns from the last. A missing
-// barrier therefore gives a stale read in one of the two orders.
+// barrier therefore gives a stale read in one of the two orders. With CUDA_HOST_ORDER=none, a
+// launch is only checked against the limits and counted.
 //
 // Shared memory starts each block full of NaN (in reverse, of 3e38). A launch fails if it is past
 // the limits of a GPU, writes past its shared memory, or has threads that wait in different places.
@@ -134,6 +135,7 @@ cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
       device == cuda_host_log.device && reinterpret_cast<int64_t>(stream) == cuda_host_log.stream;
 
   const char* order = getenv("CUDA_HOST_ORDER");
+  if (order && order == std::string("none")) return cudaSuccess;
   reversed = order && order == std::string("reverse");
   kernel = &thread, failure = nullptr, gridDim = grid, blockDim = block;
   for (unsigned z = 0; z < grid.z; ++z) {
