@@ -82,9 +82,9 @@ struct CtcLabels {
 struct CtcLatticeParams {
   Rows x;
   CtcLabels labels;
-  const float* stats;  // (B, T, 2), or null where x is normalised already
-  double* nll;         // (B)
-  float* posterior;    // (B, T, U), or null where no gradient is needed
+  float* stats;      // (B, T, 2), or null where x is normalised already
+  double* nll;       // (B)
+  float* posterior;  // (B, T, U), or null where no gradient is needed
 };
 
 }  // namespace fastctc

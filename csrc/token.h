@@ -67,8 +67,10 @@ struct Token {
     p.loss[index] = weight * loss;
     p.weight[index] = weight * w;
     p.labels[index] = int32_t(label);
-    // expm1 keeps the digits of softmax - 1 for a confident model.
-    const float at_label = hard * expm1f(-nll) + soft * expf(-nll) - each * w;
+    // expm1 keeps the digits of softmax - 1 for a confident model. It is slow, and below one half
+    // the plain difference loses none.
+    const float softmax = expf(-nll), missing = softmax < 0.5f ? softmax - 1 : expm1f(-nll);
+    const float at_label = hard * missing + soft * softmax - each * w;
     p.terms[index] = {row.top, weight * (hard + soft) * expf(-row.log_sum), weight * each,
                       weight * at_label * row.slope};
   }

@@ -16,8 +16,11 @@ from fastctc.backends import cpu
 pytestmark = pytest.mark.usefixtures("fresh_choice")
 
 
-@pytest.mark.parametrize("shape", [(1, 900, 20, 200), (3, 200, 300, 40), (7, 60, 9, 12)])
+@pytest.mark.parametrize(
+    "shape", [(1, 900, 20, 200), (3, 200, 300, 40), (7, 60, 9, 12), (9, 700, 70, 200)]
+)
 def test_any_number_of_threads_gives_the_same_bits(threads, shape):
+    """With many samples to a thread, the lattice takes the rows' stats in passing."""
     case = make_case(*shape)
     results = []
     for count in (1, 2, 3, 8):  # fewer and more than there are samples
@@ -54,11 +57,11 @@ def test_the_longest_target():
     assert_matches((loss, grad[:, 0]), (wanted.detach(), torch.autograd.grad(wanted, exact)[0]))
 
 
-def test_avx512_is_opt_in_and_each_build_has_its_width():
+def test_the_widest_build_is_the_default_and_each_has_its_width():
     lanes = {"baseline": 4, "avx2": 8, "avx2x16": 16, "avx512": 16}
     assert all(kernels.lanes == lanes[name] for name, kernels in cpu.SUPPORTED.items())
-    capable = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    assert cpu.kernels().name == ("avx2" if capable else "baseline")
+    widest = {"AVX2": "avx2", "AVX512": "avx512"}
+    assert cpu.kernels().name == widest.get(torch.backends.cpu.get_cpu_capability(), "baseline")
 
 
 def test_a_wrong_instruction_set_is_named(monkeypatch):

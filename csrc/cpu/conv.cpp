@@ -27,6 +27,42 @@ static_assert(kStrip % kLanes == 0 && kTile % kRun == 0);
 
 using Line = float[kPitch];
 
+// Memory to fetch during a correlation, whose arithmetic hides the wait. It is asked for a few
+// lines at a time: a burst would fill the queue of cache misses, and stall the arithmetic behind
+// it.
+struct Fetches {
+  static constexpr int kPiece = 256;  // bytes
+  static constexpr int kIntoL2 = 2;
+  const char* pieces[kTile * kStrip * sizeof(float) / kPiece];
+  static_assert(3 * kRun <= kTile);  // forward fetches a run of three tensors
+  int count = 0;
+
+  // The strip in `frames` frames from t on. All calls together may ask for kTile frames.
+  FASTCTC_INLINE void add(Channels strip, const Rows& rows, int64_t b, int64_t t, int frames) {
+    if (!rows.data || rows.stride_v != 1) return;
+    const int64_t bytes = strip.bytes(rows), end = min(t + frames, rows.time);
+    for (; t < end; ++t) {
+      const char* start = strip.address(rows, b, t);
+      for (int64_t i = 0; i < bytes; i += kPiece) pieces[count++] = start + i;
+    }
+  }
+
+  // Hands them out evenly over `turns` calls.
+  struct Turns {
+    const char *const *next, *const *end;
+    int each;
+
+    FASTCTC_INLINE void operator()() {
+      for (int i = 0; i < each && next < end; ++i, ++next) {
+        for (int line = 0; line < kPiece; line += 64) __builtin_prefetch(*next + line, 0, kIntoL2);
+      }
+    }
+  };
+  FASTCTC_INLINE Turns over(int64_t turns) const {
+    return {pieces, pieces + count, int(ceil_div(count, turns))};
+  }
+};
+
 // sums[r] += w[k * Step] * x[r + k] for k < Taps. Each vector of x is loaded once.
 template <int Taps, int Step, int Run>
 FASTCTC_INLINE void add_taps(Floats (&sums)[Run], const Line* w, const Line* x, int c) {
@@ -49,8 +85,10 @@ FASTCTC_INLINE void add_taps(Floats (&sums)[Run], const Line* w, const Line* x, 
 
 // done(r, c, sum over k < taps of w[k * Step][c] * x[r + k][c]), for r < Run and c < width.
 template <int Run, int Step, class F>
-FASTCTC_INLINE void correlate(const Line* w, int taps, const Line* x, int width, F done) {
+FASTCTC_INLINE void correlate(const Line* w, int taps, const Line* x, int width,
+                              Fetches::Turns& fetch, F done) {
   for (int c = 0; c < width; c += kLanes) {
+    fetch();
     Floats sums[Run] = {};
     int k = 0;
 #pragma GCC unroll 1
@@ -65,21 +103,25 @@ FASTCTC_INLINE void correlate(const Line* w, int taps, const Line* x, int width,
 
 template <int Step>
 __attribute__((noinline)) void convolve_run(const Line* w, int taps, const Line* x, int width,
-                                            Line* out) {
-  correlate<kRun, Step>(w, taps, x, width, [=](int r, int c, Floats y) { store(out[r] + c, y); });
+                                            const Fetches& fetches, Line* out) {
+  Fetches::Turns fetch = fetches.over(ceil_div(width, kLanes));
+  correlate<kRun, Step>(w, taps, x, width, fetch,
+                        [=](int r, int c, Floats y) { store(out[r] + c, y); });
 }
 
 // Adds to whole runs of dw, so up to kRun - 1 lines past the last tap get meaningless sums.
 __attribute__((noinline)) void add_weight_gradient(const Line* dy, int frames, const Line* n,
-                                                   int taps, int width, Line* dw) {
+                                                   int taps, int width, const Fetches& fetches,
+                                                   Line* dw) {
+  Fetches::Turns fetch = fetches.over(ceil_div(taps, kRun) * ceil_div(width, kLanes));
   for (int k = 0; k < taps; k += kRun) {
     const auto add = [=](int r, int c, Floats sum) {
       store(dw[k + r] + c, load<Floats>(dw[k + r] + c) + sum);
     };
     if (taps - k > kRun / 2) {
-      correlate<kRun, 1>(dy, frames, n + k, width, add);
+      correlate<kRun, 1>(dy, frames, n + k, width, fetch, add);
     } else {
-      correlate<kRun / 2, 1>(dy, frames, n + k, width, add);
+      correlate<kRun / 2, 1>(dy, frames, n + k, width, fetch, add);
     }
   }
 }
@@ -209,15 +251,17 @@ struct Task : Workspace {
     });
   }
 
-  // Calls finish(i, sums) for the tile's frames, a run at a time. A run's arithmetic hides the time
-  // that prefetch(t) takes to fetch what finishing it will touch.
+  // Calls finish(i, sums) for the tile's frames, a run at a time. plan(fetches, t) says what to
+  // fetch during the run from frame t: what finishing it will touch, and a share of the next tile's
+  // input.
   template <int Step, class F, class G>
-  FASTCTC_INLINE void convolve(const Line* window, const Tile& tile, F prefetch, G finish) const {
+  FASTCTC_INLINE void convolve(const Line* window, const Tile& tile, F plan, G finish) const {
     for (int first = 0; first < tile.frames; first += kRun) {
       const int end = min(first + kRun, tile.frames);
-      for (int i = first; i < end; ++i) prefetch(tile.start + i);
+      Fetches fetches;
+      plan(fetches, tile.start + first);
       const Line* w = Step > 0 ? weights : weights + p.taps - 1;
-      convolve_run<Step>(w, p.taps, window + first, width, results);
+      convolve_run<Step>(w, p.taps, window + first, width, fetches, results);
       for (int i = first; i < end; ++i) finish(i, static_cast<const float*>(results[i - first]));
     }
   }
@@ -229,11 +273,12 @@ void forward_tile(const Task& task, const Rows& out, const Tile& tile) {
   const int width = task.width;
   const float* bias = task.bias;
   task.stage_input(tile);
-  const auto prefetch = [&](int64_t t) {
-    if (p.gate.data) strip.prefetch(p.gate, tile.b, t);
-    strip.prefetch(out, tile.b, t);
+  const auto plan = [&](Fetches& fetches, int64_t t) {
+    fetches.add(strip, p.gate, tile.b, t, kRun);
+    fetches.add(strip, out, tile.b, t, kRun);
+    fetches.add(strip, p.x, tile.b, t + kTile + p.taps - 1 - p.left, kRun);
   };
-  task.convolve<1>(task.n, tile, prefetch, [&](int i, const float* sums) {
+  task.convolve<1>(task.n, tile, plan, [&](int i, const float* sums) {
     const int64_t t = tile.start + i;
     const float* gate = p.gate.data ? strip.read(p.gate, tile.b, t, task.first_buffer) : nullptr;
     if (gate) gate = activate(p.activation, gate, width, task.first_buffer);
@@ -289,11 +334,20 @@ void backward_tile(const Task& task, const ConvBackwardParams& p, const Rows& dn
     for (int i = 0; i < tile.frames; ++i) sum += load<Floats>(dy[i] + c);
     store(sums[0] + c, load<Floats>(sums[0] + c) + sum);
   }
-  if (p.grad_weight.data)
-    add_weight_gradient(dy, tile.frames, task.n, p.conv.taps, width, sums + 1);
+  if (p.grad_weight.data) {
+    Fetches fetches;
+    fetches.add(strip, p.conv.x, tile.b, tile.start + kTile + right, kTile);
+    add_weight_gradient(dy, tile.frames, task.n, p.conv.taps, width, fetches, sums + 1);
+  }
+  // Each of the other two fetches its result, and one input of the next tile's dy.
+  const auto plan = [&](const Rows& result, const Rows& input) {
+    return [&](Fetches& fetches, int64_t t) {
+      fetches.add(strip, result, tile.b, t, kRun);
+      fetches.add(strip, input, tile.b, t + kTile + p.conv.left, kRun);
+    };
+  };
   if (p.grad_gate.data) {
-    const auto prefetch = [&](int64_t t) { strip.prefetch(p.grad_gate, tile.b, t); };
-    task.convolve<1>(task.n, tile, prefetch, [&](int i, const float* y) {
+    task.convolve<1>(task.n, tile, plan(p.grad_gate, p.conv.gate), [&](int i, const float* y) {
       const float *factor = task.gate_factor[right + i], *bias = task.bias;
       strip.write(p.grad_gate, tile.b, tile.start + i, task.first_buffer, [=](float* to) {
         for (int c = 0; c < width; c += kLanes) {
@@ -303,8 +357,7 @@ void backward_tile(const Task& task, const ConvBackwardParams& p, const Rows& dn
     });
   }
   if (dn.data) {
-    const auto prefetch = [&](int64_t t) { strip.prefetch(dn, tile.b, t); };
-    task.convolve<-1>(task.dy, tile, prefetch, [&](int i, const float* from) {
+    task.convolve<-1>(task.dy, tile, plan(dn, p.upstream), [&](int i, const float* from) {
       strip.write(dn, tile.b, tile.start + i, task.first_buffer, [=](float* to) {
         for (int c = 0; c < width; c += kLanes) store(to + c, load<Floats>(from + c));
       });

@@ -35,6 +35,8 @@ struct Channels {
     return static_cast<char*>(rows.data) + at * element_bytes(rows.dtype);
   }
 
+  FASTCTC_INLINE int64_t bytes(const Rows& rows) const { return count * element_bytes(rows.dtype); }
+
   // Their values, which are in `buffer` unless they can be used where they are.
   FASTCTC_INLINE const float* read(const Rows& rows, int64_t b, int64_t t, float* buffer) const {
     if (direct(rows)) return reinterpret_cast<float*>(address(rows, b, t));
@@ -50,15 +52,14 @@ struct Channels {
   }
 
   FASTCTC_INLINE void clear(const Rows& rows, int64_t b, int64_t t) const {
-    __builtin_memset(address(rows, b, t), 0, count * element_bytes(rows.dtype));
+    __builtin_memset(address(rows, b, t), 0, bytes(rows));
   }
 
   // The processor does not foresee a jump to the next frame, which is usually in another page.
   FASTCTC_INLINE void prefetch(const Rows& rows, int64_t b, int64_t t) const {
     if (rows.stride_v != 1 || t >= rows.time) return;
     const char* start = address(rows, b, t);
-    const int64_t bytes = count * element_bytes(rows.dtype);
-    for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i);
+    for (int64_t i = 0; i < bytes(rows); i += 64) __builtin_prefetch(start + i);
   }
 
   // Element `offset` of each channel's `size` in a parameter; zeros if that is absent.

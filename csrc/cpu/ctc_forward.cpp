@@ -14,7 +14,6 @@ bool ctc_forward(const Kernels& kernels, const CtcForwardParams& p, int threads,
                          places.data(), p.max_columns, p.longest};
 
   const bool valid = ctc_labels(p, labels);
-  if (p.stats) kernels.row_stats({p.x, p.frames, p.stats}, threads);
   const CtcLatticeParams lattice{p.x, labels, p.stats, nll.data(), p.posterior};
   kernels.ctc_lattice(lattice, allocate(kernels.ctc_lattice_scratch(lattice, threads)), threads);
   ctc_reduce(p, nll.data(), sizes.data());

@@ -1,4 +1,5 @@
-// The lattice primitive: CTC's forward-backward over one sample's label columns.
+// The lattice primitive: CTC's forward-backward over one sample's label columns. On a CPU it also
+// fills the rows' stats.
 //
 // Slot i of a sweep holds blank i and the label that the sweep meets after it: label i going
 // forward, label i - 1 going backward. With `before` the label that it meets before that blank,
@@ -23,14 +24,16 @@
 #include "cpu/cell.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
-#include "cpu/row_io.h"
+#include "cpu/rows.h"
 
 namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
 
 constexpr int64_t kCachedBytes = 1 << 20;  // the largest half that is kept whole
 constexpr int64_t kMinThreadedSlots = 1 << 11;
-constexpr int64_t kFramesAhead = 4;
+constexpr int64_t kFramesAhead = 4, kFramesAheadWithStats = 2;
+// Up to this many classes to a column, gathering the columns touches most of a row's cache lines.
+constexpr int64_t kClassesPerColumn = 16;
 
 struct Range {
   int64_t begin, end;
@@ -76,6 +79,7 @@ struct Layout {
   int64_t segment;   // frames
   int64_t segments;  // in one half
   int threads;
+  bool fills_stats;  // whether the sweeps do, so that a row comes from memory once for both
 
   Layout(const CtcLatticeParams& p, int available_threads) {
     int64_t frames = 0, size = 0, work = 0;
@@ -91,6 +95,9 @@ struct Layout {
     segment = 1 + (half * frame_bytes <= kCachedBytes ? half : int64_t(__builtin_sqrt(half)));
     segments = ceil_div(half, segment);
     threads = work < kMinThreadedSlots ? 1 : available_threads;
+    // A pass of their own divides the rows evenly, which samples do only if there are many.
+    fills_stats = p.stats && p.x.width <= kClassesPerColumn * p.labels.max_columns &&
+                  p.x.batch >= 4 * available_threads;
   }
 };
 
@@ -159,7 +166,7 @@ class Lattice {
     origin.set(State::kBlank, end / kLanes * kLanes,
                select(lane_index() == int(end % kLanes), {splat(1.0f), Ints{}}, zero_cells()));
     for (int64_t j = segments - 1; j >= 0; --j) {
-      state_before(j - 1).copy(run_segment(s, j, all_slots(), j == 0 && p_.posterior, s.offset));
+      state_before(j - 1).copy(run_segment(s, j, all_slots(), j == 0 && p_.posterior, &s.offset));
     }
   }
 
@@ -183,8 +190,7 @@ class Lattice {
       if (j > 0) {
         // Paths move a slot a frame at most, so all that leave the strip stay within this reach.
         const Range reach = strip.extended(s.direction, round_up(count, kLanes) + kLanes);
-        double known_offset = 0;
-        run_segment(other, j, reach, true, known_offset);
+        run_segment(other, j, reach, true, nullptr);
       }
       for (int64_t k = count - 1; k >= 0; --k, turn ^= 1) {
         const int64_t t = frame_at(other, steps.begin + k);
@@ -240,11 +246,16 @@ class Lattice {
 
   // Copies the label logits of frame t. The loop is kept short so that its cache misses overlap.
   template <class Format>
-  FASTCTC_INLINE void gather_logits(int64_t t, int64_t ahead, float* logits) const {
+  FASTCTC_INLINE void gather_logits(int64_t t, int direction, bool with_stats,
+                                    float* logits) const {
+    const int64_t ahead = direction * (with_stats ? kFramesAheadWithStats : kFramesAhead);
     const Row<Format> x(p_.x, b_, t), later(p_.x, b_, t + ahead);
     const int32_t* columns = columns_;
     const int64_t count = count_, line = 64 / sizeof *x.data;
-    if (x.stride == 1 && x.width <= count * line) {
+    if (with_stats) {
+      const int64_t bytes = ahead * p_.x.stride_t * int64_t{sizeof *x.data};
+      write_stats(x, p_.stats + 2 * (b_ * p_.x.time + t), bytes);
+    } else if (x.stride == 1 && x.width <= count * line) {
       for (int64_t v = 0; v < x.width; v += line) __builtin_prefetch(later.data + v);
     }
     for (int64_t u = 0; u < count; u += kLanes) {
@@ -274,22 +285,23 @@ class Lattice {
   }
 
   // Sweeps segment j from its checkpoint, within `reach`, and returns the last state. Only with
-  // `keep` do all its frames stay in the sweep's buffers.
-  State run_segment(const Sweep& s, int64_t j, Range reach, bool keep, double& offset) const {
+  // `keep` do all its frames stay in the sweep's buffers. `offset` is null on a second visit.
+  State run_segment(const Sweep& s, int64_t j, Range reach, bool keep, double* offset) const {
     const Range steps = segment_steps(s, j);
     const int64_t count = steps.end - steps.begin;
     with_format(p_.x.dtype, [&](auto format) {
       for (int64_t k = 0; k < count; ++k) {
-        gather_logits<decltype(format)>(frame_at(s, steps.begin + k), kFramesAhead * s.direction,
+        gather_logits<decltype(format)>(frame_at(s, steps.begin + k), s.direction,
+                                        offset && layout_.fills_stats,
                                         s.logits + k * layout_.table);
       }
     });
-    double sum = offset;
+    double sum = offset ? *offset : 0;
     for (int64_t k = 0; k < count; ++k) {
       const int64_t at = k * layout_.table;
       sum += emit(frame_at(s, steps.begin + k), s.logits + at, s.emissions + at);
     }
-    offset = sum;
+    if (offset) *offset = sum;
     State from = s.checkpoints[j];
     if (size_ > frames_) return from;  // no path, but the offset still has to show a NaN
     for (int64_t k = 0; k < count; ++k) {
@@ -389,6 +401,7 @@ int64_t ctc_lattice_scratch(const CtcLatticeParams& p, int threads) {
 
 void ctc_lattice(const CtcLatticeParams& p, void* scratch, int threads) {
   const Layout layout(p, threads);
+  if (p.stats && !layout.fills_stats) row_stats({p.x, p.labels.frames, p.stats}, threads);
   const int64_t batch = p.x.batch, bytes = workspace_bytes(p, layout);
   const uintptr_t base = round_up(reinterpret_cast<uintptr_t>(scratch), Arena::kAlignment);
   const auto lattice = [&](int64_t i) { return reinterpret_cast<Lattice*>(base + i * bytes); };

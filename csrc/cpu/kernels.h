@@ -17,7 +17,6 @@ struct Kernels {
   void (*conv_forward)(const ConvForwardParams&, void* scratch, int threads);
   int64_t (*conv_backward_scratch)(const ConvBackwardParams&, int threads);
   void (*conv_backward)(const ConvBackwardParams&, void* scratch, int threads);
-  void (*row_stats)(const RowStatsParams&, int threads);
   void (*row_gradient)(const RowGradientParams&, int threads);
   int64_t (*ctc_lattice_scratch)(const CtcLatticeParams&, int threads);  // in bytes
   void (*ctc_lattice)(const CtcLatticeParams&, void* scratch, int threads);

@@ -6,6 +6,9 @@
 
 namespace fastctc::cpu::FASTCTC_ISA {
 
+// A mask of all lanes costs nothing, and GCC 12 warns about the intrinsics that take none.
+constexpr uint16_t kAll = 0xffff;
+
 struct Float32 {
   using Element = float;
   using Packed = Floats;
@@ -17,8 +20,10 @@ struct BFloat16 {
   using Element = uint16_t;
   using Packed = Shorts;
   static FASTCTC_INLINE Floats widen(Packed v) {
-#if defined(__AVX2__) && FASTCTC_LANES == 8
-    return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)v) << 16);  // GCC would go by halves
+#ifdef __AVX512F__  // GCC would go by halves
+    return (Floats)((Bits)_mm512_maskz_cvtepu16_epi32(kAll, (__m256i)v) << 16);
+#elif defined(__AVX2__) && FASTCTC_LANES == 8
+    return (Floats)((Bits)_mm256_cvtepu16_epi32((__m128i)v) << 16);
 #else
     return (Floats)(__builtin_convertvector(v, Bits) << 16);
 #endif
@@ -33,7 +38,12 @@ struct BFloat16 {
 struct Float16 {
   using Element = uint16_t;
   using Packed = Shorts;
-#ifdef __F16C__
+#ifdef __AVX512F__
+  static FASTCTC_INLINE Floats widen(Packed v) { return _mm512_maskz_cvtph_ps(kAll, (__m256i)v); }
+  static FASTCTC_INLINE Packed narrow(Floats v) {
+    return (Packed)_mm512_maskz_cvtps_ph(kAll, v, 0);
+  }
+#elif defined(__F16C__)
   static FASTCTC_INLINE Floats widen(Packed v) {
     Floats out;
     for (int i = 0; i < kLanes; i += 8) {

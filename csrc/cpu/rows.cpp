@@ -59,10 +59,7 @@ void row_stats(const RowStatsParams& p, int threads) {
   with_format(p.x.dtype, [&](auto format) {
     for_each_row(p.x, threads, [&](int64_t b, int64_t t) {
       if (t >= p.frames[b]) return;
-      const RunningSum sum = sum_exp(Row<decltype(format)>(p.x, b, t));
-      float* stats = p.stats + 2 * (b * p.x.time + t);
-      stats[0] = sum.top;
-      stats[1] = sum.log_sum();
+      write_stats(Row<decltype(format)>(p.x, b, t), p.stats + 2 * (b * p.x.time + t));
     });
   });
 }

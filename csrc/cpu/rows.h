@@ -32,8 +32,9 @@ void for_each_row(const Rows& rows, int threads, F visit) {
 }
 
 template <class Format>
-FASTCTC_INLINE void prefetch_ahead(const Row<Format>& x, int64_t v) {
-  __builtin_prefetch(reinterpret_cast<const char*>(x.data + v) + kPrefetchBytes);
+FASTCTC_INLINE void prefetch_ahead(const Row<Format>& x, int64_t v,
+                                   int64_t bytes = kPrefetchBytes) {
+  __builtin_prefetch(reinterpret_cast<const char*>(x.data + v) + bytes);
 }
 
 // sum = sum exp(x - top) over the blocks so far.
@@ -43,6 +44,7 @@ struct RunningSum {
   Floats tops = splat(-__FLT_MAX__);
   float top = -__FLT_MAX__;
   double sum = 0;
+  int64_t ahead = kPrefetchBytes;  // from an element to one that will be needed soon
 
   // Adds the whole vectors of x from `start` to `end`, and `tail` unless it is null.
   template <class Format>
@@ -58,7 +60,7 @@ struct RunningSum {
       Floats sums = tail ? term(*tail - top) : Floats{};
 #pragma GCC unroll 2
       for (int64_t v = start; v < end; v += kLanes) {
-        prefetch_ahead(x, v);
+        prefetch_ahead(x, v, ahead);
         sums += term(x.read(v) - top);
       }
       sum += fold_sum(sums);
@@ -84,10 +86,11 @@ struct RunningSum {
 };
 
 template <class Format>
-FASTCTC_INLINE RunningSum sum_exp(const Row<Format> x) {
+FASTCTC_INLINE RunningSum sum_exp(const Row<Format> x, int64_t ahead = kPrefetchBytes) {
   const int64_t body = x.width / kLanes * kLanes;
   const Floats tail = body < x.width ? x.read_tail() : splat(-kInf);
   RunningSum sum;
+  sum.ahead = ahead;
   int64_t start = 0;
   do {
     const int64_t end = min(start + kBlock, body);
@@ -95,6 +98,13 @@ FASTCTC_INLINE RunningSum sum_exp(const Row<Format> x) {
     start = end;
   } while (start < body);
   return sum;
+}
+
+template <class Format>
+FASTCTC_INLINE void write_stats(const Row<Format> x, float* stats, int64_t ahead = kPrefetchBytes) {
+  const RunningSum sum = sum_exp(x, ahead);
+  stats[0] = sum.top;
+  stats[1] = sum.log_sum();
 }
 
 // out = f(x, others...), element by element. `out` may be one of the inputs.

@@ -108,7 +108,9 @@ FASTCTC_INLINE float fold_sum(Floats v) {
 
 // Whether a comparison held in any lane.
 FASTCTC_INLINE bool any(Ints mask) {
-#if defined(__AVX2__) && FASTCTC_LANES == 8
+#ifdef __AVX512F__
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif defined(__AVX2__) && FASTCTC_LANES == 8
   return _mm256_movemask_ps((__m256)mask) != 0;
 #else
   uint64_t bits = 0;

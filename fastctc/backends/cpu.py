@@ -20,8 +20,7 @@ from fastctc.backends.interface import (
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 SUPPORTED = _cpu.supported_kernels()
-# AVX-512 is opt-in until it has passed the tests on a processor that has it.
-_DEFAULT = "avx2" if "avx2" in SUPPORTED else "baseline"
+_DEFAULT = next(name for name in reversed(INSTRUCTION_SETS) if name in SUPPORTED)
 
 
 @functools.cache
