@@ -319,11 +319,12 @@ def _conv_backward_kernel(
             live, in_halo = t < frames, (j < TILE + TAPS - 1) & (u >= 0) & (u < frames)
             kept = dropout_factor(seed, threshold, factor * kept_scale, b, t, c)
             dy, for_gate = _upstream(upstream, gate, b, t, c, live & (c < width), kept, ACTIVATION)
-            kept_halo = dropout_factor(seed, threshold, factor * kept_scale, b, u, c)
-            halo = _upstream(upstream, gate, b, u, c, in_halo & (c < width), kept_halo, ACTIVATION)
             if grad_gate is not None:
                 tl.store(address(grad_gate, b, t, c), tl.where(live, for_gate * y, 0.0), exists)
             tl.store(_lines(dy_window, i + right), dy)
+            # The halo comes after those stores, which free the registers that it needs.
+            kept_halo = dropout_factor(seed, threshold, factor * kept_scale, b, u, c)
+            halo = _upstream(upstream, gate, b, u, c, in_halo & (c < width), kept_halo, ACTIVATION)
             tl.store(_lines(dy_window, j), halo[0])
             tl.debug_barrier()
 
@@ -381,15 +382,11 @@ def _plan(
     scratch = p.x.new_empty(strips * groups * lines * strip, dtype=torch.float32)
     settings: dict[str, Any] = dict(RESIDUAL=p.residual, ACTIVATION=p.activation, TAPS=taps)
     settings.update(SPAN=span, TILE=tile, STRIP=strip, LINES=lines, num_warps=size.warps)
-    # The limit would make ptxas spill with a long halo, or with an address for each element.
-    if (
-        span <= 32
-        and not torch.version.hip
-        and all(map(_moves_in_vectors, (p.x, p.gate, upstream)))
-    ):
-        # float32 moves twice the bytes for a vector of channels.
-        wide = size is _SMALL and p.x.dtype == torch.float32
-        settings["maxnreg"] = 255 if wide else size.registers
+    # The limit would make ptxas spill with a long halo, with an address for each element, or in
+    # float32, which moves twice the bytes for a vector of channels.
+    fits = span <= 32 and all(map(_moves_in_vectors, (p.x, p.gate, upstream)))
+    wide = size is _SMALL and p.x.dtype == torch.float32
+    settings["maxnreg"] = size.registers if fits and not wide else 255
     return (strips, groups), scratch, settings
 
 

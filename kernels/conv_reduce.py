@@ -75,4 +75,5 @@ def add_partials(partials: Tensor, norm_partials: Tensor | None, grads: ConvGrad
         *(groups, 0 if norm_partials is None else len(norm_partials), width),
         TAPS=lines - 1,
         BLOCK_TAPS=block_size(lines - 1, 1, 32),
+        maxnreg=255,  # the programs are few, but ptxas would spill to fit more on an SM
     )

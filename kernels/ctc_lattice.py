@@ -297,6 +297,8 @@ def ctc_lattice(
             PART=part.value,
             BLOCK=block,
             num_warps=min(block // 32, 8),
+            # With several slots to a thread, ptxas would spill to fit a second sweep on an SM.
+            maxnreg=255 if block > 256 else None,
         )
     if posterior is not None:
         tensors_in = (states, nll, units, frames, sizes, columns, places)

@@ -7,7 +7,6 @@ Bound by memory: a row is read twice and written once, and so is d. The second r
 first at once, so it may come from L2. A chunk's rows are aligned and padded, and have no edges.
 """
 
-import torch
 import triton
 import triton.language as tl
 
@@ -112,8 +111,6 @@ def _frames_kernel(
 
 def frame_chunk(p: FrameChunk) -> None:
     grid, tile = tiling(p.logits[None])
-    if p.feedback is not None and not torch.version.hip:
-        tile["maxnreg"] = 128  # left alone, ptxas spills to fit more programs on an SM
     launch(
         _frames_kernel,
         grid,
@@ -122,5 +119,6 @@ def frame_chunk(p: FrameChunk) -> None:
         *(*p.logits.shape, p.logits.stride(0), p.factor.shape[1], p.columns.shape[1]),
         MODE=p.mode,
         COLUMNS=max(32, 256 // tile["ROWS"]),
+        maxnreg=128,  # left alone, ptxas spills to fit more programs on an SM
         **tile,
     )

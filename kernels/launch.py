@@ -13,13 +13,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> N
     """Runs `kernel` on the device of its first argument, and on that device's current stream."""
     if 0 in grid:
         return
+    if torch.version.hip:
+        settings.pop("maxnreg", None)  # ROCm has no such option
     if INTERPRETED:
         import numpy
 
         with numpy.errstate(all="ignore"):  # masked lanes compute on anything
             kernel[grid](*args, **settings)
     else:
-        with torch.cuda.device(args[0].device):
+        with torch.cuda.device(args[0].get_device()):
             kernel[grid](*args, **settings)
 
 

@@ -240,6 +240,7 @@ def token_loss(p: TokenProblem, out: TokenResults) -> None:
         CAPPED=p.options.softcap != 0,
         SMOOTH=p.options.smoothing != 0,
         ALIGNED=p.x.stride(2) == 1,
+        maxnreg=None if p.x.stride(2) == 1 else 255,  # for an address to each element
         **tile,
     )
 

@@ -169,7 +169,7 @@ def main(target, *cases):
 
     def compile_only(kernel, grid, *args, **settings):
         if vendor == "hip":
-            settings.pop("maxnreg", None)  # as the launchers do under ROCm
+            settings.pop("maxnreg", None)  # as `launch` does under ROCm
         compiled = kernel.warmup(*args, grid=grid, **settings)
         threads = compiled.metadata.num_warps * gpu.warp_size
         launch = {"threads": threads, "shared": compiled.metadata.shared}

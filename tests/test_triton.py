@@ -66,6 +66,17 @@ def test_every_launch_compiles_for_a_real_gpu(target):
                 assert record["registers"] * record["threads"] <= 1 << 15, record  # two fit an SM
 
 
+@pytest.mark.parametrize(("hip", "wanted"), [(None, {"maxnreg": 128}), ("7.0", {})])
+def test_rocm_gets_no_register_limit(monkeypatch, hip, wanted):
+    from fastctc.kernels import launch
+
+    monkeypatch.setattr(launch, "INTERPRETED", True)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    seen = []
+    launch.launch({(1,): lambda **settings: seen.append(settings)}, (1,), maxnreg=128)
+    assert seen == [wanted]
+
+
 def test_triton_that_cannot_launch_says_so(monkeypatch):
     def no_compiler():
         raise RuntimeError("Failed to find C compiler")
