@@ -1,0 +1,5 @@
+import sys
+
+from fastctc.train.command import main
+
+sys.exit(main())

@@ -1,0 +1,73 @@
+"""`python -m fastctc.train`: reads the flags and the data, then runs the loop."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from fastctc.train.options import fixed, parse
+from fastctc.train.task import Task, UserError
+
+_PACKAGES = {
+    "speech": ("numpy", "tqdm", "soundfile", "soxr", "rapidfuzz"),
+    "text": ("numpy", "tqdm", "transformers"),
+}
+
+
+def _require_packages(options: argparse.Namespace) -> None:
+    names = [*_PACKAGES[options.task]]
+    names += ["peft"] if getattr(options, "lora", False) else []
+    names += ["sentencepiece"] if getattr(options, "tokenizer", None) else []
+    if missing := [name for name in names if importlib.util.find_spec(name) is None]:
+        raise UserError(
+            f"{', '.join(missing)} must be installed: the trainer's dependencies are fastctc's "
+            '`train` extra, as in pip install -e ".[train]"'
+        )
+
+
+def _load_task(options: argparse.Namespace) -> Task:
+    torch.manual_seed(options.seed)  # every process builds the same model
+    if options.task == "speech":
+        from fastctc.train.speech import Speech
+
+        return Speech(options)
+    from fastctc.train.text import Text
+
+    return Text(options)
+
+
+def _run(options: argparse.Namespace) -> None:
+    _require_packages(options)
+    from fastctc.train.loop import Trainer
+    from fastctc.train.parallel import start_world
+    from fastctc.train.run_folder import RunFolder
+
+    with (
+        start_world(options.parallel, options.shard_size) as world,
+        RunFolder(options.out, world) as folder,
+    ):
+        if not options.resume:
+            folder.require_unused()  # before the slow part
+        task = _load_task(options)
+        for note in task.notes:
+            world.say(note)
+        if not any(any(example.totals) for example in task.examples):
+            world.say("No example has a target, so every step will be skipped and nothing learnt")
+        folder.claim(fixed(options) | task.identity, options.resume)
+        Trainer(options, task, world, folder).run()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse(arguments)
+    try:
+        _run(options)
+    except UserError as error:
+        # On every rank: torchrun stops the others as soon as one has failed.
+        sys.stderr.write(f"fastctc.train: error: {error}\n")
+        return 2
+    except KeyboardInterrupt:
+        sys.stderr.write("fastctc.train: interrupted; --resume goes on from the last checkpoint\n")
+        return 130
+    return 0

@@ -1,0 +1,94 @@
+"""A speech manifest as clips with their tokens."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fastctc.train import audio
+from fastctc.train.owsm import Config
+from fastctc.train.records import Record, as_json, read_lines
+from fastctc.train.vocabulary import NA, NO_LANGUAGE, TRANSCRIBE, Vocabulary
+
+_TASK = r"<asr>|<st_[\w-]+>"
+_TAGS = re.compile(rf"(<[\w-]+>) ?({_TASK}) ?(?:<notimestamps> ?)?")
+
+
+class Entry(NamedTuple):
+    """A line of the manifest. A text is None where it is not available."""
+
+    record: Record
+    path: Path
+    samples: int
+    tags: tuple[str, ...]  # the language and the task
+    text: str | None
+    text_ctc: str | None
+    text_prev: str | None
+
+    @property
+    def texts(self) -> list[str]:
+        return [text for text in (self.text, self.text_ctc, self.text_prev) if text is not None]
+
+    def load(self) -> Tensor:
+        try:
+            return audio.load(self.path, self.samples)
+        except ValueError as error:
+            self.record.fail(str(error))
+
+
+class Clip(NamedTuple):
+    entry: Entry
+    prefix: list[int]
+    prompt: list[int]
+    targets: tuple[list[int], ...]  # for text and text_ctc; empty where the clip does not count
+    too_short: bool
+
+    @property
+    def totals(self) -> tuple[float, ...]:
+        return tuple(float(bool(target)) for target in self.targets)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"too_short": int(self.too_short)}
+
+
+def _entry(record: Record) -> Entry:
+    def words(name: str) -> str:
+        return " ".join(record.text(name).split())
+
+    path, text = record.path.parent / record.string("audio"), words("text")
+    try:
+        samples = audio.count_samples(path)
+    except ValueError as error:
+        record.fail(str(error))
+    tags: tuple[str, ...] = (NO_LANGUAGE, TRANSCRIBE)
+    if tagged := _TAGS.match(text):
+        tags, text = tagged.groups(), text[tagged.end() :]
+    untranslated = text if tags[1] == TRANSCRIBE else NA
+    text_ctc = words("text_ctc") if record.has("text_ctc") else untranslated
+    text_prev = (record.has("text_prev") and words("text_prev")) or NA
+    for name, value in dict(text=text, text_ctc=text_ctc).items():
+        if stray := re.search(_TASK, value):
+            record.fail(f'"{name}" has {stray[0]}: only "text" has tags, first, as <eng><asr>')
+    texts = (None if value == NA else value for value in (text, text_ctc, text_prev))
+    return Entry(record, path, samples, tags, *texts)
+
+
+def read_entries(path: Path) -> list[Entry]:
+    return [_entry(record) for record in as_json(path, read_lines(path))]
+
+
+def as_clip(entry: Entry, vocabulary: Vocabulary, config: Config) -> Clip:
+    """As in OWSM-CTC, the targets start with the two tags that the model is also given."""
+    prefix, frames = vocabulary.numbers(entry.tags), config.frames(entry.samples)
+    texts = (entry.text, entry.text_ctc)
+    wanted = [[] if text is None else prefix + vocabulary.encode(text) for text in texts]
+    # A label takes a frame, and a repeated one takes a blank's too.
+    targets = [
+        t if len(t) + sum(a == b for a, b in itertools.pairwise(t)) <= frames else []
+        for t in wanted
+    ]
+    prompt = vocabulary.encode(entry.text_prev or "") or vocabulary.numbers([NA])
+    return Clip(entry, prefix, prompt, tuple(targets), targets != wanted)

@@ -1,0 +1,106 @@
+"""The command's flags."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+# Flags that a resumed run must repeat, since they shape its curve.
+_FIXED = ["task", "batch_size", "lr", "warmup", "weight_decay", "clip", "seed", "dropout"]
+_FIXED += ["no_augment", "preset", "context", "lora", "lora_rank"]
+
+_DEFAULTS = {
+    "tiny": dict(batch_size=8, lr=4e-3, warmup=40, clip=5.0),
+    "owsm": dict(batch_size=256, microbatch_size=4, lr=2e-4, warmup=60_000, clip=5.0),
+    "lora": dict(batch_size=8, lr=5e-4, warmup=10, clip=1.0),
+    "full": dict(batch_size=8, lr=5e-5, warmup=10, clip=1.0),
+}
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
+    wanted = f"{'an integer' if kind is int else 'a number'} of at least {low}"
+    wanted += f" and below {high}" if high < math.inf else ""
+
+    def convert(text: str) -> Any:
+        try:
+            if low <= (value := kind(text)) < high:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+    return convert
+
+
+_COUNT, _WHOLE, _AMOUNT = _number(int, 1), _number(int, 0), _number(float, 0)
+
+
+def _add_common(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the run").add_argument
+    add("--out", type=Path, required=True, metavar="DIR", help="the run's folder")
+    add("--steps", type=_WHOLE, default=1000, metavar="N", help="the step to stop at (1000)")
+    add("--resume", action="store_true", help="go on from the last complete checkpoint in DIR")
+    add("--save-every", type=_WHOLE, default=500, metavar="N", help="and at the end (500)")
+    add("--keep", type=_COUNT, metavar="N", help="how many checkpoints to keep (all)")
+    add("--eval", type=Path, metavar="FILE", help="data to evaluate on, at the start and the end")
+    add("--eval-every", type=_WHOLE, default=0, metavar="N", help="and every N steps")
+
+    add = parser.add_argument_group("what is learnt").add_argument
+    add("--batch-size", type=_COUNT, metavar="N", help="examples a step, over all processes")
+    add("--lr", type=_AMOUNT, help="the peak learning rate")
+    add("--warmup", type=_WHOLE, metavar="N", help="the steps until it is reached")
+    add("--weight-decay", type=_AMOUNT, default=0.0, help="AdamW's (0)")
+    add("--clip", type=_AMOUNT, metavar="NORM", help="the largest gradient norm; 0 for no limit")
+    add("--dropout", type=_number(float, 0, 1), metavar="P", help="for all the model's own rates")
+    add("--no-augment", action="store_true", help="turn off the augmentation of speech")
+    add("--seed", type=_number(int, 0, 2**63), default=0, metavar="N", help="(0)")
+
+    add = parser.add_argument_group("how it is computed").add_argument
+    add("--parallel", choices=("ddp", "fsdp", "hsdp"), default="ddp", help="(ddp)")
+    add("--shard-size", type=_COUNT, metavar="N", help="hsdp's processes to a copy (a node's)")
+    add("--microbatch-size", type=_COUNT, metavar="N", help="examples a process runs at once")
+    add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="autocast's (fp32)")
+    add("--ops", choices=("fastctc", "torch"), default="fastctc", help="(fastctc)")
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m fastctc.train",
+        description="Trains on fastctc's ops. For several processes, start it with torchrun.",
+    )
+    tasks = parser.add_subparsers(dest="task", required=True)
+
+    speech = tasks.add_parser("speech", help="train an OWSM-CTC model", allow_abbrev=False)
+    add = speech.add_argument
+    add("--manifest", type=Path, required=True, metavar="FILE", help="JSON Lines: audio, text")
+    add("--preset", choices=("tiny", "owsm"), default="tiny", help="the model's size (tiny)")
+    add("--tokenizer", type=Path, metavar="FILE", help="a SentencePiece model (else characters)")
+    add("--init", type=Path, metavar="FILE", help="weights to start from: ESPnet's, or a model.pt")
+    _add_common(speech)
+
+    text = tasks.add_parser("text", help="fine-tune a causal language model", allow_abbrev=False)
+    add = text.add_argument
+    add("--data", type=Path, required=True, metavar="FILE", help="plain text or JSON Lines")
+    add("--model", required=True, metavar="NAME_OR_DIR", help="a transformers model")
+    add("--context", type=_number(int, 2), metavar="N", help="tokens a window (up to 1024)")
+    add("--lora", action="store_true", help="train a LoRA adapter on every linear layer")
+    add("--lora-rank", type=_COUNT, metavar="N", help="(8)")
+    _add_common(text)
+
+    options = parser.parse_args(arguments)
+    if options.eval_every and options.eval is None:
+        parser.error("--eval-every needs --eval")
+    if options.task == "text" and options.lora_rank and not options.lora:
+        parser.error("--lora-rank needs --lora")
+    if options.task == "text" and options.lora:
+        options.lora_rank = options.lora_rank or 8
+    kind = options.preset if options.task == "speech" else "lora" if options.lora else "full"
+    for name, value in _DEFAULTS[kind].items():
+        if getattr(options, name) is None:
+            setattr(options, name, value)
+    return options
+
+
+def fixed(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _FIXED if hasattr(options, name)}

@@ -1,0 +1,177 @@
+"""The `text` task: a transformers causal language model, with the fused loss through `patch`."""
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+import fastctc
+from fastctc.train.documents import Window, read_windows
+from fastctc.train.task import Recipe, UserError, digest, model_digest
+
+_IGNORED = -100
+
+
+class Batch(NamedTuple):
+    """Rows are padded on the right, where no token that counts can see it."""
+
+    tokens: Tensor
+    labels: Tensor
+    token_weight: Tensor
+    total: float
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, lm: Any, ops: str, fused: bool) -> None:
+        super().__init__()
+        self.lm, self.ops, self.fused = lm, ops, fused
+        self.options = {"use_cache": False}
+        if getattr(lm.config, "output_router_logits", False):
+            self.options["output_router_logits"] = False
+
+    def forward(self, batch: Batch, normalizers: Sequence[float]) -> dict[str, Tensor]:
+        device = self.lm.get_input_embeddings().weight.device
+        tokens, labels, weight = (t.to(device, non_blocking=True) for t in batch[:3])
+        normalizer = normalizers[0] or 1.0
+        if self.fused:
+            # Not every model hands `num_items_in_batch` on to its loss, so rescale its mean.
+            mean = self.lm(input_ids=tokens, labels=labels, token_weight=weight, **self.options)
+            return {"loss": mean.loss * (batch.total / normalizer)}
+
+        logits = self.lm(input_ids=tokens, **self.options).logits.flatten(0, 1)
+        target = F.pad(labels[:, 1:], (0, 1), value=_IGNORED).flatten()
+        weight = weight.roll(-1, 1).flatten()
+        if self.ops == "torch":
+            losses = F.cross_entropy(logits.float(), target, reduction="none")
+            return {"loss": (losses * weight).sum() / normalizer}
+        loss = fastctc.cross_entropy(logits, target, token_weight=weight, normalizer=normalizer)
+        return {"loss": loss}
+
+
+def _set_dropout(config: Any, rate: float | None) -> None:
+    for name, value in list(vars(config).items()):
+        if type(value) not in (int, float):
+            continue
+        # Ranks that skip different layers would wait for each other.
+        if name.endswith("layerdrop") or (rate == 0 and "jitter" in name):
+            setattr(config, name, 0.0)
+        elif rate is not None and re.search("dropout|pdrop", name):
+            setattr(config, name, rate)
+
+
+def _load(options: argparse.Namespace) -> tuple[Any, Any]:
+    try:
+        config = transformers.AutoConfig.from_pretrained(options.model)
+        _set_dropout(config.get_text_config(), options.dropout)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        lm = load(options.model, config=config, dtype=torch.float32)
+    except Exception as error:  # each file's reader has its own kinds
+        raise UserError(f"cannot load --model {options.model}: {error}") from None
+    with torch.no_grad():
+        first, other = lm(input_ids=torch.tensor([[3, 4], [3, 5]]), use_cache=False).logits[:, 0]
+    if (first - other).norm() > 1e-4 * first.norm():
+        raise UserError(f"--model {options.model} is not causal: it would see its own targets")
+    return lm, tokenizer
+
+
+def _with_lora(lm: Any, options: argparse.Namespace) -> Any:
+    import peft
+
+    torch.manual_seed(options.seed)
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules="all-linear",
+        r=options.lora_rank,
+        lora_alpha=2 * options.lora_rank,
+        lora_dropout=options.dropout or 0.0,
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in lm.modules()),
+    )
+    try:
+        return peft.get_peft_model(lm, config)
+    except ValueError as error:
+        raise UserError(f"--lora does not work with {options.model}: {error}") from None
+
+
+class Text:
+    recipe = Recipe((0, 1), decays=False, betas=(0.9, 0.999), eps=1e-8, loss_scale=2.0**12)
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        transformers.utils.logging.disable_progress_bar()
+        lm, self.tokenizer = _load(options)
+        config = lm.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None) or math.inf
+        limit = limit if limit > 0 else math.inf
+        options.context = options.context or min(1024, limit)
+        if options.context > limit:
+            raise UserError(f"--context {options.context} is more than the model's {limit} tokens")
+
+        reading = (self.tokenizer, options.context, len(lm.get_input_embeddings().weight))
+        self.examples: Sequence[Window] = read_windows(options.data, *reading)
+        self.held_out: Sequence[Window] = []
+        if options.eval:
+            self.held_out = read_windows(options.eval, *reading)
+        targets = sum(window.counts["targets"] for window in self.examples)
+        self.notes = [f"{options.data}: {len(self.examples):,} windows, {targets:,} targets"]
+        if getattr(config, "output_router_logits", False):
+            self.notes.append(
+                "The routers' balancing loss depends on the microbatch: it is left out"
+            )
+
+        fused = False
+        if options.ops == "fastctc":
+            report = fastctc.patch(lm)
+            fused = "" in report.swapped
+            self.notes.append(str(report))
+        self.blocks = _blocks(lm)
+        self.product = "adapter" if options.lora else "model"
+        self.lm = _with_lora(lm, options) if options.lora else lm
+        self.model: nn.Module = LanguageModel(self.lm, options.ops, fused)
+        data = digest((w.tokens.tolist(), w.first_target, w.weight) for w in self.examples)
+        self.identity = dict(data=data, model=model_digest(self.model))
+
+    def collate(self, examples: Sequence[Window], seeds: list[int] | None) -> Batch:
+        windows = examples or [Window(self.examples[0].tokens[:2], 1, 0.0)]
+        tokens = nn.utils.rnn.pad_sequence([w.tokens for w in windows], batch_first=True).long()
+        labels = torch.full_like(tokens, _IGNORED)
+        for row, window in enumerate(windows):
+            scored = slice(window.first_target, len(window.tokens))
+            labels[row, scored] = tokens[row, scored]
+        weight = torch.tensor([[w.weight] for w in windows]).expand_as(tokens).contiguous()
+        return Batch(tokens, labels, weight, sum(w.totals[0] for w in windows))
+
+    def has_unused_parameters(self) -> bool:
+        """Such as an image encoder's, or cross-attention's. A trial's graph does not reach them."""
+        loss = self.model.eval()(self.collate([], None), [1.0])["loss"]
+        reached: set[Any] = set()
+        fresh = {loss.grad_fn}
+        while fresh:
+            reached |= fresh
+            fresh = {node for at in fresh for node, _ in at.next_functions if node} - reached
+        used = {getattr(node, "variable", None) for node in reached}
+        return any(p.requires_grad and p not in used for p in self.model.parameters())
+
+    def summarize(self, sums: dict[str, float]) -> dict[str, float]:
+        return sums
+
+    def export(self, state: dict[str, Tensor], folder: Path) -> None:
+        own = {name.removeprefix("lm."): tensor for name, tensor in state.items()}
+        if self.product == "adapter":
+            self.lm.save_pretrained(folder, state_dict=own, save_embedding_layers=False)
+        else:
+            self.lm.save_pretrained(folder, state_dict=own)
+        self.tokenizer.save_pretrained(folder)
+
+
+def _blocks(lm: Any) -> list[nn.Module]:
+    """The layers that transformers says belong together, inner ones first."""
+    names = getattr(lm, "_no_split_modules", None) or ()
+    in_lists = (m for p in lm.modules() if isinstance(p, nn.ModuleList) for m in p)
+    return [module for module in dict.fromkeys(in_lists) if type(module).__name__ in names][::-1]
