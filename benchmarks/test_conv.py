@@ -1,54 +1,28 @@
-"""The convolutions beside torch: `pytest benchmarks`. A workload fails if it misses its "must"."""
+"""The convolutions beside torch's."""
 
 import itertools
-from typing import NamedTuple
+import statistics
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fastctc
+from benchmarks.contenders import (
+    compiled,
+    copy_ceiling,
+    gradient_step,
+    on_each_backend,
+    usable_backends,
+)
+from benchmarks.measure import MIB, compare, race
+from benchmarks.record import Target
+from benchmarks.workloads import both, cpu, gpu, on_rows, scaling
 from conv_cases import assert_matches, depthwise_case, expected, gate_case, ours, run, upstream_for
-from measure import MIB, compare, race, with_other_backends
 
 DROPOUT_P = 0.1
-
-
-class Workload(NamedTuple):
-    name: str
-    gated: bool  # conv_gate with GELU and dropout, or else depthwise_conv1d with the residual
-    shape: tuple[int, int, int, int]  # B, T, C, K
-    must: float = 1  # speed, in multiples of eager's and, on a CPU, of compile's
-    aim: float = 1
-
-    def case(self, dtype=torch.float32):
-        return (gate_case if self.gated else depthwise_case)(*self.shape, dtype=dtype)
-
-    def options(self, dropout_p):
-        return {"activation": "gelu", "dropout_p": dropout_p} if self.gated else {"residual": True}
-
-
-CPU = [
-    Workload("conv-gate", True, (4, 376, 2048, 31), 4, 8),
-    Workload("conv-merge", False, (4, 376, 2048, 31), 6, 12),
-]
-GPU = [
-    w._replace(name=f"{w.name}-{batch}", shape=(batch, *w.shape[1:]), must=3, aim=3)
-    for w, batch in itertools.product(CPU, (4, 32))
-]
-GPU_MUST_BESIDE_ANY_PEER = 1.5
-GRAPH_STEPS = 8
-RUNS = [pytest.param(w, "cpu", torch.float32, False, id=f"{w.name}-cpu") for w in CPU]
-if torch.cuda.is_available():
-    RUNS += [
-        pytest.param(
-            w, "cuda", getattr(torch, dtype), how != "launched", id=f"{w.name}-{dtype}-{how}"
-        )
-        for w, dtype, how in itertools.product(
-            GPU, ("bfloat16", "float16"), ("launched", f"graph-of-{GRAPH_STEPS}")
-        )
-    ]
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+OWSM = dict(T=376, C=2_048, K=31)
+CPU_SPEED_UPS = {"conv-gate": (4, 8), "conv-merge": (6, 12)}  # must, aim
 
 
 # Three ways to write a depthwise convolution of (B, T, C) in PyTorch. The first is ESPnet's.
@@ -66,131 +40,113 @@ def channels_last(x, weight, bias):
     return F.conv2d(image, weight[:, None], bias, padding=padding, groups=len(weight))[:, :, 0].mT
 
 
-def plain(workload, conv):
-    def merge(x, weight, bias):
-        return x + conv(x, weight, bias)
+class Layer:
+    """`conv_gate` with GELU and dropout, or else `depthwise_conv1d` with the residual."""
 
-    def gate(x, norm_weight, norm_bias, weight, bias):
-        a, g = F.gelu(x).chunk(2, -1)
-        n = F.layer_norm(g, norm_weight.shape, norm_weight, norm_bias)
-        return F.dropout(a * conv(n, weight, bias), DROPOUT_P)
+    def __init__(self, gated, shape, device, dtype):
+        self.gated, self.device = gated, device
+        self.case = (gate_case if gated else depthwise_case)(*shape, dtype=dtype)
+        self.options = {"activation": "gelu"} if gated else {"residual": True}
+        self.inputs = [tensor.to(device) for tensor in self.case.values()]
+        self.upstream = upstream_for(self.case).to(device)
 
-    return gate if workload.gated else merge
+    def fused(self, *inputs):
+        dropout = {"dropout_p": DROPOUT_P} if self.gated else {}
+        return ours(**dict(zip(self.case, inputs, strict=True)), **self.options, **dropout)
+
+    def plain(self, conv):
+        def merge(x, weight, bias):
+            return x + conv(x, weight, bias)
+
+        def gate(x, norm_weight, norm_bias, weight, bias):
+            a, g = F.gelu(x).chunk(2, -1)
+            n = F.layer_norm(g, norm_weight.shape, norm_weight, norm_bias)
+            return F.dropout(a * conv(n, weight, bias), DROPOUT_P)
+
+        return gate if self.gated else merge
+
+    def step(self, op):
+        return gradient_step(op, self.inputs, self.upstream)
+
+    def checker(self):
+        """Checks the current backend without dropout, whose mask the tests check."""
+        exact = expected(self.case, device=self.device, **self.options)
+        return lambda: assert_matches(
+            run(self.case, self.device, **self.options), exact, self.device, tolerance=1e-5
+        )
 
 
-def fused(workload):
-    return lambda **tensors: ours(**tensors, **workload.options(DROPOUT_P))
+def race_layer(benchmark, report, row, verdict):
+    layer = Layer("gate" in row.workload, row.shape, row.device, row.dtype)
+    checks = on_each_backend(row, layer.checker())
+    steps = on_each_backend(row, layer.step(layer.fused))
+    steps["eager"] = layer.step(layer.plain(transposed))
+    if not row.scaled:
+        steps["compile"] = layer.step(compiled(row, layer.plain(transposed)))
+        steps["padded by hand"] = layer.step(layer.plain(padded_by_hand))
+        steps["conv2d"] = layer.step(layer.plain(channels_last))
+    # Each pass reads x. Forward writes the result, and backward reads its gradient and writes x's.
+    steps["copy"] = copy_ceiling(3 * layer.inputs[0].nbytes + 2 * layer.upstream.nbytes, row.device)
+
+    def check(name, result):
+        if name in checks:
+            checks[name]()
+
+    options = dict(check=check, few_rounds={"fastctc reference": 1}, graph=not row.scaled)
+    compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
 
 
-def steps_of(ops, case, device):
-    """For each op, a function that runs it forward and backward."""
-    # On a GPU, enough copies of the input that none is still in the L2 cache when its turn comes.
-    copies = 1 + 128 * MIB // case["x"].nbytes if device.type == "cuda" else 1
-    inputs = itertools.cycle(
-        [
-            (
-                {k: v.to(device, copy=True).requires_grad_() for k, v in case.items()},
-                upstream_for(case).to(device),
-            )
-            for _ in range(copies)
+@on_rows(
+    *(cpu(name, B=4, **OWSM) for name in CPU_SPEED_UPS),
+    *(gpu(name, B=batch, **OWSM) for name in CPU_SPEED_UPS for batch in (4, 32)),
+)
+def test_conv(benchmark, report, row):
+    def verdict(s):
+        fastest = s.least("eager", "compile", "padded by hand", "conv2d") / s["fastctc"]
+        if row.for_gpu:
+            return [
+                Target("speed-up over eager", s["eager"] / s["fastctc"], 3),
+                Target("speed-up over the peer", fastest, 1.5),
+            ]
+        speed_up = s.least("eager", "compile") / s["fastctc"]
+        return [
+            Target("speed-up over eager and compile", speed_up, *CPU_SPEED_UPS[row.workload]),
+            Target("speed-up over the fastest plain form", fastest),
         ]
-    )
 
-    def step(op):
-        tensors, upstream = next(inputs)
-        return torch.autograd.grad(op(**tensors), list(tensors.values()), upstream)
-
-    return {name: lambda op=op: step(op) for name, op in ops.items()}
+    race_layer(benchmark, report, row, verdict)
 
 
-def check_result(workload, case, device):
-    """Without dropout, whose mask the tests check."""
-    options = {k: v for k, v in workload.options(0).items() if k != "dropout_p"}
-    assert_matches(run(case, device, **options), expected(case, **options), device, tolerance=1e-5)
+@on_rows(
+    scaling(cpu("scaling-conv-gate", B=1, **OWSM), "T", "B"),
+    scaling(gpu("scaling-conv-gate", B=4, **OWSM), "T", "B"),
+)
+def test_conv_scaling(benchmark, report, row):
+    race_layer(benchmark, report, row, lambda seconds: [])
 
 
-def replayed(step):
-    """Several steps as one CUDA graph, so that they take turns on the inputs."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(GRAPH_STEPS):
+@pytest.mark.parametrize("op", ["conv-merge", "conv-gate"])
+@on_rows(*(cpu("conv-shapes", B=b, T=t) for b, t in [(1, 50), (1, 376), (8, 200)]))
+def test_no_common_shape_is_slower_than_eager(report, row, op):
+    report.title, ratios = f"{op} at other shapes", {}
+    widths = [8] if row.tiny else [256, 512, 2_048]
+    for channels, size in itertools.product(widths, (3, 7, 15, 31)):
+        layer = Layer(op == "conv-gate", (*row.shape, channels, size), row.device, row.dtype)
+        layer.checker()()
+        steps = {"fastctc": layer.step(layer.fused), "eager": layer.step(layer.plain(transposed))}
+        for step in steps.values():
             step()
-    with torch.cuda.graph(graph, stream=stream):
-        for _ in range(GRAPH_STEPS):
-            step()
-    return graph.replay
-
-
-def contenders(workload, case, device):
-    torch._dynamo.reset()
-    for check in with_other_backends(lambda: check_result(workload, case, device), device).values():
-        check()
-    ops = {
-        "fastctc": fused(workload),
-        "eager": plain(workload, transposed),
-        "compile": torch.compile(plain(workload, transposed), dynamic=False),
-        "padded": plain(workload, padded_by_hand),
-        "conv2d": plain(workload, channels_last),
-    }
-    steps = steps_of(ops, case, device)
-    return with_other_backends(steps.pop("fastctc"), device) | steps
-
-
-def judge(benchmark, report, title, workload, steps, device):
-    def speed_ups(seconds):
-        """Over the peers that the target names, and over the fastest of all."""
-        named = ["eager"] if device.type == "cuda" else ["eager", "compile"]
-        peers = [name for name in seconds if "fastctc" not in name]
-        return [min(map(seconds.get, names)) / seconds["fastctc"] for names in (named, peers)]
-
-    def verdict(seconds):
-        ratio, least = speed_ups(seconds)
-        return f"{ratio:.1f}x (must {workload.must}, aim {workload.aim}), {least:.1f}x the fastest"
-
-    ratio, least = speed_ups(compare(benchmark, report, title, steps, device, verdict)[0])
-    assert ratio >= workload.must
-    assert device.type == "cpu" or least >= GPU_MUST_BESIDE_ANY_PEER
-
-
-@pytest.mark.parametrize(("workload", "device", "dtype", "as_graph"), RUNS)
-def test_speed(request, benchmark, report, workload, device, dtype, as_graph):
-    device = torch.device(device)
-    steps = contenders(workload, workload.case(dtype), device)
-    if as_graph:
-        steps = {name: replayed(step) for name, step in steps.items()}
-    judge(benchmark, report, request.node.callspec.id, workload, steps, device)
-
-
-class _Untracked:
-    """Stands in for the `benchmark` fixture, which takes only one race to a test."""
-
-    @staticmethod
-    def pedantic(target, setup, rounds):
-        for _ in range(min(rounds, 15)):
-            setup()
-            target()
-
-
-@pytest.mark.parametrize("gated", [False, True], ids=["conv-merge", "conv-gate"])
-@pytest.mark.parametrize("frames", [(1, 50), (1, 376), (8, 200)], ids=str)
-def test_no_common_shape_is_slower_than_eager(report, gated, frames):
-    device, ratios = torch.device("cpu"), {}
-    for channels, size in itertools.product((256, 512, 2048), (3, 7, 15, 31)):
-        workload = Workload("", gated, (*frames, channels, size))
-        ops = {"fastctc": fused(workload), "eager": plain(workload, transposed)}
-        check_result(workload, workload.case(), device)
-        seconds = race(_Untracked, steps_of(ops, workload.case(), device), device)
-        ratios[f"C {channels}, K {size}"] = seconds["eager"] / seconds["fastctc"]
+        times = race(steps, row.device, budget=0 if row.tiny else 0.1)
+        fused, eager = map(statistics.median, times.values())
+        ratios[f"C {channels:,}, K {size}"] = eager / fused
     worst, best = min(ratios, key=ratios.get), max(ratios, key=ratios.get)
-    report(
-        f"conv-{'gate' if gated else 'merge'} at B, T = {frames}: from {ratios[worst]:.1f}x eager "
-        f"({worst}) to {ratios[best]:.1f}x ({best})"
+    report.judge(
+        Target(f"least speed-up over eager, at {worst}", ratios[worst], 1),
+        Target(f"greatest, at {best}", ratios[best]),
     )
-    assert ratios[worst] >= 1
 
 
-def kept_bytes(op, tensors):
+def kept_mebibytes(op, inputs):
     """What autograd keeps from forward to backward, beyond the inputs themselves."""
     kept = {}
 
@@ -200,20 +156,19 @@ def kept_bytes(op, tensors):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
-        op(**tensors)
-    inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
-    return sum(size for address, size in kept.items() if address not in inputs)
+        op(*(x.detach().requires_grad_() for x in inputs))
+    given = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    return sum(size for address, size in kept.items() if address not in given) / MIB
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_conv_gate_keeps_only_its_input_and_statistics(report, device):
-    workload, device = CPU[0], torch.device(device)
-    tensors = {k: v.to(device).requires_grad_() for k, v in workload.case().items()}
-    eager = plain(workload, transposed)
-    for name, op in {"eager": eager, "compile": torch.compile(eager, dynamic=False)}.items():
-        report(f"conv-gate-{device}, {name}: keeps {kept_bytes(op, tensors) / MIB:.2f} MiB")
-    for backend in fastctc.available_backends(device):
+@on_rows(both("memory", B=4, **OWSM))
+def test_conv_gate_keeps_only_its_input_and_statistics(report, row):
+    report.title, layer = "memory of conv_gate", Layer(True, row.shape, row.device, row.dtype)
+    must = (8 * row.sizes["B"] * row.sizes["T"] + 8) / MIB  # the statistics and a seed
+    for backend in usable_backends(row.device):
         with fastctc.use_backend(backend):
-            kept = kept_bytes(fused(workload), tensors)
-        report(f"conv-gate-{device} on {backend}: keeps {kept / MIB:.2f} MiB")
-        assert kept <= 8 * workload.shape[0] * workload.shape[1] + 8  # the stats and a seed
+            kept = kept_mebibytes(layer.fused, layer.inputs)
+        report.judge(Target(f"MiB kept for backward, {backend}", kept, must, at_most=True))
+    eager = layer.plain(transposed)
+    for name, op in {"eager": eager, "compile": compiled(row, eager)}.items():
+        report.judge(Target(f"MiB kept for backward, {name}", kept_mebibytes(op, layer.inputs)))

@@ -1,115 +1,130 @@
-"""`ctc_loss` beside torch: `pytest benchmarks`. A workload fails if it misses its "must"."""
+"""`ctc_loss` beside torch's."""
 
-import itertools
-from typing import NamedTuple
-
-import pytest
 import torch
 import torch.nn.functional as F
 
 import fastctc
-from ctc_cases import assert_matches, expected, make_case, relative_error, run
-from measure import peak_bytes, race
+from benchmarks.contenders import (
+    Missing,
+    compiled,
+    copy_ceiling,
+    gradient_step,
+    gradients,
+    on_backend,
+    on_each_backend,
+    usable_backends,
+)
+from benchmarks.measure import MIB, compare, peak_bytes
+from benchmarks.record import Target
+from benchmarks.workloads import both, cpu, gpu, on_rows, scaling
+from ctc_cases import assert_matches, make_case, relative_error, torch_ctc
 
-MIB = 1 << 20
-
-
-class Workload(NamedTuple):
-    name: str
-    shape: tuple[int, int, int, int]  # B, T, V, L
-    must: float  # speed, in multiples of the fastest peer's
-    aim: float
-    fused: bool = True  # or behind torch's log_softmax
-
-
-CPU = [
-    Workload("ctc-char", (16, 750, 32, 200), 12, 30),
-    Workload("ctc-drop-in", (16, 750, 32, 200), 8, 20, fused=False),
-    Workload("ctc-bpe", (16, 400, 500, 80), 8, 15),
-    Workload("ctc-owsm", (4, 376, 50_002, 100), 4, 10),
-    Workload("ctc-long", (2, 6_000, 32, 1_500), 4, 15),
-    Workload("ctc-tiny", (4, 50, 32, 10), 1, 2),
-]
-GPU = [
-    Workload("ctc-char", (32, 750, 32, 200), 4, 4),
-    Workload("ctc-bpe", (32, 400, 500, 80), 4, 4),
-    Workload("ctc-owsm", (4, 376, 50_002, 100), 4, 4),
-    Workload("ctc-owsm-32", (32, 376, 50_002, 100), 4, 4),
-]
-RUNS = [pytest.param(w, "cpu", torch.float32, id=f"{w.name}-cpu") for w in CPU]
-if torch.cuda.is_available():
-    RUNS += [
-        pytest.param(w, "cuda", dtype, id=f"{w.name}-cuda-{str(dtype).removeprefix('torch.')}")
-        for w, dtype in itertools.product(GPU, (torch.bfloat16, torch.float16))
-    ]
+CHAR, BPE, OWSM = dict(T=750, V=32, L=200), dict(T=400, V=500, L=80), dict(T=376, V=50_002, L=100)
+CPU_SPEED_UPS = {  # must, aim
+    "ctc-char": (12, 30),
+    "ctc-drop-in": (8, 20),
+    "ctc-bpe": (8, 15),
+    "ctc-owsm": (4, 10),
+    "ctc-long": (4, 15),
+    "ctc-tiny": (1, 2),
+}
 
 
-def contenders(workload, case, device):
-    x, *rest = case.to(device)
-    # On a GPU, enough copies of the input that none is still in the L2 cache when its turn comes.
-    copies = 1 + 128 * MIB // x.nbytes if device.type == "cuda" else 1
-    inputs = itertools.cycle([x.clone().requires_grad_() for _ in range(copies)])
+def through_cudnn(case):
+    """torch takes that path for concatenated int32 targets on the host."""
+    _, targets, *lengths = case.concatenated()
+    labels = (targets.int(), *(tensor.tolist() for tensor in lengths))
+    checked = False
 
-    def step(loss_of):
-        return lambda: torch.autograd.grad(loss_of(x := next(inputs)), x)[0]
+    def loss_of(x):
+        nonlocal checked
+        log_probs = x.log_softmax(-1, torch.float32)
+        if not (checked or (x.is_cuda and torch._use_cudnn_ctc_loss(log_probs, *labels, 0))):
+            raise Missing("torch does not take its cuDNN path here")
+        checked = True
+        return F.ctc_loss(log_probs, *labels)
 
-    def behind_softmax(op, *args):
-        return step(lambda x: op(x.log_softmax(-1, torch.float32), *args))
-
-    fused = step(lambda x: fastctc.ctc_loss(x, *rest, from_logits=True))
-    steps = {
-        "fastctc": fused if workload.fused else behind_softmax(fastctc.ctc_loss, *rest),
-        "torch": behind_softmax(F.ctc_loss, *rest),
-    }
-    if device.type == "cuda":  # torch takes its cuDNN path for int32 concatenated targets
-        _, *flat = case.concatenated()
-        steps["cudnn"] = behind_softmax(F.ctc_loss, *(tensor.int() for tensor in flat))
-
-        def on_cuda():
-            with fastctc.use_backend("cuda"):
-                return fused()
-
-        if "cuda" in fastctc.available_backends(device):
-            steps["fastctc-cuda"] = on_cuda
-    return steps
+    return loss_of
 
 
-@pytest.mark.parametrize(("workload", "device", "dtype"), RUNS)
-def test_speed(request, benchmark, report, workload, device, dtype):
-    device = torch.device(device)
-    assert fastctc.available_backends(device)[0] != "reference"
-    case = make_case(*workload.shape, ragged=False, dtype=dtype)
-    steps = contenders(workload, case, device)
-    exact_loss, exact = expected(case, from_logits=True)
-    loss, _ = run(case, device, from_logits=True)
-    for name in (name for name in steps if "fastctc" in name):
-        assert_matches((loss, steps[name]().cpu()), (exact_loss, exact), tolerance=1e-5)
-    errors = {name: relative_error(step().cpu(), exact) for name, step in steps.items()}
-    del exact
+def run(benchmark, report, row, verdict):
+    case = make_case(*row.shape, ragged=False, dtype=row.dtype)
+    x, *labels = case.to(row.device)
+    lengths = (case.input_lengths, case.target_lengths)  # on the host, where torch wants them
 
-    peaks = {name: peak_bytes(step, device) for name, step in steps.items()}
-    seconds = race(benchmark, steps, device)
-    ratio = min(t for name, t in seconds.items() if "fastctc" not in name) / seconds["fastctc"]
-    benchmark.extra_info.update(seconds=seconds, peak_bytes=peaks, errors=errors, speed_up=ratio)
-    report(f"{request.node.callspec.id}: {ratio:.1f}x (must {workload.must}, aim {workload.aim})")
-    for name in steps:
-        time, memory = 1e3 * seconds[name], peaks[name] / MIB
-        report(f"  {name:<13}{time:9.2f} ms{memory:9.2f} MiB   gradient error {errors[name]:.1e}")
-    assert ratio >= workload.must
-    if workload.name == "ctc-long":
-        assert peaks["fastctc"] <= peaks["torch"] / 2
+    def ours(x):
+        if row.workload == "ctc-drop-in":
+            return fastctc.ctc_loss(x.log_softmax(-1), *labels)
+        return fastctc.ctc_loss(x, *labels, from_logits=True)
+
+    def eager(x):
+        return F.ctc_loss(x.log_softmax(-1, torch.float32), labels[0], *lengths)
+
+    exact = gradients(lambda x: torch_ctc(x, *labels, from_logits=True), [x.double()])
+
+    def check(name, result):
+        if name.startswith("fastctc"):
+            assert_matches(result, exact, tolerance=1e-5)
+        return {"error": relative_error(result[1], exact[1])}
+
+    steps = on_each_backend(row, gradient_step(ours, [x])) | {"eager": gradient_step(eager, [x])}
+    if not row.scaled:
+        steps["compile"] = gradient_step(compiled(row, eager), [x])
+    if row.for_gpu and row.workload in ("ctc-char", "ctc-bpe"):
+        steps["cuDNN"] = gradient_step(through_cudnn(case), [x])
+    steps["copy"] = copy_ceiling(3 * x.nbytes, row.device)  # two reads and a write
+    few = {"fastctc reference": 1, "compile": 50 if row.workload == "ctc-tiny" else 3}
+    options = dict(check=check, few_rounds=few, graph=not row.scaled)
+    return compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
 
 
-@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
-def test_nothing_vocabulary_wide_is_allocated(report, device):
+@on_rows(
+    cpu("ctc-char", B=16, **CHAR),
+    cpu("ctc-drop-in", B=16, **CHAR),
+    cpu("ctc-bpe", B=16, **BPE),
+    cpu("ctc-owsm", B=4, **OWSM),
+    cpu("ctc-long", B=2, T=6_000, V=32, L=1_500),
+    cpu("ctc-tiny", B=4, T=50, V=32, L=10),
+    gpu("ctc-char", B=32, **CHAR),
+    gpu("ctc-bpe", B=32, **BPE),
+    gpu("ctc-owsm", B=4, **OWSM),
+    gpu("ctc-owsm", B=32, **OWSM),
+)
+def test_ctc(benchmark, report, row):
+    def verdict(s):
+        if not row.for_gpu:
+            speed_up = s["eager"] / s["fastctc"]
+            return [Target("speed-up over eager", speed_up, *CPU_SPEED_UPS[row.workload])]
+        must = 0.8 if (row.workload, row.sizes["B"]) == ("ctc-owsm", 32) else None
+        return [
+            Target("speed-up over the peer", s.least("eager", "cuDNN") / s["fastctc"], 4),
+            Target("share of copy bandwidth", s["copy"] / s["fastctc"], must),
+        ]
+
+    _, peaks = run(benchmark, report, row, verdict)
+    if row.workload == "ctc-long":
+        share = peaks["fastctc"] / peaks["eager"]
+        report.judge(Target("memory / eager's", share, 0.5, at_most=True))
+
+
+@on_rows(
+    scaling(cpu("scaling-ctc", B=16, **BPE), "T", "V", "B"),
+    scaling(gpu("scaling-ctc", B=32, **BPE), "T", "V", "B"),
+)
+def test_ctc_scaling(benchmark, report, row):
+    run(benchmark, report, row, lambda seconds: [])
+
+
+@on_rows(both("memory", B=4, **OWSM))
+def test_ctc_allocates_nothing_vocabulary_wide(report, row):
     """Beyond the gradient, ten times the vocabulary adds no memory."""
-    device = torch.device(device)
-    for backend in fastctc.available_backends(device):
-        extra = []
-        for width in (5_002, 50_002):
-            case = make_case(4, 376, width, 100, ragged=False)
-            with fastctc.use_backend(backend):
-                step = contenders(CPU[0], case, device)["fastctc"]
-                extra.append(peak_bytes(step, device) - case.x.nbytes)
-        report(f"ctc-owsm-{device} on {backend}: {extra[1] / MIB:.1f} MiB beyond the gradient")
-        assert extra[1] <= extra[0] + MIB
+    report.title, extra = "memory of ctc_loss", {}
+    batch, time, classes, size = row.shape
+    for width in (classes // 10, classes):
+        x, *labels = make_case(batch, time, width, size, ragged=False).to(row.device)
+        step = gradient_step(lambda x, y=labels: fastctc.ctc_loss(x, *y, from_logits=True), [x])
+        for backend in usable_backends(row.device):
+            peak = peak_bytes(on_backend(backend, step), row.device)
+            extra.setdefault(backend, []).append((peak - x.nbytes) / MIB)
+    for backend, (narrow, wide) in extra.items():
+        report.judge(Target(f"MiB beyond the gradient, {backend}", wide, narrow + 1, at_most=True))

@@ -1,182 +1,255 @@
-"""The fused output layers beside their peers and their bare matrix products: `pytest benchmarks`.
-
-A workload fails if it misses its "must".
-"""
-
-import importlib.util
+"""The fused output layers beside their peers and their bare matrix products."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fastctc
+from benchmarks.contenders import (
+    REFERENCE,
+    compiled,
+    gradient_step,
+    gradients,
+    missing,
+    on_backend,
+    on_each_backend,
+    products_ceiling,
+    usable_backends,
+)
+from benchmarks.measure import MIB, ONCE, compare, peak_bytes, watch
+from benchmarks.record import Target
+from benchmarks.workloads import both, cpu, gpu, on_rows, scaling
 from ce_cases import assert_all_close, make_layer
-from head_cases import fused, make_head
-from measure import MIB, compare, gradient_step, on_backend, peak_bytes, with_other_backends
+from fastctc._linear import layer
+from head_cases import fused, make_head, unfused
 
-GPU = torch.cuda.is_available()
-CPU = pytest.param("cpu", torch.float32, id="cpu")
-HALVES = [pytest.param("cuda", d, id=f"cuda-{d}") for d in (torch.bfloat16, torch.float16)] * GPU
-
-
-def bare_products(hidden, weight, count=3):
-    """Products of the whole batch, into preallocated outputs whose rows are aligned: with an odd
-    stride they would be slower, and easier to beat."""
-    x, classes = hidden.flatten(0, -2), len(weight)
-    logits = x.new_zeros(len(x), classes + -classes % 32)[:, :classes]
-    dx, dw = torch.zeros_like(x), torch.zeros_like(weight)
-    products = [(x, weight.t(), logits), (logits, weight, dx), (logits.t(), x, dw)]
-
-    def run():
-        for a, b, out in (3 * products)[:count]:
-            torch.mm(a, b, out=out)
-
-    return run
-
-
-def checked(ours, eager, inputs):
-    """The contenders, once ours has matched eager in a wider dtype."""
-    steps = with_other_backends(gradient_step(ours, inputs), inputs[0].device)
-    narrow = inputs[0].dtype != torch.float32
-    wanted = gradient_step(eager, [x.float() if narrow else x.double() for x in inputs])()
-    for step in steps.values():
-        assert_all_close(step(), wanted, 2e-2 if narrow else 1e-5)
-    compiled = torch.compile(eager, dynamic=False)
-    return steps | {
-        "eager": gradient_step(eager, inputs),
-        "compile": gradient_step(compiled, inputs),
-    }
+OWSM = dict(T=376, D=1_024, V=50_002, L=100)
+HALF_TOLERANCE = 2e-2
 
 
 def upcast(logits):
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def linear_ce_peers(target):
-    peers = {}
-    if hasattr(F, "linear_cross_entropy"):
-        options = torch.nn.LinearCrossEntropyOptions()
-        peers["torch chunked"] = lambda x, w: F.linear_cross_entropy(x, w, target, options=options)
-    if target.is_cuda and importlib.util.find_spec("liger_kernel"):
+def widened(inputs):
+    """In the dtype that results are checked against."""
+    return [x.double() if x.dtype == torch.float32 else x.float() for x in inputs]
+
+
+def tolerance_of(row):
+    return 1e-5 if row.dtype == torch.float32 else HALF_TOLERANCE
+
+
+def loss_scale(row):
+    return 1024 if row.dtype == torch.float16 else 1
+
+
+def linear_ce_peers(row, inputs, target):
+    def chunked(x, w):
+        return F.linear_cross_entropy(x, w, target, options=torch.nn.LinearCrossEntropyOptions())
+
+    def liger(x, w, **options):
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        peers["liger"] = lambda x, w: liger_fused_linear_cross_entropy(x, w, target)
-    if target.is_cuda and importlib.util.find_spec("cut_cross_entropy"):
+        return liger_fused_linear_cross_entropy(x, w, target, **options)
+
+    def liger_large(x, w):  # a chunk has about `chunk_mem_const * D / V` of the rows
+        return liger(x, w, chunk_mem_const=-(-len(w) // (2 * w.shape[1])))
+
+    def cut(x, w):
         from cut_cross_entropy import linear_cross_entropy
 
-        peers["cut cross-entropy"] = lambda x, w: linear_cross_entropy(x, w, target)
-    return peers
+        return linear_cross_entropy(x, w, target)
+
+    peers = {"torch chunked": chunked}
+    if row.for_gpu:
+        peers |= {"Liger": liger, "Liger, large chunks": liger_large, "Cut Cross-Entropy": cut}
+    steps = {name: gradient_step(op, inputs) for name, op in peers.items()}
+    if not hasattr(F, "linear_cross_entropy"):
+        steps["torch chunked"] = missing("this torch has no F.linear_cross_entropy")
+    return steps
 
 
-@pytest.mark.parametrize(("device", "dtype"), [CPU, *HALVES])
-def test_linear_ce(request, benchmark, report, device, dtype):
-    tokens, width, classes = (2_048, 768, 50_257) if device == "cpu" else (4_096, 4_096, 128_256)
-    device, must = torch.device(device), 1.15 if device == "cpu" else 1.10
-    inputs = [x.to(device) for x in make_layer((tokens,), width, classes, dtype)[:2]]
+@on_rows(
+    cpu("linear-ce", tokens=2_048, D=768, V=50_257),
+    gpu("linear-ce", tokens=4_096, D=4_096, V=128_256),
+)
+def test_linear_ce(benchmark, report, row):
+    """With the row `linear-ce-masked`, whose target is a share of this one's time."""
+    (tokens, width, classes), device, scale = row.shape, row.device, loss_scale(row)
+    inputs = [x.to(device) for x in make_layer((tokens,), width, classes, row.dtype)[:2]]
     target = torch.randint(classes, (tokens,), device=device)
-    half = target.where(torch.randperm(tokens, device=device) % 2 == 0, -100)
-    scale = 1024 if dtype == torch.float16 else 1
+    kept = torch.randperm(tokens, device=device) % 2 == 0
+    half = target.where(kept, -100)
 
     def ours(x, weight, target=target):
         return scale * fastctc.linear_cross_entropy(x, weight, target)
 
-    steps = checked(
-        ours, lambda x, w: scale * F.cross_entropy(upcast(F.linear(x, w)), target), inputs
+    def eager(x, weight, target=target):
+        return scale * F.cross_entropy(upcast(F.linear(x, weight)), target)
+
+    # The mean over all tokens is that of the two halves' means.
+    exact_half, rest = (
+        gradients(lambda x, w, rows=rows: eager(x[rows], w, target[rows]), widened(inputs))
+        for rows in (kept, ~kept)
     )
-    steps |= {name: gradient_step(op, inputs) for name, op in linear_ce_peers(target).items()}
-    peers = [name for name in steps if "fastctc" not in name]
-    steps["products"] = bare_products(*inputs)
-    steps["fastctc masked"] = gradient_step(lambda x, w: ours(x, w, half), inputs)
-    if device.type == "cpu":
-        steps["fastctc bfloat16"] = gradient_step(ours, [x.bfloat16() for x in inputs])
+    exact = [a.add_(b).div_(2) for a, b in zip(rest, exact_half, strict=True)]
+
+    def check(name, result):
+        if name.startswith("fastctc"):
+            tolerance = HALF_TOLERANCE if "bfloat16" in name else tolerance_of(row)
+            assert_all_close(result, exact_half if "masked" in name else exact, tolerance)
+
+    steps = on_each_backend(row, gradient_step(ours, inputs))
+    steps["fastctc, half masked"] = gradient_step(lambda x, w: ours(x, w, half), inputs)
+    if not row.for_gpu:
+        steps["fastctc, bfloat16"] = gradient_step(ours, [x.bfloat16() for x in inputs])
+    peers = {
+        "eager": gradient_step(eager, inputs),
+        "compile": gradient_step(compiled(row, eager), inputs),
+    }
+    peers |= linear_ce_peers(row, inputs, target)
+    steps |= peers | {"products": products_ceiling(*inputs)}
 
     def verdict(s):
-        text = f"{s['fastctc'] / s['products']:.2f}x the products (must {must}, aim 1.03)"
-        text += (
-            f", half masked {s['fastctc masked'] / s['fastctc']:.2f}x of that (must 0.65, aim 0.52)"
-        )
-        if "fastctc bfloat16" in s:
-            text += f", bfloat16 {s['fastctc bfloat16'] / s['fastctc']:.2f}x (must 1.5)"
-        return text
+        products, masked = s["fastctc"] / s["products"], s["fastctc, half masked"]
+        if row.for_gpu:  # a graph cannot skip rows
+            speed_up = s.least(*peers) / masked
+            return [
+                Target("time / the products'", products, 1.10, at_most=True),
+                Target("half masked, speed-up over the peer", speed_up, 1.6, in_graphs=False),
+            ]
+        narrow = s["fastctc, bfloat16"] / s["fastctc"]
+        return [
+            Target("time / the products'", products, 1.15, 1.03, at_most=True),
+            Target("time half masked / unmasked", masked / s["fastctc"], 0.65, 0.52, at_most=True),
+            Target("time in bfloat16 / float32", narrow, 1.5, at_most=True),
+        ]
 
-    title = f"linear-ce-{request.node.callspec.id}"
-    seconds, _ = compare(benchmark, report, title, steps, device, verdict)
-    assert seconds["fastctc"] <= must * seconds["products"]
-    if device.type == "cpu":
-        assert seconds["fastctc masked"] <= 0.65 * seconds["fastctc"]
-        assert seconds["fastctc bfloat16"] <= 1.5 * seconds["fastctc"]
-    else:
-        assert 1.6 * seconds["fastctc masked"] <= min(seconds[name] for name in peers)
+    few = {"fastctc, bfloat16": 3, "eager": 3}
+    few |= dict.fromkeys([REFERENCE, "compile", "torch chunked"], ONCE)
+    options = dict(check=check, rounds=5, few_rounds=few, graph=True)
+    compare(benchmark, report, row.workload, steps, device, verdict, **options)
 
 
-def owsm_head(batch, device, dtype, conditioned):
-    """Our loss, stock code's, and their inputs."""
-    out = 1_024 if conditioned else None
-    head, labels = make_head(batch, 376, 1_024, 50_002, 100, out, dtype=dtype, ragged=False)
-    labels["targets"] = labels["targets"].to(device)
-    probe = torch.randn(batch, 376, 1_024, device=device, dtype=dtype)  # for the layers above
+def race_head(benchmark, report, row, verdict, **options):
+    conditioned, scale = row.workload == "self-conditioned", loss_scale(row)
+    batch, time, width, *_ = row.shape
+    out = width if conditioned else None
+    head, on_host = make_head(*row.shape, out, dtype=row.dtype, ragged=False)
+    inputs = [x.to(row.device) for x in head]
+    labels = {name: value.to(row.device) for name, value in on_host.items()}
+    on_host["targets"] = labels["targets"]  # torch wants only the lengths there
+    probe = torch.randn(batch, time, width, device=row.device, dtype=row.dtype)
 
-    def ours(*head):
-        results = fused(*head, **labels)
-        return results[0] + upcast(results[1] * probe).sum() if conditioned else results
+    def total(results):
+        """The probe stands for the layers above."""
+        if conditioned:
+            return scale * results[0] + upcast(results[1] * probe).sum()
+        return scale * results
 
     def eager(hidden, weight, bias, *conditioning):
         log_probs = upcast(F.linear(hidden, weight, bias)).log_softmax(-1).transpose(0, 1)
-        loss = F.ctc_loss(log_probs, **labels)
+        loss = F.ctc_loss(log_probs, **on_host)
         if not conditioned:
-            return loss
+            return total(loss)
         # ESPnet projects the states again for the softmax.
-        fed = F.linear(F.linear(hidden, weight, bias).softmax(-1), *conditioning)
-        return loss + upcast(fed * probe).sum()
+        return total((loss, F.linear(F.linear(hidden, weight, bias).softmax(-1), *conditioning)))
 
-    return ours, eager, [x.to(device) for x in head]
+    # On long inputs, torch's float32 CTC is as far off as the tolerance for half precision.
+    exact = gradients(lambda *head: total(unfused(*head, **labels)), [x.double() for x in inputs])
+
+    def check(name, result):
+        if name.startswith("fastctc"):
+            assert_all_close(result, exact, tolerance_of(row))
+
+    steps = on_each_backend(row, gradient_step(lambda *x: total(fused(*x, **labels)), inputs))
+    steps["eager"] = gradient_step(eager, inputs)
+    if not row.scaled:
+        steps["compile"] = gradient_step(compiled(row, eager), inputs)
+    steps["products"] = products_ceiling(*inputs[:2], 7 if conditioned else 3)
+    compare(benchmark, report, row.workload, steps, row.device, verdict, check=check, **options)
 
 
-@pytest.mark.parametrize("name", ["linear-ctc", "self-conditioned"])
-@pytest.mark.parametrize("batch", [4, *[32] * GPU])
-@pytest.mark.parametrize(("device", "dtype"), [CPU, *HALVES])
-def test_ctc_head(request, benchmark, report, device, dtype, batch, name):
-    if device == "cpu" and batch > 4:
-        pytest.skip("a GPU workload")
-    device, conditioned = torch.device(device), name == "self-conditioned"
-    ours, eager, inputs = owsm_head(batch, device, dtype, conditioned)
-    steps = checked(ours, eager, inputs)
-    steps["products"] = bare_products(*inputs[:2], 7 if conditioned else 3)
-    cpu_targets = (1.35, None) if conditioned else (None, 1.15)
-    least, most = cpu_targets if device.type == "cpu" else (2, 1.15)
+@on_rows(
+    *(cpu(name, B=4, **OWSM) for name in ("linear-ctc", "self-conditioned")),
+    *(gpu(name, B=b, **OWSM) for name in ("linear-ctc", "self-conditioned") for b in (4, 32)),
+)
+def test_ctc_head(benchmark, report, row):
+    if row.for_gpu:
+        over_eager, of_products, rounds, few = (2,), (1.15,), 5, {}
+    elif row.workload == "linear-ctc":
+        over_eager, of_products, rounds, few = (), (1.15, 1.03), 5, {"eager": 3}
+    else:
+        over_eager, of_products, rounds, few = (1.35, 1.7), (), 3, {"products": 1}
 
     def verdict(s):
-        eager = f"{s['eager'] / s['fastctc']:.2f}x eager" + f" (must {least})" * bool(least)
-        products = f"{s['fastctc'] / s['products']:.2f}x the products"
-        return f"{eager}, {products}" + f" (must {most})" * bool(most)
+        products = s["fastctc"] / s["products"]
+        return [
+            Target("speed-up over eager", s["eager"] / s["fastctc"], *over_eager),
+            Target("time / the products'", products, *of_products, at_most=True),
+        ]
 
-    seconds, _ = compare(benchmark, report, request.node.callspec.id, steps, device, verdict)
-    assert least is None or least * seconds["fastctc"] <= seconds["eager"]
-    assert most is None or seconds["fastctc"] <= most * seconds["products"]
+    few |= {REFERENCE: ONCE, "compile": ONCE}
+    race_head(benchmark, report, row, verdict, rounds=rounds, few_rounds=few, graph=True)
 
 
-@pytest.mark.parametrize("name", ["linear-ce", "linear-ctc", "self-conditioned"])
-@pytest.mark.parametrize("device", ["cpu", *["cuda"] * GPU])
-def test_ten_times_the_rows_add_nothing_vocabulary_wide(report, device, name):
-    device, classes = torch.device(device), 20_000
-    for backend in fastctc.available_backends(device):
-        extra, chunks = [], 2 if name == "self-conditioned" else 1
+@on_rows(
+    scaling(cpu("scaling-linear-ctc", B=2, T=376, D=256, V=5_000, L=100), "T", "V", "B"),
+    scaling(gpu("scaling-linear-ctc", B=4, **OWSM), "T", "V", "B"),
+)
+def test_linear_ctc_scaling(benchmark, report, row):
+    race_head(benchmark, report, row, lambda seconds: [])
+
+
+def narrow_loss(op, batch, time, row):
+    """The op's loss and its inputs, so narrow that only what is vocabulary-wide counts."""
+    width, classes, size = row.shape
+    out = width if op == "self_conditioned_ctc" else None
+    head, labels = make_head(batch, time, width, classes, size, out, ragged=False)
+    target = torch.randint(classes, (batch, time), device=row.device)
+
+    def loss_of(*head):
+        if op == "linear_cross_entropy":
+            return fastctc.linear_cross_entropy(*head[:2], target, linear_bias=head[2])
+        results = fused(*head, **labels)
+        return results if out is None else results[0] + results[1].sum()
+
+    return loss_of, [x.to(row.device) for x in head]
+
+
+@pytest.mark.parametrize("op", ["linear_cross_entropy", "linear_ctc_loss", "self_conditioned_ctc"])
+@on_rows(
+    cpu("memory", D=16, V=20_000, L=10),
+    gpu("memory", [torch.float32], D=16, V=50_002, L=10),
+)
+def test_ten_times_the_rows_add_nothing_vocabulary_wide(report, row, op):
+    """From the rows of two chunks to those of twenty."""
+    report.title = f"memory of {op}"
+    rows = 16 if row.tiny else layer.GPU_ROWS if row.for_gpu else layer.CPU_ROWS
+    chunk, chunks = 4 * rows * row.sizes["V"] / MIB, 2 if op == "self_conditioned_ctc" else 1
+    for backend in usable_backends(row.device):
+        extra = []
         for batch in (4, 40):
-            out = 16 if name == "self-conditioned" else None
-            rows = 512 if device.type == "cpu" else 1_280
-            head, labels = make_head(batch, rows, 16, classes, 10, out, ragged=False)
-            head, target = [x.to(device) for x in head], torch.randint(classes, (batch, rows))
+            loss_of, head = narrow_loss(op, batch, rows // 2, row)
+            peak = peak_bytes(on_backend(backend, gradient_step(loss_of, head)), row.device)
+            extra.append((peak - sum(x.nbytes for x in head)) / MIB)
+        label = f"MiB beyond the gradients for {{:,}} rows, {backend}".format
+        report.judge(
+            Target(label(2 * rows), extra[0], (chunks + 0.5) * chunk, at_most=True),
+            Target(label(20 * rows), extra[1], extra[0] + 0.02 * 18 * chunk, at_most=True),
+        )
 
-            def loss_of(*head, labels=labels, target=target):
-                if name == "linear-ce":
-                    return fastctc.linear_cross_entropy(*head[:2], target, linear_bias=head[2])
-                results = fused(*head, **labels)
-                return results if name == "linear-ctc" else results[0] + results[1].sum()
 
-            step = on_backend(backend, gradient_step(loss_of, head))
-            extra.append(peak_bytes(step, device) - sum(x.nbytes for x in head))
-        sizes = " and ".join(f"{size / MIB:.0f}" for size in extra)
-        report(f"{name}-{device} on {backend}: {sizes} MiB for {4 * rows} and {40 * rows} rows")
-        chunk = 2 * rows * classes * 4
-        assert extra[0] <= (chunks + 0.5) * chunk
-        assert extra[1] - extra[0] <= 0.02 * 36 * rows * classes * 4
+@on_rows(both("memory", D=16, V=50_002, L=100))
+def test_self_conditioning_keeps_no_logits(report, row):
+    report.title = "memory of self_conditioned_ctc"
+    batch, time = (2, 12) if row.tiny else (4, 376)
+    loss_of, head = narrow_loss("self_conditioned_ctc", batch, time, row)
+    leaves = [x.requires_grad_() for x in head]
+    logits = 4 * batch * time * row.sizes["V"] / MIB
+    for backend in usable_backends(row.device):
+        forward = on_backend(backend, lambda: loss_of(*leaves))
+        forward()
+        label = f"MiB kept for backward at B {batch}, T {time}, {backend}"
+        report.judge(Target(label, watch(forward, row.device)[3] / MIB, logits / 10, at_most=True))

@@ -1,4 +1,4 @@
-"""Whole models, patched beside stock: `pytest benchmarks`. Patched must be faster and smaller."""
+"""Whole models, patched beside stock. Patched must be faster and smaller."""
 
 import copy
 
@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import fastctc
-from measure import compare
+from benchmarks.measure import compare
+from benchmarks.record import Target
 from patch_cases import assert_same_step, language_model, owsm_batch, owsm_model, step, text_batch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -45,9 +46,8 @@ def test_step(benchmark, report, build):
         return run
 
     def verdict(seconds):
-        return f"{seconds['stock'] / seconds['patched']:.2f}x stock (must 1)"
+        return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], 1)]
 
     steps = {"patched": stepper(patched), "stock": stepper(stock)}
-    seconds, peaks = compare(benchmark, report, f"patch {build.__name__}", steps, DEVICE, verdict)
-    assert seconds["patched"] < seconds["stock"]
-    assert peaks["patched"] < peaks["stock"]
+    _, peaks = compare(benchmark, report, f"patch {build.__name__}", steps, DEVICE, verdict)
+    report.judge(Target("memory / stock's", peaks["patched"] / peaks["stock"], 1, at_most=True))

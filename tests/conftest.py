@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from hypothesis import HealthCheck, settings
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+# Some releases of torch refuse cuBLAS under deterministic algorithms without this.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks/ and gpu_check/
 for variable in ("FASTCTC_BACKEND", "FASTCTC_CPU_ISA", "FASTCTC_DEBUG"):
     os.environ.pop(variable, None)
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -48,6 +52,17 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="interpret the long Triton tests too")
+    summary = "run only the tests whose `device` fixture is this backend"
+    parser.addoption("--only-backend", choices=BACKENDS, help=summary)
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("device") == name
+
+    if name := config.option.only_backend:
+        config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+        items[:] = filter(wanted, items)
 
 
 def pytest_report_header():

@@ -1,0 +1,1 @@
+"""fastctc's pytest-benchmark suites and their report. Run `python -m benchmarks` in a clone."""

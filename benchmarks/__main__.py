@@ -1,0 +1,66 @@
+"""Runs the benchmarks on this machine's best device, and writes JSON, a table and plots."""
+
+import argparse
+import fnmatch
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import results, table
+from benchmarks.workloads import WORKLOADS
+
+HERE = Path(__file__).parent
+
+
+def _parser():
+    epilog = f"workloads, in the order of a run: {', '.join(WORKLOADS)}"
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=epilog)
+    add = parser.add_argument
+    add("workloads", nargs="*", help="names, or patterns such as 'ctc-*' (default: all)")
+    add("--out", type=Path, help="the folder that results are added to (default: build/benchmarks)")
+    add("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
+    add("--tiny", choices=["cpu", "gpu"], help="only try the code of that device's rows, shrunk")
+    add("--redraw", action="store_true", help="run nothing: redraw the folder's table and plots")
+    add("--no-plots", action="store_true", help="write only the JSON and the table")
+    add("-k", metavar="EXPRESSION", default="", help="only the rows that match, as in pytest")
+    return parser
+
+
+def _draw(folder, with_plots):
+    saved = results.load(folder)
+    table.write(folder, saved)
+    if with_plots and importlib.util.find_spec("matplotlib") is None:
+        print("There are no plots without matplotlib. Install it, then run again with --redraw.")
+    elif with_plots:
+        from benchmarks import plots
+
+        plots.write(folder, saved)
+    print(f"The report is {folder / table.FILE}")
+
+
+def main():
+    parser = _parser()
+    args = parser.parse_args()
+    default = "benchmarks" + (f"-tiny-{args.tiny}" if args.tiny else "")
+    folder = args.out or HERE.parent / "build" / default
+    options = [f"--out={folder}", "-k", args.k]
+    options += [f"--{name}={value}" for name in ("device", "tiny") if (value := vars(args)[name])]
+    for pattern in args.workloads:
+        if not (names := fnmatch.filter(WORKLOADS, pattern)):
+            parser.error(f"no workload matches {pattern!r}; there are {', '.join(WORKLOADS)}")
+        options += [f"--workload={name}" for name in names]
+    if args.redraw and not (folder / results.FILE).exists():
+        parser.error(f"there is no {folder / results.FILE} to draw from")
+    status = 0
+    if not args.redraw:
+        quiet = ["--tb=short", "--benchmark-quiet", "--disable-warnings"]
+        status = pytest.main([str(HERE), "-v", *quiet, *options])
+    if status != pytest.ExitCode.USAGE_ERROR and (folder / results.FILE).exists():
+        _draw(folder, not args.no_plots)
+    return int(status)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

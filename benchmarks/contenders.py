@@ -1,0 +1,110 @@
+"""Builds contenders: functions that each run one forward and backward pass, or a ceiling."""
+
+import functools
+import itertools
+
+import torch
+
+import fastctc
+
+CEILINGS = ("copy", "products")
+REFERENCE = "fastctc reference"
+_BACKENDS = {"cpu": ("cpu", "reference"), "cuda": ("triton", "cuda", "reference")}
+
+
+class Missing(Exception):
+    """Why a contender cannot run here."""
+
+
+def missing(reason):
+    def step():
+        raise Missing(reason)
+
+    return step
+
+
+def gradients(loss_of, inputs, upstream=None):
+    """The result of `loss_of(*inputs)`, and then the gradients."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    loss = loss_of(*leaves)
+    return [loss.detach(), *torch.autograd.grad(loss, leaves, upstream)]
+
+
+def rotating(run, tensors):
+    """A step that calls `run(*tensors)`. On a GPU it takes turns on enough copies of them that
+    none is still in the L2 cache when its turn comes."""
+    copies = 1
+    if tensors[0].is_cuda:
+        cache = torch.cuda.get_device_properties(tensors[0].device).L2_cache_size
+        copies += 2 * cache // sum(x.nbytes for x in tensors)
+    clones = [[x.detach().clone() for x in tensors] for _ in range(copies - 1)]
+    turns = itertools.cycle([tensors, *clones])
+
+    def step():
+        return run(*next(turns))
+
+    step.copies = copies
+    return step
+
+
+def gradient_step(loss_of, inputs, upstream=None):
+    """A step that gives `gradients`."""
+    if upstream is None:
+        return rotating(lambda *inputs: gradients(loss_of, inputs), inputs)
+    return rotating(lambda up, *inputs: gradients(loss_of, inputs, up), [upstream, *inputs])
+
+
+def compiled(row, function):
+    """Under `torch.compile`, but for a tiny run."""
+    return function if row.tiny else torch.compile(function, dynamic=False)
+
+
+def on_backend(name, step):
+    @functools.wraps(step)
+    def run():
+        with fastctc.use_backend(name):
+            return step()
+
+    return run
+
+
+def usable_backends(device):
+    return [name for name in fastctc.available_backends(device) if name in _BACKENDS[device.type]]
+
+
+def on_each_backend(row, step):
+    """`step` as "fastctc", which is the automatic choice, and on the device's other backends.
+    Scaling curves leave the reference out."""
+    automatic = fastctc.available_backends(row.device)[0]
+    assert automatic != "reference", "fastctc has no kernels here: see `fastctc check`"
+    steps = {"fastctc": step}
+    for name in _BACKENDS[row.device.type]:
+        if name != automatic and not (name == "reference" and row.scaled):
+            reason = fastctc.backends.why_unavailable(name, row.device)
+            steps[f"fastctc {name}"] = missing(reason) if reason else on_backend(name, step)
+    return steps
+
+
+def copy_ceiling(traffic, device):
+    """A copy that reads and writes `traffic` bytes in all, into memory that is in use already."""
+    buffers = [torch.full((traffic // 8,), 1.0, device=device) for _ in range(2)]
+    step = rotating(torch.Tensor.copy_, buffers)
+    step.work = (traffic / 1e9, "GB/s")
+    return step
+
+
+def products_ceiling(hidden, weight, count=3):
+    """Products of the whole batch, into preallocated outputs whose rows are aligned: with an odd
+    stride they would be slower, and easier to beat. Every operand is random, since a GPU
+    multiplies zeros faster."""
+    x, classes = hidden.flatten(0, -2), len(weight)
+    logits = x.new_zeros(len(x), classes + -classes % 32)[:, :classes]
+    dx, dw = torch.zeros_like(x), torch.zeros_like(weight)
+    products = [(x, weight.t(), logits), (logits, weight, dx), (logits.t(), x, dw)]
+
+    def step():
+        for a, b, out in (3 * products)[:count]:
+            torch.mm(a, b, out=out)
+
+    step.work = (2 * count * len(x) * weight.numel() / 1e9, "GFLOP/s")
+    return step

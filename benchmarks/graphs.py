@@ -1,0 +1,43 @@
+"""Turns contenders into CUDA graphs, whose replay leaves out Python and the launches."""
+
+import torch
+
+_MIN_STEPS = 4
+
+
+class CaptureError(RuntimeError):
+    """After it, torch's state is broken for the rest of the process."""
+
+
+def synchronises(step):
+    """Asked before capturing, because a capture that fails leaves torch's state broken."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def capture(steps):
+    """For each step, a graph's replay and the number of steps in it: one for each copy of the
+    inputs, or more. The graphs share their memory, as no result is read."""
+    stream, pool, graphs = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), {}
+    for name, step in steps.items():
+        count, graph = max(getattr(step, "copies", 1), _MIN_STEPS), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # libraries set up a workspace for each stream
+        try:
+            with torch.cuda.graph(graph, pool=pool, stream=stream):
+                for _ in range(count):
+                    step()
+        except RuntimeError as error:
+            raise CaptureError(f"{name} was not captured: {error}") from error
+        graph.replay()
+        graphs[name] = (graph.replay, count)
+    return graphs

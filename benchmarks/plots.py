@@ -1,0 +1,129 @@
+"""The plots of a run: a headline, every contender of every workload, and the scaling curves."""
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from benchmarks import results
+from benchmarks.contenders import REFERENCE
+from benchmarks.table import TINY, number
+
+_COLOURS = {"ours": "#0b6fb8", "peer": "#d9822b", "ceiling": "#8a8f98", REFERENCE: "#c3dcef"}
+_HEADLINE = {
+    "ctc-char": "ctc_loss, characters",
+    "ctc-owsm": "ctc_loss, 50,002 classes",
+    "ce-gpt": "cross_entropy",
+    "ce-llama": "cross_entropy",
+    "conv-merge": "depthwise_conv1d",
+    "conv-gate": "conv_gate",
+    "linear-ce": "linear_cross_entropy",
+    "linear-ctc": "linear_ctc_loss",
+    "self-conditioned": "self_conditioned_ctc",
+    "owsm-step": "OWSM-CTC training step",
+}
+_MEASURES = {"seconds": ("ms", 1e3), "peak_bytes": ("peak MiB", 2.0**-20)}
+_STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def _bars(axes, values, colours, labels):
+    bars = axes.barh(range(len(values)), values, color=colours, height=0.7)
+    axes.bar_label(bars, labels, padding=3)
+    axes.set(xlim=(0, 1.25 * max(values) or 1), ylim=(len(values) - 0.5, -0.5), xticks=[])
+    axes.spines["bottom"].set_visible(False)
+    axes.tick_params(left=False)
+
+
+def headline(saved):
+    """The first row of each op, beside eager PyTorch."""
+    rows = {}
+    for record in results.races(saved):
+        if record["workload"] in _HEADLINE and {"fastctc", "eager"} <= results.timed(record).keys():
+            rows.setdefault(record["workload"], record)
+    if not rows:
+        return None
+    rows = [rows[name] for name in _HEADLINE if name in rows]
+    figure = Figure((7.6, 0.9 + 0.25 * len(rows)), layout="constrained")
+    speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    pairs = [(r["contenders"]["fastctc"], r["contenders"]["eager"]) for r in rows]
+    ratios = [eager["seconds"] / ours["seconds"] for ours, eager in pairs]
+    shares = [ours["peak_bytes"] / eager["peak_bytes"] for ours, eager in pairs]
+    _bars(speed, ratios, _COLOURS["ours"], [f"{r:.1f}\N{MULTIPLICATION SIGN}" for r in ratios])
+    _bars(memory, shares, _COLOURS["ours"], [f"{share:.0%}" for share in shares])
+    speed.set_yticks(range(len(rows)), [_HEADLINE[record["workload"]] for record in rows])
+    speed.set_title("Speed-up over eager PyTorch", loc="left", weight="bold", size=10)
+    memory.set_title("Peak memory, of eager's", loc="left", weight="bold", size=10)
+    return figure
+
+
+def workloads(saved):
+    records = [record for record in results.races(saved) if results.timed(record)]
+    if not records:
+        return None
+    heights = [len(record["contenders"]) for record in records]
+    figure = Figure((9, 0.4 + sum(0.17 * n + 0.36 for n in heights)), layout="constrained")
+    grid = figure.subplots(len(records), 2, sharey="row", height_ratios=heights, squeeze=False)
+    for record, pair in zip(records, grid, strict=True):
+        entries = record["contenders"].values()
+        for axes, (key, (unit, scale)) in zip(pair, _MEASURES.items(), strict=True):
+            values = [scale * entry.get(key, 0) for entry in entries]
+            labels = [
+                f"{number(value)} {unit.split()[-1]}" if key in e else "missing" * ("missing" in e)
+                for value, e in zip(values, entries, strict=True)
+            ]
+            # The reference's bar is pale, and cut off where it would dwarf the others.
+            named = dict(zip(record["contenders"], values, strict=True))
+            end = 1.05 * max(value for name, value in named.items() if name != REFERENCE)
+            kinds = [n if n == REFERENCE else e["kind"] for n, e in record["contenders"].items()]
+            _bars(axes, [min(v, end) for v in values], [_COLOURS[k] for k in kinds], labels)
+        pair[0].set_yticks(range(len(entries)), list(record["contenders"]))
+        title = ": ".join(filter(None, [record["title"], record.get("shape")]))
+        pair[0].set_title(title, loc="left", weight="bold", size=9)
+    return figure
+
+
+def _curve(axes, axis, records, key):
+    unit, scale = _MEASURES[key]
+    for name in dict.fromkeys(name for record in records for name in results.timed(record)):
+        found = [(r["sizes"][axis], r["contenders"].get(name, {})) for r in records]
+        if points := [(size, scale * entry[key]) for size, entry in found if key in entry]:
+            kind = records[0]["contenders"][name]["kind"]
+            style = "o-" if name in ("fastctc", "eager") else "s--"
+            axes.loglog(*zip(*points, strict=True), style, c=_COLOURS[kind], ms=3, label=name)
+    sizes = [record["sizes"][axis] for record in records]
+    axes.set_xticks(sizes, map(number, sizes))
+    axes.set_xticks([], minor=True)
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel=axis, ylabel=unit)
+
+
+def scaling(saved):
+    curves = results.curves(saved)
+    if not curves:
+        return None
+    names = list(dict.fromkeys(workload for workload, _ in curves))
+    figure = Figure((13, 0.3 + 2.1 * len(names)), layout="constrained")
+    panels = figure.subfigures(len(names), 1, squeeze=False)[:, 0]
+    for name, panel in zip(names, panels, strict=True):
+        own = {axis: records for (workload, axis), records in curves.items() if workload == name}
+        grid = panel.subplots(1, 2 * len(own))
+        for axes, (key, axis) in zip(grid, [(k, a) for k in _MEASURES for a in own], strict=True):
+            _curve(axes, axis, own[axis], key)
+        lines = grid[0].get_lines()
+        panel.legend(handles=lines, loc="upper right", ncols=len(lines), frameon=False, fontsize=8)
+        usual = next(iter(own.values()))[0]["shape"]
+        panel.suptitle(f"{name}, from {usual}", x=0.005, ha="left", weight="bold", size=10)
+    return figure
+
+
+def write(folder, saved):
+    facts = saved["machine"]
+    threads = "" if "host" in facts else f", {facts['threads']} threads"
+    caption = f"Forward and backward on {facts['device']}{threads}, torch {facts['torch']}"
+    with rc_context(_STYLE):
+        for draw in (headline, workloads, scaling):
+            if figure := draw(saved):
+                figure.supxlabel(TINY if saved["tiny"] else caption, size=8, color="#555555")
+                figure.savefig(folder / f"{draw.__name__}.png", dpi=120 if draw is headline else 90)

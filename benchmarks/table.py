@@ -1,0 +1,123 @@
+"""results.md: every figure of a run, as Markdown."""
+
+import math
+
+from benchmarks import results
+
+FILE = "results.md"
+TINY = "A trial of the code on tiny shapes: these are not benchmark results"
+
+
+def number(value):
+    """Three digits, or all those before the point."""
+    if value is None or isinstance(value, int):
+        return "" if value is None else f"{value:,}"
+    places = 2 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:,.{min(max(places, 0), 4)}f}"
+
+
+def _table(header, rows):
+    """Columns that are empty throughout are left out. A heading that ends in ":" aligns right."""
+    if not rows:
+        return []
+    used = [i for i in range(len(header)) if any(row[i] for row in rows)]
+    rule = ["--:" if name.endswith(":") else "---" for name in header]
+    lines = [[name.rstrip(":") for name in header], rule, *rows]
+    cells = [[" ".join(line[i].replace("|", "/").split()) for i in used] for line in lines]
+    return ["| " + " | ".join(line) + " |" for line in cells]
+
+
+def targets(records):
+    rows = []
+    for record in records:
+        lines = []
+        for t in record["targets"]:
+            sign = "≤" if t["at_most"] else "≥"
+            bounds = ["" if t[k] is None else f"{sign} {t[k]:,.4g}" for k in ("must", "aim")]
+            status = t["status"].replace("MISSED", "**MISSED**")
+            lines.append([t["label"], number(t["value"]), *bounds, status])
+        lines += [[note, "", "", "", ""] for note in record["notes"]]
+        for failure in record["failures"]:
+            if not any(failure.startswith(f"{t['label']} is ") for t in record["targets"]):
+                lines.append([failure, "", "", "", "**FAILED**"])
+        head = [f"`{record['title']}`", record.get("shape", "")]
+        rows += [(head if i == 0 else ["", ""]) + line for i, line in enumerate(lines)]
+    return _table(["workload", "shape", "measure", "result:", "must:", "aim:", "status"], rows)
+
+
+def _milliseconds(entry):
+    return number(1e3 * entry["seconds"]) if entry else ""
+
+
+def _mebibytes(entry):
+    return number(entry["peak_bytes"] / 2**20) if entry and "peak_bytes" in entry else ""
+
+
+def _race(record):
+    ours, rows = next(iter(record["contenders"].values())), []
+    for name, entry in record["contenders"].items():
+        if "seconds" not in entry:
+            rows.append([name, *[""] * 7, f"missing: {entry.get('missing', 'it was not timed')}"])
+            continue
+        notes = []
+        if "work" in entry:
+            notes.append(
+                f"ceiling, {number(entry['work'][0] / entry['seconds'])} {entry['work'][1]}"
+            )
+        if entry["kind"] == "peer" and entry["peak_bytes"] < ours["peak_bytes"]:
+            notes.append("less memory than ours")
+        if entry["kind"] == "peer" and "graph" in ours and "graph" not in entry:
+            notes.append("makes the host wait, so it has no graph")
+        spread = " to ".join(number(1e3 * entry[end]) for end in ("fastest", "slowest"))
+        times = [_milliseconds(entry), spread * (entry["rounds"] > 1), number(entry["rounds"])]
+        times += [number(entry["seconds"] / ours["seconds"]), _milliseconds(entry.get("graph"))]
+        error = f"{entry['error']:.1e}" if "error" in entry else ""
+        rows.append([name, *times, _mebibytes(entry), error, "; ".join(notes)])
+    header = ["contender", "ms:", "range:", "rounds:", "time / ours:", "graph ms:", "peak MiB:"]
+    shape = [record["shape"], ""] if "shape" in record else []
+    return [
+        f"### `{record['title']}`",
+        "",
+        *shape,
+        *_table([*header, "gradient error:", "note"], rows),
+    ]
+
+
+def _curve(workload, records):
+    """Each cell is a contender's milliseconds and mebibytes."""
+    names = list(dict.fromkeys(name for record in records for name in record["contenders"]))
+
+    def cell(entry):
+        figures = [_milliseconds(entry), _mebibytes(entry)] if "seconds" in entry else ["missing"]
+        return " / ".join(filter(None, figures))
+
+    rows = []
+    for r in records:
+        rounds = number(next(iter(results.timed(r).values()), {}).get("rounds"))
+        rows.append([r["shape"], *(cell(r["contenders"].get(name, {})) for name in names), rounds])
+    return [f"### `{workload}`", "", *_table(["shape", *(f"{n}:" for n in names), "rounds:"], rows)]
+
+
+def write(folder, saved):
+    records, scaling = saved["records"], {}
+    for record in records:
+        if record["scaled"]:
+            scaling.setdefault(record["workload"], []).append(record)
+    commits = ", ".join(dict.fromkeys(filter(None, (record["commit"] for record in records))))
+    minutes = sum(record["took"] for record in records) / 60
+    facts = saved["machine"] | {"commit": commits, "duration": f"{minutes:.1f} minutes"}
+    failed = sum(bool(record["failures"]) for record in records)
+    parts = [
+        [f"# {TINY}" if saved["tiny"] else f"# Benchmark results on {facts['device']}"],
+        [f"Written by `python -m benchmarks`. Of {len(records)} benchmarks, {failed} failed."],
+        _table(["setting", "value"], [[name, str(fact)] for name, fact in facts.items() if fact]),
+        ["## Targets"],
+        targets(records),
+    ]
+    if races := results.races(saved):
+        parts += [["## Time and memory"], *map(_race, races)]
+    if scaling:
+        parts += [["## Scaling", "", "Each cell is ms / peak MiB."]]
+        parts += [_curve(*item) for item in scaling.items()]
+    text = "\n\n".join("\n".join(part) for part in parts if part)
+    (folder / FILE).write_text(text + "\n", encoding="utf-8")

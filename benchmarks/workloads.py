@@ -1,0 +1,75 @@
+"""The workloads' names, and the rows of shapes that the suites run them on."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+# In the order of a run: the longest come last.
+WORKLOADS = (
+    *("ctc-tiny", "ctc-char", "ctc-drop-in", "ctc-bpe", "ctc-long", "ctc-owsm"),
+    *("ce-gpt", "ce-llama", "conv-merge", "conv-gate", "conv-shapes", "memory"),
+    *("scaling-ctc", "scaling-ce", "scaling-conv-gate", "scaling-linear-ctc"),
+    *("linear-ctc", "owsm-step", "linear-ce", "self-conditioned", "patch"),
+)
+FACTORS = (3, 10)
+_TINY = dict(B=2, T=12, V=40, L=3, D=8, C=8, tokens=16, seconds=1, layers=3)
+
+
+class Row(NamedTuple):
+    """One shape of a workload. Only in a tiny run may the GPU's rows be on a CPU."""
+
+    workload: str
+    for_gpu: bool
+    sizes: dict[str, int]
+    dtype: torch.dtype
+    scaled: tuple[str, int] | None = None  # a size, and its multiple of the usual one
+    device: torch.device | None = None
+    tiny: bool = False
+
+    def on(self, device, tiny):
+        """The row as it runs."""
+        sizes = {k: min(v, _TINY.get(k, v)) if tiny else v for k, v in self.sizes.items()}
+        if self.scaled:
+            sizes[self.scaled[0]] *= self.scaled[1]
+        return self._replace(sizes=sizes, device=device, tiny=tiny)
+
+    @property
+    def shape(self):
+        return tuple(self.sizes.values())
+
+    @property
+    def dtype_name(self):
+        return str(self.dtype).removeprefix("torch.")
+
+    def describe(self):
+        return ", ".join([*(f"{k} {v:,}" for k, v in self.sizes.items()), self.dtype_name])
+
+    def identifier(self):
+        sizes = (f"{k}{v}" for k, v in self.on(None, False).sizes.items())
+        return "-".join([self.workload, "gpu" if self.for_gpu else "cpu", *sizes, self.dtype_name])
+
+
+def cpu(workload, **sizes):
+    return [Row(workload, False, sizes, torch.float32)]
+
+
+def gpu(workload, dtypes=(torch.bfloat16, torch.float16), **sizes):
+    return [Row(workload, True, sizes, dtype) for dtype in dtypes]
+
+
+def both(workload, **sizes):
+    """In float32 on either device."""
+    return cpu(workload, **sizes) + gpu(workload, [torch.float32], **sizes)
+
+
+def scaling(rows, *axes):
+    """The first of `rows`, and then that with each of `axes` multiplied in turn."""
+    points = [(axes[0], 1), *((axis, factor) for axis in axes for factor in FACTORS)]
+    return [rows[0]._replace(scaled=point) for point in points]
+
+
+def on_rows(*groups):
+    """Runs a test once for each row, which it gets as the fixture `row`."""
+    rows = [row for group in groups for row in group]
+    return pytest.mark.parametrize("row", rows, ids=Row.identifier, indirect=True)
