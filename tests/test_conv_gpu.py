@@ -84,7 +84,7 @@ def test_a_full_gpu_gives_the_right_bits_every_time(device, make):
     """Enough tiles that each block takes several, where a missing barrier would show."""
     case, lengths = make(24, 376, 2048, 31, dtype=torch.bfloat16), [376 - 9 * b for b in range(24)]
     first = run(case, device, lengths=lengths)
-    assert_matches(first, expected(case, lengths=lengths), device, tolerance=1e-5)
+    assert_matches(first, expected(case, device=device, lengths=lengths), device, tolerance=1e-5)
     for _ in range(3):
         assert_same_bits(run(case, device, lengths=lengths), first)
 

@@ -1,0 +1,42 @@
+"""Runs the trainer's command in bfloat16 on generated audio.
+
+The arguments are an empty folder and the number of steps.
+"""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import soundfile
+import torch
+
+from fastctc.train.command import main as train
+
+RATE = 16_000
+
+
+def write_clips(folder: Path) -> Path:
+    """Each letter is a tone of a fifth of a second."""
+    lines, time = [], torch.arange(RATE // 5) / RATE
+    for text in ("BAD CAB", "FACE", "A DEAF BEE", "FED"):
+        tones = [torch.sin(2 * math.pi * 60 * (ord(letter) % 32) * time) for letter in text]
+        soundfile.write(folder / f"{len(lines)}.wav", 0.3 * torch.cat(tones).numpy(), RATE)
+        lines.append(json.dumps({"audio": f"{len(lines)}.wav", "text": text}) + "\n")
+    (folder / "manifest.jsonl").write_text("".join(lines))
+    return folder / "manifest.jsonl"
+
+
+def main(folder: Path, steps: int) -> int | str:
+    flags = dict(manifest=write_clips(folder), preset="tiny", steps=steps, precision="bf16")
+    flags |= {"batch-size": 4, "out": folder / "run"}
+    if status := train(["speech", *(f"--{name}={value}" for name, value in flags.items())]):
+        return status
+    log = (folder / "run" / "metrics.jsonl").read_text()
+    print(log)
+    taken = [record for record in map(json.loads, log.splitlines()) if not record["skipped"]]
+    return 0 if len(taken) == steps else f"only {len(taken)} of {steps} steps were taken"
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))
