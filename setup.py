@@ -11,6 +11,7 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+ROOT = Path(__file__).resolve().parent
 CPU = Extension("fastctc._cpu", sources=[])
 CUDA = Extension("fastctc._cuda", sources=[], optional=True)
 
@@ -67,7 +68,10 @@ class CMakeBuild(build_ext):
 
     def cmake(self, ext: Extension, **variables: object) -> None:
         target = ext.name.rpartition(".")[2]
-        tree = Path(self.build_temp).resolve() / target
+        # pip builds each time in another folder. With the tree at a fixed place beside the
+        # sources, and their paths made relative, ccache still knows what it has compiled.
+        tree = ROOT / "build" / "cmake" / target
+        os.environ.setdefault("CCACHE_BASEDIR", str(ROOT))
         # What an earlier build left names tools in a build environment that is gone.
         shutil.rmtree(tree, ignore_errors=True)
         variables |= {
@@ -79,7 +83,7 @@ class CMakeBuild(build_ext):
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
-        configure = [f"-S{Path(__file__).resolve().parent}", f"-B{tree}", "-GNinja"]
+        configure = [f"-S{ROOT}", f"-B{tree}", "-GNinja"]
         configure += [f"-D{name}={value}" for name, value in variables.items()]
         for arguments in (configure, ["--build", str(tree)]):
             done = subprocess.run(
