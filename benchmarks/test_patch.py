@@ -49,5 +49,8 @@ def test_step(benchmark, report, build):
         return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], 1)]
 
     steps = {"patched": stepper(patched), "stock": stepper(stock)}
-    _, peaks = compare(benchmark, report, f"patch {build.__name__}", steps, DEVICE, verdict)
+    seconds, peaks = compare(benchmark, report, f"patch {build.__name__}", steps, DEVICE, verdict)
     report.judge(Target("memory / stock's", peaks["patched"] / peaks["stock"], 1, at_most=True))
+    # A tie would meet those targets.
+    assert seconds["patched"] < seconds["stock"]
+    assert peaks["patched"] < peaks["stock"]
