@@ -27,6 +27,7 @@ from fastctc import backends  # noqa: E402
 from fastctc._linear import early, layer, products  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
 from fastctc.backends.interface import Backend  # noqa: E402
+from train_cases import make_inputs  # noqa: E402
 
 BACKEND_FUNCTIONS = [name for name in dir(Backend) if not name.startswith("_")]
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -174,6 +175,12 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """A folder with the trainer's data and a small language model."""
+    return make_inputs(tmp_path_factory.mktemp("inputs"))
 
 
 @pytest.fixture(scope="session")

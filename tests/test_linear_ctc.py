@@ -1,12 +1,10 @@
 """`linear_ctc_loss` and `self_conditioned_ctc` beside the unfused ops in float64."""
 
-import itertools
-
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import fastctc
+from benchmarks.measure import watch
 from ce_cases import assert_all_close, assert_as_accurate
 from ctc_cases import UNIT_ROUNDOFF, roundings_of
 from fastctc._linear import layer as driver
@@ -230,11 +228,9 @@ def test_a_lone_chunk_makes_room_for_the_weight_gradients():
     upstream = (0.7, torch.randn(2, 48, 128))
     wanted = expected_head(head, upstream=upstream, **labels)
     outputs = fused(*(tensor.requires_grad_() for tensor in head), **labels)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        grads = torch.autograd.grad(outputs, head, (torch.tensor(upstream[0]), upstream[1]))
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
-    assert max(held) < 1.05 * (96 + 2 * 128) * 20_002 * 4
+    given = (torch.tensor(upstream[0]), upstream[1])
+    grads, _, peak, _ = watch(lambda: torch.autograd.grad(outputs, head, given), head[0].device)
+    assert peak < 1.05 * (96 + 2 * 128) * 20_002 * 4
     assert_all_close(grads, wanted[2:], 1e-5)
 
 

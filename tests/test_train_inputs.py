@@ -12,7 +12,6 @@ from train_cases import (
     assert_same_curve,
     attempt,
     flags,
-    make_inputs,
     read_log,
     save_language_model,
     tones,
@@ -35,10 +34,9 @@ SAVED_AS = {
 
 
 @pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    folder = make_inputs(tmp_path_factory.mktemp("inputs"))
-    write_lines(folder / "plain.txt", ["the café was naïve", "a dog\u2028ran under the tree"])
-    return folder
+def inputs(inputs):
+    write_lines(inputs / "plain.txt", ["the café was naïve", "a dog\u2028ran under the tree"])
+    return inputs
 
 
 @pytest.mark.parametrize("name", ["speech.jsonl", "text.jsonl", "plain.txt"])

@@ -19,7 +19,6 @@ from train_cases import (
     assert_same_curve,
     attempt,
     flags,
-    make_inputs,
     read_log,
     save_language_model,
     text_rows,
@@ -28,11 +27,6 @@ from train_cases import (
 )
 
 STORED = Path(__file__).parent / "stored" / "format-1"
-
-
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    return make_inputs(tmp_path_factory.mktemp("inputs"))
 
 
 def contents(folder):

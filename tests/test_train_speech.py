@@ -12,7 +12,6 @@ from train_cases import (
     assert_same_curve,
     attempt,
     flags,
-    make_inputs,
     read_log,
     tones,
     train,
@@ -21,11 +20,6 @@ from train_cases import (
 )
 
 speech = pytest.importorskip("fastctc.train.speech")
-
-
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    return make_inputs(tmp_path_factory.mktemp("inputs"))
 
 
 def load_task(*arguments):

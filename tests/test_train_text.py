@@ -15,7 +15,6 @@ from train_cases import (
     EXACT,
     assert_same_curve,
     flags,
-    make_inputs,
     read_log,
     save_language_model,
     train,
@@ -24,11 +23,6 @@ from train_cases import (
 )
 
 transformers = pytest.importorskip("transformers")
-
-
-@pytest.fixture(scope="module")
-def inputs(tmp_path_factory):
-    return make_inputs(tmp_path_factory.mktemp("inputs"))
 
 
 @given(st.integers(0, 40), st.integers(0, 40), st.integers(2, 12))
