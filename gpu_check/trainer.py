@@ -12,8 +12,7 @@ import soundfile
 import torch
 
 from fastctc.train.command import main as train
-
-RATE = 16_000
+from fastctc.train.owsm.config import RATE
 
 
 def write_clips(folder: Path) -> Path:

@@ -10,14 +10,14 @@ import torch
 from fastctc.train.options import fixed, parse
 from fastctc.train.task import Task, UserError
 
-_PACKAGES = {
+PACKAGES = {
     "speech": ("numpy", "tqdm", "soundfile", "soxr", "rapidfuzz"),
     "text": ("numpy", "tqdm", "transformers"),
 }
 
 
 def _require_packages(options: argparse.Namespace) -> None:
-    names = [*_PACKAGES[options.task]]
+    names = [*PACKAGES[options.task]]
     names += ["peft"] if getattr(options, "lora", False) else []
     names += ["sentencepiece"] if getattr(options, "tokenizer", None) else []
     if missing := [name for name in names if importlib.util.find_spec(name) is None]:
