@@ -230,7 +230,7 @@ def test_a_lone_chunk_makes_room_for_the_weight_gradients():
     outputs = fused(*(tensor.requires_grad_() for tensor in head), **labels)
     given = (torch.tensor(upstream[0]), upstream[1])
     grads, _, peak, _ = watch(lambda: torch.autograd.grad(outputs, head, given), head[0].device)
-    assert peak < 1.05 * (96 + 2 * 128) * 20_002 * 4
+    assert 0 < peak < 1.05 * (96 + 2 * 128) * 20_002 * 4
     assert_all_close(grads, wanted[2:], 1e-5)
 
 
