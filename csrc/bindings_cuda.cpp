@@ -54,6 +54,7 @@ auto function(void (*enqueue)(const Params&, cuda::Queue)) {
 }  // namespace
 
 PYBIND11_MODULE(_cuda, m) {
+  py::register_local_exception<cuda::LoadError>(m, "LoadError", PyExc_RuntimeError);
   m.def("probe", cuda::probe);
   m.def("conv_forward", conv_forward);
   m.def("conv_backward", conv_backward);

@@ -110,7 +110,8 @@ def check() -> bool:
         _print_row("", "", "loss", "gradient", "torch's", "fastctc", "torch")
         _print_row("", "", "error", "error", "gradient", "ms", "ms", "speed-up")
         interpreted = backend == "triton" and device.type == "cpu"
-        results = [_run(trial) for trial in trials(device, small=interpreted)]
+        with fastctc.use_backend(backend):  # so that no other takes over unnoticed
+            results = [_run(trial) for trial in trials(device, small=interpreted)]
     except (RuntimeError, ValueError) as error:
         print(f"\nFAILED: {error}")
         return False

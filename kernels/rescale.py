@@ -1,6 +1,7 @@
 """A gradient formed in the forward pass, times the upstream gradient: one read and one write, or
 neither where it stays in place and the factor is 1."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,3 +35,9 @@ def rescale(source: Tensor, factor: Tensor, sink: Tensor) -> None:
     grid = (min(ceil_div(source.numel(), _BLOCK), _MAX_PROGRAMS),)
     arguments = (source, sink, factor, source.numel())
     launch(_rescale_kernel, grid, *arguments, IN_PLACE=sink is source, BLOCK=_BLOCK, num_warps=8)
+
+
+def probe(device: torch.device) -> None:
+    """Compiles and loads this, the smallest kernel, and launches nothing."""
+    nothing = torch.empty(0, dtype=torch.float32, device=device)
+    rescale(nothing, nothing, nothing)

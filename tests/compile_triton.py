@@ -46,6 +46,7 @@ from fastctc.kernels import (
     rows,
     tokens,
 )
+from fastctc.kernels.launch import options_for
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # B, T, V, L, and how the call differs from a padded float32 "mean" from logits
@@ -168,9 +169,7 @@ def main(target, *cases):
     records = []
 
     def compile_only(kernel, grid, *args, **settings):
-        if vendor == "hip":
-            settings.pop("maxnreg", None)  # as `launch` does under ROCm
-        compiled = kernel.warmup(*args, grid=grid, **settings)
+        compiled = kernel.warmup(*args, grid=grid, **options_for(settings, rocm=vendor == "hip"))
         threads = compiled.metadata.num_warps * gpu.warp_size
         launch = {"threads": threads, "shared": compiled.metadata.shared}
         records.append({"case": case, "kernel": compiled.name, **launch, **describe(compiled)})

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <stdexcept>
 
 #include "conv_params.h"
 #include "head_params.h"
@@ -13,6 +14,11 @@ namespace fastctc::cuda {
 struct Queue {
   int device;
   void* stream;
+};
+
+// The error for a kernel that this driver or device cannot load.
+struct LoadError : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 // Throws if the driver or the device cannot run these kernels.

@@ -11,11 +11,27 @@
 
 namespace fastctc::cuda {
 
+inline bool is_unloadable(cudaError_t status) {
+  return status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidKernelImage ||
+         status == cudaErrorInvalidDeviceFunction || status == cudaErrorInvalidPtx ||
+         status == cudaErrorUnsupportedPtxVersion || status == cudaErrorJitCompilerNotFound ||
+         status == cudaErrorJitCompilationDisabled;
+}
+
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that it does not surface again in a later call
-  throw std::runtime_error(std::string("CUDA error in fastctc's ") + what + ": " +
-                           cudaGetErrorString(status));
+  const std::string message =
+      std::string("CUDA error in fastctc's ") + what + ": " + cudaGetErrorString(status);
+  if (is_unloadable(status)) throw LoadError(message);
+  throw std::runtime_error(message);
+}
+
+// CUDA loads a kernel when it is first launched, or asked about.
+template <class Params>
+void load(const char* name, void (*kernel)(Params)) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), name);
 }
 
 // The runtime is linked statically, so it has to be told the device even where torch has set it.
@@ -27,9 +43,10 @@ struct Shape {
   size_t shared_bytes = 0;
 };
 
+// With no blocks, the kernel is only loaded.
 template <class Params>
 void launch(const char* name, void (*kernel)(Params), Shape shape, Queue queue, Params params) {
-  if (shape.blocks == 0) return;
+  if (shape.blocks == 0) return load(name, kernel);
   if (shape.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, name);
   void* arguments[] = {&params};
   check(cudaLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), arguments,

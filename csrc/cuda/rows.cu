@@ -72,8 +72,7 @@ void row_gradient(const RowGradientParams& p, Queue queue) {
 
 void probe(int device) {
   use_device(device);
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, stats_kernel<float, kWarp>), "loading of kernels");
+  load("loading of kernels", stats_kernel<float, kWarp>);
 }
 
 }  // namespace fastctc::cuda

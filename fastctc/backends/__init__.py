@@ -4,13 +4,13 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import torch
 
-from fastctc.backends.interface import KERNEL_DTYPES, Backend
+from fastctc.backends.interface import KERNEL_DTYPES, Backend, KernelLoadError
 
 __all__ = ["available_backends", "use_backend"]
 
@@ -21,11 +21,15 @@ _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 # A process global, since Dynamo cannot trace a ContextVar.
 _override: str | None = None
+# By device, each backend that the automatic choice has given up, with the cause.
+_given_up: dict[torch.device, tuple[tuple[str, str], ...]] = {}
 
 
 def available_backends(device: torch.device | str | int) -> list[str]:
     """The backends that can run on `device`, the automatic choice first."""
     device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
     usable = [name for name in NAMES if why_unavailable(name, device) is None]
     first = _automatic(device)
     return [first, *(name for name in usable if name != first)]
@@ -56,7 +60,28 @@ def requested_backend() -> str:
 
 @functools.cache
 def resolve(requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
-    return load(choose(requested, device, dtype))
+    name = choose(requested, device, dtype)
+    may_fall_back = requested == _AUTOMATIC and name in _PREFERRED["cuda"]
+    return cast(Backend, _FallingBack(device)) if may_fall_back else load(name)
+
+
+class _FallingBack:
+    """A GPU's automatic backend. Kernels load at their first launch, so the choice may change."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __getattr__(self, primitive: str) -> Callable[..., Any]:
+        run = vars(self)[primitive] = functools.partial(self._run, primitive)
+        return run
+
+    def _run(self, primitive: str, *args: Any) -> Any:
+        while True:
+            name = _automatic(self._device)
+            try:
+                return getattr(load(name), primitive)(*args)
+            except KernelLoadError as error:
+                _given_up[self._device] = (*_given_up.get(self._device, ()), (name, str(error)))
 
 
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -71,6 +96,7 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     return requested
 
 
+@functools.cache
 def load(name: str) -> Backend:
     module = "fastctc.reference" if name == "reference" else f"fastctc.backends.{name}"
     return cast(Backend, importlib.import_module(module))
@@ -117,22 +143,27 @@ def _why_no_triton(device: torch.device) -> str | None:
     return triton.why_unavailable(device)
 
 
-@functools.cache
 def _automatic(device: torch.device) -> str:
-    """The best backend; cached, so that a fallback warns once."""
+    return _best(device, _given_up.get(device, ()))
+
+
+@functools.cache
+def _best(device: torch.device, given_up: tuple[tuple[str, str], ...]) -> str:
+    """Cached, so that each fallback warns once."""
     reasons = []
-    for name in _PREFERRED.get(device.type, ("reference",)):
-        reason = why_unavailable(name, device)
+    for name in (*_PREFERRED.get(device.type, ()), "reference"):
+        reason = dict(given_up).get(name) or why_unavailable(name, device)
         if reason is None:
-            return name
+            break
         reasons.append(f"{name}: {reason}")
-    if device.type == "cpu" or torch.cuda.is_available():
+    if reasons and (device.type == "cpu" or torch.cuda.is_available()):
+        chosen = "slow reference" if name == "reference" else name
         warnings.warn(
-            f"fastctc falls back to its slow reference backend ({'; '.join(reasons)})",
+            f"fastctc falls back to its {chosen} backend ({'; '.join(reasons)})",
             RuntimeWarning,
             stacklevel=2,
         )
-    return "reference"
+    return name
 
 
 def _check_name(source: str, name: str) -> None:

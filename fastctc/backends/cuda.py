@@ -13,6 +13,7 @@ from fastctc.backends.interface import (
     CtcColumns,
     CtcProblem,
     CtcResults,
+    KernelLoadError,
     RowGradient,
     empty_ctc_columns,
 )
@@ -48,7 +49,11 @@ def why_unavailable(device: torch.device) -> str | None:
 def _enqueue(function: str, device: torch.device, *args: Any) -> None:
     with torch.cuda.device(device):
         queue = (device.index, torch.cuda.current_stream(device).cuda_stream)
-        getattr(_module(), function)(queue, *args)
+        module = _module()
+        try:
+            getattr(module, function)(queue, *args)
+        except module.LoadError as error:
+            raise KernelLoadError(str(error)) from None
 
 
 def conv_forward(p: ConvProblem, out: ConvResults) -> None:

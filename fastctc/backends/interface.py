@@ -88,6 +88,11 @@ class RowGradient(NamedTuple):
     dense: bool
 
 
+class KernelLoadError(RuntimeError):
+    """A kernel cannot be compiled or loaded. The primitive has not changed its inputs, so another
+    backend may run it. Running out of memory, and a fault inside a kernel, are other errors."""
+
+
 class Backend(Protocol):
     def conv_forward(self, problem: ConvProblem, out: ConvResults) -> None:
         """Fills `out`."""

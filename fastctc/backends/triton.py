@@ -10,6 +10,7 @@ from fastctc.backends.interface import (
     CtcColumns,
     CtcProblem,
     CtcResults,
+    KernelLoadError,
     RowGradient,
     empty_ctc_columns,
 )
@@ -18,6 +19,7 @@ from fastctc.kernels.ctc_labels import ctc_labels
 from fastctc.kernels.ctc_lattice import ctc_lattice
 from fastctc.kernels.ctc_reduce import ctc_reduce
 from fastctc.kernels.frames import frame_chunk as frame_chunk
+from fastctc.kernels.rescale import probe
 from fastctc.kernels.rescale import rescale as rescale
 from fastctc.kernels.tokens import token_gradient as token_gradient
 
@@ -29,14 +31,22 @@ def why_unavailable(device: torch.device) -> str | None:
         return f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}"
     if device.type == "cpu" and not launch.INTERPRETED:
         return "TRITON_INTERPRET=1 must be set before Triton is imported"
-    if not launch.INTERPRETED:
-        try:  # the first use compiles Triton's own launcher, which needs a C compiler
-            with torch.cuda.device(device.index):
-                target = triton.runtime.driver.active.get_current_target()
-        except Exception as error:
-            return f"Triton cannot start ({type(error).__name__}: {error})"
-        if target.backend == "cuda" and target.arch < 70:
-            return f"Triton does not support sm_{target.arch}"
+    return None if launch.INTERPRETED else _why_no_launch(device)
+
+
+def _why_no_launch(device: torch.device) -> str | None:
+    try:  # the first use compiles Triton's module for the driver, which needs a C compiler
+        with torch.cuda.device(device.index):
+            target = triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        return f"Triton cannot start ({type(error).__name__}: {error})"
+    if target.backend == "cuda" and target.arch < 70:
+        return f"Triton does not support sm_{target.arch}"
+    # That module may have come from a cache, so only loading a kernel shows that all works.
+    try:
+        probe(device)
+    except KernelLoadError as error:
+        return str(error)
     return None
 
 

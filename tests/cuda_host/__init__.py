@@ -1,5 +1,7 @@
 """Builds the CUDA backend's sources for the CPU, with the headers here in place of CUDA's."""
 
+import contextlib
+import ctypes
 import functools
 import hashlib
 import importlib.util
@@ -21,6 +23,7 @@ HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 KERNELS = sorted(CSRC.glob("cuda/*.cu"))
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
+OUT_OF_MEMORY, NO_KERNEL_IMAGE, CAPTURE_UNSUPPORTED = 2, 209, 900
 
 
 @functools.cache
@@ -35,7 +38,7 @@ def _build(name, sources, flags, link_flags=()):
     """Compiles into build/, once for each state of the sources."""
     _require_toolchain()
     digest = hashlib.sha256(repr((name, flags, sys.version)).encode())
-    for path in sorted([*CSRC.rglob("*.*"), *HERE.glob("*.*")]):
+    for path in sorted([*CSRC.rglob("*.*"), *HERE.glob("*.h"), *HERE.glob("*.c*")]):
         digest.update(path.read_bytes())
     folder = CSRC.parent / "build" / "cuda_host" / digest.hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
@@ -75,6 +78,24 @@ def module():
     loaded = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(loaded)
     return loaded
+
+
+def _variable(name):
+    return ctypes.c_int64.in_dll(ctypes.CDLL(module().__file__), f"cuda_host_{name}")
+
+
+def unload_kernels():
+    _variable("unload").value = 1
+
+
+@contextlib.contextmanager
+def refusing_to_load(error):
+    """In the block, a kernel that is not loaded yet gives this error."""
+    _variable("load_error").value = error
+    try:
+        yield
+    finally:
+        _variable("load_error").value = 0
 
 
 def faults_program(sanitize):

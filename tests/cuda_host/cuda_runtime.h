@@ -29,16 +29,26 @@ struct alignas(16) uint4 {
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t {
-  cudaSuccess,
-  cudaErrorInvalidConfiguration,
-  cudaErrorInvalidDevice,
-  cudaErrorLaunchFailure
+  cudaSuccess = 0,
+  cudaErrorMemoryAllocation = 2,
+  cudaErrorInvalidConfiguration = 9,
+  cudaErrorInvalidDeviceFunction = 98,
+  cudaErrorInvalidDevice = 101,
+  cudaErrorInvalidKernelImage = 200,
+  cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorInvalidPtx = 218,
+  cudaErrorJitCompilerNotFound = 221,
+  cudaErrorUnsupportedPtxVersion = 222,
+  cudaErrorJitCompilationDisabled = 223,
+  cudaErrorLaunchFailure = 719,
+  cudaErrorStreamCaptureUnsupported = 900
 };
 using cudaStream_t = struct CUstream_st*;
 struct cudaFuncAttributes {};
 
 namespace cuda_host {
 
+cudaError_t load(const void* kernel);
 cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t,
                 const std::function<void()>& thread);
 // These return once every thread of the block, or of the warp, has called from the same line.
@@ -66,8 +76,8 @@ cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t);
 
 template <class Kernel>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {
-  return cudaSuccess;
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel* kernel) {
+  return cuda_host::load(reinterpret_cast<const void*>(kernel));
 }
 
 template <class Params>
@@ -75,6 +85,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void
                              size_t shared_bytes, cudaStream_t stream) {
   static_assert(sizeof(Params) <= 4096);
   const auto* code = reinterpret_cast<const unsigned char*>(kernel);
+  if (const cudaError_t error = cuda_host::load(code)) return error;
   unsigned warps = 0;
   while (code[warps] == 0x90) ++warps;
   if (warps > 0 && block.x * block.y * block.z > 32 * warps) return cudaErrorInvalidConfiguration;

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "cuda_runtime.h"
@@ -25,6 +26,8 @@ extern "C" {
 __attribute__((visibility("default"))) struct {
   int64_t launches, launches_on_queue, device, stream;
 } cuda_host_log;
+// What they write: the error for a kernel that is not loaded yet, and whether to unload them all.
+__attribute__((visibility("default"))) int64_t cuda_host_load_error, cuda_host_unload;
 }
 
 namespace cuda_host {
@@ -122,6 +125,15 @@ const uint64_t* meet_warp(unsigned mask, uint64_t value, int line) {
   return exchanged;
 }
 
+cudaError_t load(const void* code) {
+  static std::mutex one_at_a_time;
+  static std::set<std::pair<int, const void*>> loaded;
+  const std::lock_guard<std::mutex> lock(one_at_a_time);
+  if (cuda_host_unload) loaded.clear(), cuda_host_unload = 0;
+  if (!cuda_host_load_error) loaded.emplace(device, code);
+  return loaded.count({device, code}) ? cudaSuccess : cudaError_t(cuda_host_load_error);
+}
+
 cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
                 const std::function<void()>& thread) {
   if (!within(grid, {INT32_MAX, 65535, 65535}) || !within(block, {1024, 1024, 64}) ||
@@ -163,5 +175,8 @@ cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaErrorInvalidConfiguration) return "invalid configuration argument";
+  if (error == cudaErrorMemoryAllocation) return "out of memory";
+  if (error == cudaErrorNoKernelImageForDevice) return "no kernel image is available";
+  if (error == cudaErrorStreamCaptureUnsupported) return "not permitted when stream is capturing";
   return error == cudaErrorInvalidDevice ? "invalid device ordinal" : cuda_host::message.c_str();
 }
