@@ -25,7 +25,10 @@ def _labels(
     return label, label >= 0
 
 
-@triton.jit(do_not_specialize=["count", "time", "max_columns"])
+@triton.jit(
+    do_not_specialize=["count", "time", "max_columns"],
+    do_not_specialize_on_alignment=["frames"],  # a chunk's part of it starts anywhere
+)
 def _frames_kernel(
     logits: tl.tensor,
     feedback: tl.tensor,

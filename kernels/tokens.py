@@ -25,6 +25,9 @@ from fastctc.kernels.row_tools import (
 )
 
 _INF = tl.constexpr(float("inf"))
+# A chunk's part of these starts anywhere, depending on how many rows count. A graph capture would
+# meet variants of the kernels that its warm-up had not loaded.
+_BY_TOKEN = ["target", "mask", "token_weight", "loss_out", "weight_out", "labels", "terms"]
 
 
 @triton.jit
@@ -71,7 +74,7 @@ def _spread(
     return tl.where(mask, w * (z - origin), 0.0), tl.where(mask, w, 0.0)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "ignore_index"])
+@triton.jit(do_not_specialize=[*VARYING, "ignore_index"], do_not_specialize_on_alignment=_BY_TOKEN)
 def _token_loss_kernel(
     x: tl.tensor,
     target: tl.tensor,
@@ -163,7 +166,10 @@ def _token_loss_kernel(
     tl.store(terms + 4 * row + 3, factor * label_term, mask=exists)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "grad_b", "grad_t", "upstream_stride"])
+@triton.jit(
+    do_not_specialize=[*VARYING, "grad_b", "grad_t", "upstream_stride"],
+    do_not_specialize_on_alignment=[*_BY_TOKEN, "upstream"],
+)
 def _token_gradient_kernel(
     x: tl.tensor,
     grad: tl.tensor,

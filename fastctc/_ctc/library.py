@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastctc._ctc.arguments import LOG_PROBS, MAX_TARGET_LENGTH, Names
+from fastctc._ctc.capture import load_for_capture
 from fastctc._ctc.values import check_values
 from fastctc._devices import debugging, refuse_meta, to_device
 from fastctc._library import define
@@ -53,6 +54,8 @@ def _forward(requested_backend: str, *fields: Any) -> CtcResults:
     results = empty_ctc_results(problem)
     if not backend.ctc_forward(problem, results):
         check_problem(fields)
+    if fields[3].is_cuda:
+        load_for_capture(backend, problem)
     return results
 
 

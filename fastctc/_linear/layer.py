@@ -49,6 +49,9 @@ class OutputLayer:
         total = self._hidden.shape[0]
         if live is not None and can_skip(hidden.device, may_wait):
             self.rows = live.flatten().nonzero()[:, 0]
+            if total and not (len(self.rows) or hidden.is_cpu):
+                # This may be a capture's warm-up, so one zeroed row loads the kernels and cuBLAS.
+                self.rows, self._dead = self.rows.new_zeros(1), live.new_ones(1, 1)
         else:
             self.rows = torch.arange(total, device=hidden.device)
             self._dead = None if live is None else ~live.reshape(-1, 1)
@@ -115,15 +118,14 @@ class OutputLayer:
             self._bias_grad = sums if self._bias_grad is None else self._bias_grad.add_(sums)
 
     def _fill_rows(self, hidden_grad: Tensor, chunk: Chunk) -> None:
-        if self.skips:
-            rows = self.products.narrow(chunk.logits, self.matrix)
-            hidden_grad.index_copy_(0, chunk.rows, rows.to(hidden_grad.dtype))
-            return
-        out = hidden_grad[chunk.span]
-        if (rows := self.products.narrow(chunk.logits, self.matrix, out)) is not out:
-            out.copy_(rows)
+        out = None if self.skips else hidden_grad[chunk.span]
+        rows = self.products.narrow(chunk.logits, self.matrix, out)
         if self._dead is not None:  # zero even where the weight is not finite
-            out.masked_fill_(self._dead[chunk.span], 0)
+            rows.masked_fill_(self._dead[chunk.span], 0)
+        if out is None:
+            hidden_grad.index_copy_(0, chunk.rows, rows.to(hidden_grad.dtype))
+        elif rows is not out:
+            out.copy_(rows)
 
     def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
         """Those that are not wanted are empty."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastctc._ctc.arguments import MAX_TARGET_LENGTH, Names
+from fastctc._ctc.capture import load_for_capture
 from fastctc._ctc.library import check_problem, problem_on
 from fastctc._linear.products import Products
 from fastctc.backends.interface import Backend, CtcProblem, CtcResults, empty_ctc_results
@@ -74,6 +75,8 @@ def run_lattice(
     )
     results = empty_ctc_results(compact)
     backend.ctc_forward(compact, results)
+    if given.target_lengths.is_cuda:
+        load_for_capture(backend, problem, compact)
     counts = torch.arange(hidden.shape[1], device=hidden.device) < results.frames[:, None]
     factor = results.scale[:, None].where(counts, 0)
     return Labels(factor, columns, label_logits, results.posterior), results
