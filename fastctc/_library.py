@@ -11,14 +11,30 @@ _library = torch.library.Library("fastctc", "DEF")
 
 
 def define(schema: str, run: _Op, shapes: Callable[..., Any]) -> _Op:
-    """`run` as an op in `torch.ops.fastctc`, with `shapes` in its place while tracing."""
-    name = schema.partition("(")[0]
-    _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    # The ops run inside autograd Functions, so the dispatcher's slow autograd fallback is skipped.
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"fastctc::{name}", shapes, lib=_library)
-    return cast(_Op, getattr(torch.ops.fastctc, name).default)
+    """`run` as an op in `torch.ops.fastctc`, with `shapes` in its place while tracing.
+
+    A CUDA graph cannot hold a call that reads tensors on the host, but Inductor judges a node by
+    its results' device and its tags. So such a call is traced as an overload with that tag.
+    """
+    name, _, signature = schema.partition("(")
+    for overload, more in ((name, ()), (f"{name}.from_host", (torch.Tag.cudagraph_unsafe,))):
+        tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag, *more)
+        _library.define(f"{overload}({signature}", tags=tags)
+        _library.impl(overload, run, "CompositeExplicitAutograd")
+        # The ops run inside autograd Functions, so the slow autograd fallback is skipped.
+        _library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"fastctc::{overload}", shapes, lib=_library)
+    packet = getattr(torch.ops.fastctc, name)
+    usual, from_host = packet.default, packet.from_host
+
+    def op(*args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            kinds = [arg.device.type for arg in args if isinstance(arg, torch.Tensor)]
+            if "cpu" in kinds and "cuda" in kinds:
+                return from_host(*args)
+        return usual(*args)
+
+    return cast(_Op, op)
 
 
 def without_autocast(run: _Op) -> _Op:
