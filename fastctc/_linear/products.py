@@ -36,17 +36,22 @@ def method_for(device: torch.device, dtype: torch.dtype) -> Method:
 
 
 def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """That depends on the GPU, its BLAS and torch's version, so it is tried."""
-    operand = torch.zeros(16, 16, device=device, dtype=dtype)
-    total = torch.empty_like(operand, dtype=torch.float32)
+    """That depends on the GPU, its BLAS and torch's version, and some give wrong values without an
+    error. So it is tried, on integers whose sums float32 holds exactly and half precision does not.
+    """
+    numbers = torch.arange(32 * 40, device=device).view(32, 40) * 7 % 61
+    a, b = numbers[:, :16].t(), numbers[:, 16:]
+    exact = (a[:, :, None] * b).sum(1)
+    first = torch.full(exact.shape, torch.nan, dtype=torch.float32, device=device)
+    second = exact.float()
     try:
-        wide_product(total, operand.t(), operand, add=False)
-        wide_product(total, operand.t(), operand, add=True)
+        wide_product(first, a.to(dtype), b.to(dtype), add=False)
+        wide_product(second, a.to(dtype), b.to(dtype), add=True)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError):
         return False
-    return True
+    return bool(((first == exact) & (second == 2 * exact)).all())
 
 
 def wide_product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
