@@ -55,8 +55,9 @@ def _run(options: argparse.Namespace) -> None:
             world.say(note)
         if not any(any(example.totals) for example in task.examples):
             world.say("No example has a target, so every step will be skipped and nothing learnt")
+        trainer = Trainer(options, task, world, folder)
         folder.claim(fixed(options) | task.identity, options.resume)
-        Trainer(options, task, world, folder).run()
+        trainer.run()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

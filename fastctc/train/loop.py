@@ -14,7 +14,7 @@ from tqdm import tqdm
 import fastctc
 from fastctc.train.batches import Share, global_batch, seed_for
 from fastctc.train.checkpoint import State
-from fastctc.train.parallel import World, accumulating, whole
+from fastctc.train.parallel import World, accumulating, reshard, whole
 from fastctc.train.run_folder import RunFolder
 from fastctc.train.stopwatch import Stopwatch
 from fastctc.train.task import Task
@@ -44,6 +44,8 @@ class Trainer:
             world.device.type, task.recipe.loss_scale, enabled=options.precision == "fp16"
         )
         self.state = State(task.model, self.optimizer, self.scaler)
+        task.check_model()
+        reshard(self.model)
 
     def run(self) -> None:
         options, folder = self.options, self.folder

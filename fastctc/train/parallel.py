@@ -62,10 +62,10 @@ class World:
         if not dist.is_initialized():
             return model.to(self.device)
         if self.strategy == "ddp":
-            unused = task.has_unused_parameters()
+            model.to(self.device)  # before the trial runs it
             return DistributedDataParallel(
-                model.to(self.device),
-                find_unused_parameters=unused,
+                model,
+                find_unused_parameters=task.has_unused_parameters(),
                 gradient_as_bucket_view=True,
             )
         mesh = init_device_mesh(
@@ -90,6 +90,13 @@ def accumulating(model: nn.Module, last: bool) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass without a backward one, FSDP's root would keep its gathered weights,
+    and miss a checkpoint that is loaded into the shards."""
+    if isinstance(model, FSDPModule):
+        model.reshard()
 
 
 def whole(tensor: Tensor) -> Tensor:

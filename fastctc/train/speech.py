@@ -142,6 +142,9 @@ class Speech:
             transcripts=[clip.entry.text for clip in examples] or [None],
         )
 
+    def check_model(self) -> None:
+        """The model is our own."""
+
     def has_unused_parameters(self) -> bool:
         return False
 

@@ -53,6 +53,10 @@ class Task(Protocol):
         """A batch on the host, augmented if there are seeds. Without examples, a batch that runs
         every layer and adds nothing to the loss."""
 
+    def check_model(self) -> None:
+        """Raises a UserError if it cannot be trained. Every rank calls this, with the model on its
+        device: some models' kernels run nowhere else."""
+
     def has_unused_parameters(self) -> bool:
         """Whether a batch may leave some without a gradient, which DDP has to be told."""
 

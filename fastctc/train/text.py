@@ -36,8 +36,13 @@ class LanguageModel(nn.Module):
         if getattr(lm.config, "output_router_logits", False):
             self.options["output_router_logits"] = False
 
-    def forward(self, batch: Batch, normalizers: Sequence[float]) -> dict[str, Tensor]:
+    def forward(
+        self, batch: Batch | Tensor, normalizers: Sequence[float] = ()
+    ) -> dict[str, Tensor]:
+        """Bare tokens give their logits: under FSDP, this is the only way into the model."""
         device = self.lm.get_input_embeddings().weight.device
+        if isinstance(batch, Tensor):
+            return {"logits": self.lm(input_ids=batch.to(device), **self.options).logits}
         tokens, labels, weight = (t.to(device, non_blocking=True) for t in batch[:3])
         normalizer = normalizers[0] or 1.0
         if self.fused:
@@ -72,13 +77,10 @@ def _load(options: argparse.Namespace) -> tuple[Any, Any]:
         _set_dropout(config.get_text_config(), options.dropout)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
         load = transformers.AutoModelForCausalLM.from_pretrained
-        lm = load(options.model, config=config, dtype=torch.float32)
+        # On a GPU, transformers may otherwise download kernels in the first step, or fail to.
+        lm = load(options.model, config=config, dtype=torch.float32, use_kernels=False)
     except Exception as error:  # each file's reader has its own kinds
         raise UserError(f"cannot load --model {options.model}: {error}") from None
-    with torch.no_grad():
-        first, other = lm(input_ids=torch.tensor([[3, 4], [3, 5]]), use_cache=False).logits[:, 0]
-    if (first - other).norm() > 1e-4 * first.norm():
-        raise UserError(f"--model {options.model} is not causal: it would see its own targets")
     return lm, tokenizer
 
 
@@ -105,6 +107,7 @@ class Text:
 
     def __init__(self, options: argparse.Namespace) -> None:
         transformers.utils.logging.disable_progress_bar()
+        self.name = options.model
         lm, self.tokenizer = _load(options)
         config = lm.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or math.inf
@@ -146,6 +149,12 @@ class Text:
             labels[row, scored] = tokens[row, scored]
         weight = torch.tensor([[w.weight] for w in windows]).expand_as(tokens).contiguous()
         return Batch(tokens, labels, weight, sum(w.totals[0] for w in windows))
+
+    @torch.no_grad()
+    def check_model(self) -> None:
+        first, other = self.model.eval()(torch.tensor([[3, 4], [3, 5]]))["logits"][:, 0]
+        if (first - other).norm() > 1e-4 * first.norm():
+            raise UserError(f"--model {self.name} is not causal: it would see its own targets")
 
     def has_unused_parameters(self) -> bool:
         """Such as an image encoder's, or cross-attention's. A trial's graph does not reach them."""
