@@ -1,6 +1,6 @@
 """Trains a small OWSM-CTC in bfloat16 on each backend, and compares the curves with torch's.
 
-It needs only torch. The argument is the device.
+It needs only torch. With the argument --small, it takes fewer and smaller steps.
 """
 
 import sys
@@ -15,22 +15,22 @@ from fastctc.train.owsm import PRESETS, OwsmCTC
 TOLERANCE = 0.05  # of the first loss
 
 
-def curve(ops: str, device: str) -> torch.Tensor:
-    clips, seconds, classes, steps = (4, 6, 5_002, 10) if device == "cuda" else (2, 1, 40, 3)
+def curve(ops: str, small: bool) -> torch.Tensor:
+    clips, seconds, classes, steps = (2, 1, 40, 3) if small else (4, 6, 5_002, 10)
     torch.manual_seed(0)
-    model = OwsmCTC(replace(PRESETS["tiny"], classes=classes, dropout=0.0), ops).to(device)
+    model = OwsmCTC(replace(PRESETS["tiny"], classes=classes, dropout=0.0), ops).to("cuda")
     batch = random_batch(clips, seconds, 4 * seconds, classes)
     batch.audio[-1] = batch.audio[-1][: 3 * len(batch.audio[-1]) // 4]
     step = training_step(model, batch, torch.bfloat16, lr=5e-4)
     return torch.stack([step() for _ in range(steps)]).cpu()
 
 
-def main(device: str) -> str | None:
-    wanted, wrong = curve("torch", device), []
+def main(small: bool) -> str | None:
+    wanted, wrong = curve("torch", small), []
     print("torch", wanted.tolist())
-    for backend in ("triton", "cuda") if device == "cuda" else ("cpu",):
+    for backend in ("triton", "cuda"):
         with fastctc.use_backend(backend):
-            losses = curve("fastctc", device)
+            losses = curve("fastctc", small)
         print(backend, losses.tolist())
         if not (losses[-1] < losses[0] and (losses - wanted).abs().max() <= TOLERANCE * wanted[0]):
             wrong.append(backend)
@@ -38,4 +38,4 @@ def main(device: str) -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main("--small" in sys.argv))

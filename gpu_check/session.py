@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import re
-import runpy
 import shlex
 import signal
 import subprocess
@@ -11,7 +9,6 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from unittest import mock
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,10 +19,27 @@ _GRACE_SECONDS = 15
 class Failure(Exception):
     """Why a stage did not pass."""
 
+    status = "FAILED"
+
+
+class OutOfTime(Failure):
+    status = "unfinished"
+
+
+class Unavailable(Failure):
+    """This machine cannot run the stage, which says nothing about fastctc."""
+
+    status = "unavailable"
+
 
 class Session:
-    def __init__(self, folder: Path, scratch: Path, seconds: float, dry: bool) -> None:
-        self.folder, self.scratch, self.dry, self.log = folder, scratch, dry, folder / LOG
+    """In a dry run, `simulation` has the variables that start Python on the simulated GPU."""
+
+    def __init__(
+        self, folder: Path, scratch: Path, seconds: float, simulation: dict[str, str] | None = None
+    ) -> None:
+        self.folder, self.scratch, self.log = folder, scratch, folder / LOG
+        self.dry, self._simulation = simulation is not None, simulation or {}
         self._deadline, self._start = time.monotonic() + seconds, 0
 
     def note(self, line: str) -> None:
@@ -54,7 +68,7 @@ class Session:
             with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGINT)  # pytest then prints its failures
                 process.wait(_GRACE_SECONDS)
-            raise Failure("it ran out of time") from None
+            raise OutOfTime("it ran out of time") from None
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -62,22 +76,9 @@ class Session:
         if status:
             raise Failure(f"a command ended with status {status}")
 
-    def python(self, module: str, *arguments: str) -> None:
-        """A dry run stays in this process, which saves importing torch each time."""
-        if not self.dry:
-            return self.run([sys.executable, "-m", module, *arguments])
-        self.note(f"$ python -m {shlex.join([module, *arguments])}")
-        with (
-            self.log.open("a") as log,
-            contextlib.redirect_stdout(log),
-            contextlib.redirect_stderr(log),
-            mock.patch.object(sys, "argv", [module, *arguments]),
-        ):
-            try:
-                runpy.run_module(module, run_name="__main__")
-            except SystemExit as end:
-                if end.code:
-                    raise Failure(f"{module} ended with: {end.code}") from None
+    def python(self, *arguments: str, launcher: Sequence[str] = (), **variables: str) -> None:
+        """Runs a module on the GPU, or in a dry run on the simulated one."""
+        self.run([*launcher, sys.executable, "-m", *arguments], **self._simulation | variables)
 
     def tests(
         self,
@@ -88,16 +89,27 @@ class Session:
         **variables: str,
     ) -> str:
         """Fails unless tests really ran: at most the share `may_skip` of them may be skipped."""
-        if self.dry:
-            self.python("pytest", *arguments, "--collect-only", "-q")
-            return f"{len(re.findall(r'(?m)^tests/.*::', self.output()))} tests were collected"
         report = self.scratch / "tests.xml"
-        options = ["-v", "--tb=short", "-p", "no:benchmark", f"--junitxml={report}"]
+        options = ["-v", "--tb=short", "--tier=all", "-p", "no:benchmark", f"--junitxml={report}"]
         options += ["--maxfail=30"]  # one illegal address fails all of a worker's later tests
-        options += ["-n", str(min(workers, os.cpu_count() or 1))]
-        self.run([*launcher, sys.executable, "-m", "pytest", *arguments, *options], **variables)
-        counts = next(ElementTree.parse(report).iter("testsuite")).attrib
-        total, skipped = int(counts["tests"]), int(counts["skipped"])
-        if skipped > may_skip * total:
-            raise Failure(f"{skipped} of {total} tests were skipped")
-        return f"{total - skipped} tests passed, {skipped} skipped"
+        options += ["-n", "0" if self.dry else str(min(workers, os.cpu_count() or 1))]
+        try:
+            self.python("pytest", *arguments, *options, launcher=launcher, **variables)
+        except Failure as failure:
+            if not report.exists():
+                raise
+            passed, failed, _ = _counts(report)
+            kind = Failure if failed else type(failure)
+            raise kind(f"{failure}: {passed} tests passed, {failed} failed") from None
+        passed, _, skipped = _counts(report)
+        if skipped > may_skip * (passed + skipped):
+            raise Failure(f"{skipped} of {passed + skipped} tests were skipped")
+        return f"{passed} tests passed, {skipped} skipped"
+
+
+def _counts(report: Path) -> tuple[int, int, int]:
+    """Of the tests that passed, failed and were skipped."""
+    counts = next(ElementTree.parse(report).iter("testsuite")).attrib
+    total, skipped = int(counts["tests"]), int(counts["skipped"])
+    failed = int(counts.get("failures", 0)) + int(counts.get("errors", 0))
+    return total - failed - skipped, failed, skipped

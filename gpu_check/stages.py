@@ -1,18 +1,17 @@
-"""What each stage runs, and what a dry run does in its place."""
+"""What each stage runs."""
 
 import importlib.util
 import sys
 from collections.abc import Callable
 from functools import partial
 
-from gpu_check.session import Failure, Session
+from gpu_check.session import ROOT, Failure, OutOfTime, Session, Unavailable
 
-# Each GPU backend's name in the tests, and the one that stands for it on a CPU.
-_BACKENDS = {"triton": ("triton", "triton"), "cuda": ("cuda-gpu", "cuda-forward")}
-_PROMISES = ["tests/test_gpu.py", "tests/test_conv_gpu.py"]
-_NO_KERNEL_TESTS = ["patch", "train", "distributed", "docs", "real_speech", "gpu", "conv_gpu"]
-_NO_KERNEL_TESTS += ["benchmarks"]
-_CONFORMANCE = ["tests", *(f"--ignore-glob=tests/test_{name}*" for name in _NO_KERNEL_TESTS)]
+_BACKENDS = {"triton": "triton", "cuda": "cuda-gpu"}  # and their names in the tests
+_GRAPHS = ["graphs", "conv_graphs", "warm_up", "wide_products"]
+_NO_KERNEL_TESTS = ["patch", "train", "distributed", "docs", "real_speech", "benchmarks"]
+CONFORMANCE = ["tests", *(f"--ignore-glob=tests/test_{name}*" for name in _NO_KERNEL_TESTS)]
+CONFORMANCE += ["--ignore=tests/gpu"]
 _SANITIZED = {
     "memcheck": [
         *(f"tests/test_{name}_conformance.py" for name in ("ce", "conv", "ctc")),
@@ -36,7 +35,10 @@ _SANITIZED = {
 }
 _CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 _LIBRARY_KERNELS = ("at6native", "at_cuda_detail", "cublas", "cudnn", "cutlass", "gemm", "nvjet")
+_ONE_ROW_EACH = ["-k", "bfloat16 and not (B32-T376 or V50257)", "--no-plots"]
+_HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", "conv-merge", "conv-gate", "linear-*", "self-*"]
 BENCHMARKS = {
+    "headline": [*_HEADLINE, *_ONE_ROW_EACH],
     "ctc": ["ctc-*"],
     "ce": ["ce-llama", "linear-ce"],
     "conv": ["conv-*"],
@@ -48,30 +50,61 @@ BENCHMARKS = {
 
 def build(session: Session) -> str:
     """In place, so that nothing is installed or downloaded."""
-    if session.dry:
-        session.python("fastctc", "--version")
-        return "nothing was compiled"
+    if session.dry and any(ROOT.glob("fastctc/_cpu.*.so")):
+        return "the modules are there already"
     session.run([sys.executable, "setup.py", "build_ext", "--inplace"])
+    if not any(ROOT.glob("fastctc/_cuda.*.so")):
+        if session.dry:
+            return "only the CPU's module was built"
+        raise Failure("the CUDA C++ module was not built; the stages for Triton can still run")
+    return "both modules were built"
+
+
+def kernels(session: Session) -> str:
+    """`fastctc check` runs every kernel beside float64, in float32 and bfloat16."""
     failed = []
     for backend in _BACKENDS:
         try:
-            session.run([sys.executable, "-m", "fastctc", "check"], FASTCTC_BACKEND=backend)
+            session.python("fastctc", "check", FASTCTC_BACKEND=backend)
+        except OutOfTime:
+            if not failed:
+                raise
+            break
         except Failure:
             failed.append(backend)
     if failed:
         raise Failure(f"`fastctc check` failed on {' and '.join(failed)}")
-    return "`fastctc check` passed on both backends"
-
-
-def _only(backend: str, session: Session) -> str:
-    return f"--only-backend={_BACKENDS[backend][session.dry]}"
+    return "`fastctc check` agrees with float64 on both backends"
 
 
 def conformance(backend: str, session: Session) -> str:
-    return session.tests([*_CONFORMANCE, _only(backend, session)], workers=8)
+    return session.tests([*CONFORMANCE, f"--only-backend={_BACKENDS[backend]}"], workers=16)
+
+
+def gpu_tests(names: list[str], session: Session, may_skip: float = 0) -> str:
+    files = [f"tests/gpu/test_{name}.py" for name in names]
+    return session.tests(files, workers=8, may_skip=may_skip)
+
+
+def _require_sanitizer(session: Session) -> None:
+    """Some machines lack it, and on some it refuses the device."""
+    trial = "import torch; torch.ones(1, device='cuda').item()"
+    try:
+        session.run(["compute-sanitizer", "--report-api-errors", "no", sys.executable, "-c", trial])
+    except OutOfTime:
+        raise
+    except Failure as failure:
+        raise Unavailable(f"compute-sanitizer cannot run even torch here: {failure}") from None
+    if _CLEAN["memcheck"] not in session.output():
+        raise Unavailable("compute-sanitizer reports errors even for torch alone")
 
 
 def sanitize(tool: str, backend: str, session: Session) -> str:
+    arguments = [*_SANITIZED[tool], f"--only-backend={_BACKENDS[backend]}"]
+    if session.dry:  # the conformance stages run these tests
+        session.python("pytest", *arguments, "--tier=all", "--collect-only", "-q")
+        return "its tests were collected; there is no sanitizer in a simulation"
+    _require_sanitizer(session)
     launcher = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "86"]
     # Libraries probe the driver with calls that fail, and a failure of ours raises anyway.
     launcher += ["--target-processes", "all", "--report-api-errors", "no"]
@@ -80,19 +113,14 @@ def sanitize(tool: str, backend: str, session: Session) -> str:
         launcher += ["--kernel-name-exclude", f"kns={name}"]
     # With torch's cache, a stray access would land in memory that the process owns.
     variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
-    arguments = [*_SANITIZED[tool], _only(backend, session)]
     outcome = session.tests(arguments, workers=4, launcher=launcher, **variables)
-    if not session.dry and _CLEAN[tool] not in session.output():
+    if _CLEAN[tool] not in session.output():
         raise Failure(f"compute-sanitizer did not say '{_CLEAN[tool]}'")
     return outcome
 
 
-def promises(session: Session) -> str:
-    return session.tests(_PROMISES, workers=4, may_skip=0)
-
-
 def train(session: Session) -> str:
-    session.python("gpu_check.curves", "cpu" if session.dry else "cuda")
+    session.python("gpu_check.curves", *["--small"] * session.dry)
     outcome = "the model's curves follow torch's"
     from fastctc.train.command import PACKAGES  # not before fastctc has been built
 
@@ -103,18 +131,35 @@ def train(session: Session) -> str:
 
 
 def bench(name: str, session: Session) -> str:
-    options = ["--device=cuda"]
+    options = ["--device=cuda", f"--out={session.folder}"]
     if session.dry:
-        options = ["--device=cpu", "--tiny=gpu", *["--no-plots"] * (name != "ctc")]
-    session.python("benchmarks", *BENCHMARKS[name], f"--out={session.folder}", *options)
+        options += ["--tiny=gpu", *["--no-plots"] * (name != "ctc")]
+    session.python("benchmarks", *BENCHMARKS[name], *options)
     return "on tiny shapes" if session.dry else "every target was met"
 
 
 STAGES: dict[str, Callable[[Session], str]] = {
     "build": build,
+    "kernels": kernels,
     **{f"conformance-{name}": partial(conformance, name) for name in _BACKENDS},
-    "sync-and-graphs": promises,
+    "sync-and-graphs": partial(gpu_tests, _GRAPHS),
+    "compile": partial(gpu_tests, ["compile"]),
+    "nccl": partial(gpu_tests, ["nccl"], may_skip=0.6),  # those that need transformers
     "train": train,
     **{f"{t}-{name}": partial(sanitize, t, name) for t in _SANITIZED for name in _BACKENDS},
     **{f"bench-{name}": partial(bench, name) for name in BENCHMARKS},
+}
+
+# `--first-run`: its stages in order, each with the largest share of the budget that it may take.
+# Nothing works without the build, and the checks after it cannot use up the time of the timings.
+FIRST_RUN_SECONDS = 560
+FIRST_RUN = {
+    "build": 1.0,
+    "kernels": 0.22,
+    "conformance-cuda": 0.1,
+    "conformance-triton": 0.2,
+    "bench-headline": 1.0,
+    **dict.fromkeys(["sync-and-graphs", "nccl", "compile", "train"], 0.15),
+    **dict.fromkeys(["memcheck-cuda", "memcheck-triton", "racecheck-cuda"], 0.2),
+    "racecheck-triton": 1.0,
 }

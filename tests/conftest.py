@@ -22,7 +22,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
 
 import cuda_host  # noqa: E402
+import fast_interpreter  # noqa: E402
 import fastctc  # noqa: E402
+from ctc_cases import INTERPRETED  # noqa: E402
 from fastctc import backends  # noqa: E402
 from fastctc._linear import early, layer, products  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
@@ -41,6 +43,9 @@ BACKENDS = [
     *("cuda-gpu", "reference-gpu") * GPU,
 ]
 
+if HAS_TRITON and INTERPRETED:
+    fast_interpreter.install()
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -51,27 +56,50 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+_LONGEST = ("test_simulated_gpu.py", "test_gpu_check.py", "test_train_parallel.py")
+
+
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="interpret the long Triton tests too")
     summary = "run only the tests whose `device` fixture is this backend"
-    parser.addoption("--only-backend", choices=BACKENDS, help=summary)
+    parser.addoption("--only-backend", action="append", choices=BACKENDS, help=summary)
+    summary = "the GPU's index; by default the one after the current device, if there is another"
+    parser.addoption("--gpu", type=int, help=summary)
+    summary = "quick: the tests without the mark `release` (the default); release: those with it"
+    parser.addoption("--tier", choices=["quick", "release", "all"], default="quick", help=summary)
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("device") == name
+        tier = "release" if item.get_closest_marker("release") else "quick"
+        backend = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        return config.option.tier in (tier, "all") and backend in (only or [backend])
 
-    if name := config.option.only_backend:
-        config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-        items[:] = filter(wanted, items)
+    only = config.option.only_backend
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+    # The longest go first, so that no worker is left with one at the end.
+    items.sort(key=lambda item: item.path.name not in _LONGEST)
 
 
 def pytest_report_header():
-    return f"fastctc: {', '.join(BACKENDS)}; Triton {'on the GPU' if GPU else 'interpreted'}"
+    place = f"on the {torch.cuda.get_device_name()}" if GPU else "interpreted"
+    return f"fastctc: {', '.join(BACKENDS)}; Triton {place}"
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: takes minutes under Triton's interpreter")
+    config.addinivalue_line("markers", "release: too slow for every change; see --tier")
+
+
+_FINISHED = pytest.StashKey()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield  # which raises if the test fails or skips
+    item.stash[_FINISHED] = True
+    return result
 
 
 @pytest.fixture(autouse=True)
@@ -99,23 +127,36 @@ def calls(monkeypatch):
 @pytest.fixture
 def fresh_choice():
     """Forgets what is cached about backends and instruction sets, before and after the test."""
-    caches = (backends.resolve, backends.why_unavailable, backends._automatic, cpu.kernels)
-    for cache in caches:
-        cache.cache_clear()
+
+    def forget():
+        backends._given_up.clear()
+        for cache in (backends.resolve, backends.why_unavailable, backends._best, cpu.kernels):
+            cache.cache_clear()
+
+    forget()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    forget()
+
+
+@pytest.fixture
+def gpu(request):
+    if not GPU:
+        pytest.skip("needs a GPU; test_simulated_gpu.py runs it on a simulated one")
+    other = (torch.cuda.current_device() + 1) % torch.cuda.device_count()
+    return torch.device("cuda", other if (index := request.config.option.gpu) is None else index)
 
 
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch, calls, fresh_choice):
     """Selects a backend and gives its device. Fresh buffers are full of NaN meanwhile."""
     name, _, variant = request.param.partition("-")
+    on_gpu = variant == "gpu" or (GPU and name == "triton")
+    place = request.getfixturevalue("gpu") if on_gpu else torch.device("cpu")
     if name == "cpu":
         monkeypatch.setenv("FASTCTC_CPU_ISA", variant)
         assert cpu.kernels().name == variant
     if request.param == "cuda-gpu":
-        if reason := cuda.why_unavailable(torch.device("cuda")):
+        if reason := cuda.why_unavailable(place):
             pytest.skip(reason)
     elif name == "cuda":
         host = cuda_host.module()
@@ -125,14 +166,19 @@ def device(request, monkeypatch, calls, fresh_choice):
     if name == "triton":
         if not HAS_TRITON:
             pytest.skip("Triton is not installed")
-        if request.node.get_closest_marker("long") and not (GPU or request.config.option.long):
+        if (
+            request.node.get_closest_marker("long")
+            and INTERPRETED
+            and not request.config.option.long
+        ):
             pytest.skip("takes minutes under Triton's interpreter: pass --long")
 
     torch.use_deterministic_algorithms(True)
     with fastctc.use_backend(name):
-        yield torch.device("cuda" if variant == "gpu" or (GPU and name == "triton") else "cpu")
+        yield place
     torch.use_deterministic_algorithms(False)
-    assert {backend for backend, _ in calls} == {name}
+    if request.node.stash.get(_FINISHED, False):
+        assert {backend for backend, _ in calls} == {name}
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """CTC inputs and float64 oracles, for the tests and the benchmarks."""
 
 import itertools
+import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 import fastctc
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 UNIT_ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11}
 
 
@@ -116,7 +118,11 @@ def assert_matches(actual, wanted, *, tolerance=2e-6, roundings=1):
         assert error.max() <= 2 * tolerance * true_grad.abs().max() + 1e-12
 
 
+def is_interpreted():
+    """Whether the ops now run in Triton's interpreter, which is slow."""
+    return INTERPRETED and fastctc.backends.requested_backend() == "triton"
+
+
 def roundings_of(device):
     """Triton's interpreter truncates to bfloat16 where a GPU rounds, which doubles the error."""
-    interpreted = fastctc.backends.requested_backend() == "triton" and device.type == "cpu"
-    return 2 if interpreted else 1
+    return 2 if is_interpreted() else 1

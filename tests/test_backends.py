@@ -1,6 +1,7 @@
 """The choice of backend."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -115,3 +116,16 @@ def test_without_the_compiled_module_there_is_one_warning(tmp_path, module, caus
     assert result.stdout.strip() == "tensor(0.2877) tensor(0.2877) ['reference']"
     assert result.stderr.count("falls back") == 1
     assert cause in result.stderr
+
+
+def test_a_test_that_skips_need_not_have_run_its_backend(tmp_path):
+    """But one that passes must have."""
+    tests = "import pytest\ndef test_skips(device): pytest.skip()\ndef test_idles(device): pass"
+    (tmp_path / "test_fixture.py").write_text(tests)
+    options = ["-p", "conftest", "--only-backend=reference", "-q", "--tb=no"]
+    env = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    env["PYTHONPATH"] = str(Path(__file__).parent)
+    command = [sys.executable, "-m", "pytest", *options]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert re.findall(r"ERROR \S+::(\w+)", done.stdout) == ["test_idles"]
+    assert "1 skipped" in done.stdout

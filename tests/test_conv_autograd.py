@@ -139,6 +139,7 @@ def test_a_loss_scaler_skips_the_step_that_overflows():
         assert torch.equal(module.conv.weight, before) != steps
 
 
+@pytest.mark.release
 def test_inductor_with_changing_shapes_and_dropout():
     gate = fastctc.ConvGate(16, 5, activation="gelu", dropout_p=0.5)
     merge = fastctc.DepthwiseConv1d(8, 4, residual=True)

@@ -125,6 +125,7 @@ def test_autocast_and_a_loss_scaler(device):
     assert_matches((loss.detach().cpu() * 2**30, logits.grad.cpu()), wanted)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("concatenated", [False, True])
 def test_inductor_with_everything_changing(concatenated):
     def step(x, targets, frames, sizes, weight, normalizer):

@@ -13,6 +13,7 @@ from ctc_cases import (
     assert_matches,
     by_hand,
     expected,
+    is_interpreted,
     make_case,
     roundings_of,
     run,
@@ -36,7 +37,7 @@ def test_equals_torch_and_never_uses_padding(device, reduction, from_logits):
 
 
 def test_random_problems(device):
-    slow = fastctc.backends.requested_backend() == "triton" and device.type == "cpu"
+    slow = is_interpreted()
 
     @settings(max_examples=25 if slow else 150)
     @given(st.data())

@@ -77,9 +77,9 @@ def test_half_precision(device, dtype, from_logits):
     ("time", "size"),
     [
         (400, 80),
-        pytest.param(10_000, 2_000, marks=pytest.mark.long),
+        pytest.param(10_000, 2_000, marks=[pytest.mark.long, pytest.mark.release]),
         pytest.param(1_500, 1_200, marks=pytest.mark.long),
-        pytest.param(5_400, 5_000, marks=pytest.mark.long),
+        pytest.param(5_400, 5_000, marks=[pytest.mark.long, pytest.mark.release]),
     ],
 )
 def test_long_inputs_and_targets(device, time, size):
@@ -131,8 +131,9 @@ def test_offsets_past_two_to_the_31(device, dimension):
     case = make_case(3, 3, 3, 1, dtype=torch.float16)
     strides = [9, 3, 1]
     strides[dimension] = (1 << 30) + 8
-    storage = torch.UntypedStorage(2 * ((1 << 31) + 64), device=device)  # never filled
-    x = case.x.new_empty(0, device=device).set_(storage, 0, case.x.shape, strides).copy_(case.x)
+    torch.use_deterministic_algorithms(False)  # which would fill them all
+    x = torch.empty_strided(case.x.shape, strides, dtype=torch.float16, device=device).copy_(case.x)
+    torch.use_deterministic_algorithms(True)
     assert_matches(run(case.with_x(x), device, from_logits=True), expected(case, from_logits=True))
 
 

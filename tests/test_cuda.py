@@ -19,6 +19,7 @@ ROW_KERNELS = r"\d(stats|gradient|token_loss|token_gradient|frames)_kernel"
 CONV_KERNELS = r"\d(conv_forward|conv_backward|norm_stats|norm_backward)_kernel"
 
 
+@pytest.mark.release
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
@@ -70,7 +71,8 @@ def test_cuda_comes_after_triton(a_gpu, fresh_choice):
 
 def test_cuda_takes_over_without_triton(a_gpu, fresh_choice, monkeypatch):
     monkeypatch.setattr(backends, "_why_no_triton", lambda device: "not installed")
-    assert fastctc.available_backends("cuda") == ["cuda", "reference"]
+    with pytest.warns(RuntimeWarning, match=r"to its cuda backend \(triton: not installed\)"):
+        assert fastctc.available_backends("cuda") == ["cuda", "reference"]
 
 
 def test_an_old_driver_or_a_missing_compiler_is_the_reason(a_gpu, fresh_choice, monkeypatch):

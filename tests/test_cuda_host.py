@@ -71,6 +71,7 @@ def test_faults_that_the_sanitizers_report(fault, report):
     assert re.search(report, outcome(fault, sanitize=True))
 
 
+@pytest.mark.release
 def test_the_suite_under_the_sanitizers():
     """Every test of the host run again, with AddressSanitizer on torch's memory too."""
     cuda_host.module_path(sanitize=True)
@@ -78,7 +79,8 @@ def test_the_suite_under_the_sanitizers():
     files = [*tests.glob("test_ctc_*.py"), tests / "test_rows.py"]
     files += [tests / "test_ce_conformance.py", *tests.glob("test_linear_*.py")]
     files += [tests / f"test_conv_{name}.py" for name in ("conformance", "reports")]
-    command = [sys.executable, "-m", "pytest", "-q", "-s", "-k", "cuda-forward", *files]
+    command = [sys.executable, "-m", "pytest", "-q", "-s", "--tier=all", "-k", "cuda-forward"]
+    command += files
     env = cuda_host.sanitizer_environment()
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]

@@ -95,6 +95,7 @@ def test_any_number_of_threads_gives_the_same_bits_twice(kind, threads):
         assert all(map(torch.equal, first, second))
 
 
+@pytest.mark.release
 @every_op
 def test_one_compiled_graph_serves_all_shapes(kind):
     def step(*inputs, **options):

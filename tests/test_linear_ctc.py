@@ -279,11 +279,10 @@ def test_autocast_with_a_loss_scale(half_products, chunk_rows, out, dtype):
     ],
 )
 def test_bad_values_get_the_errors_of_ctc_loss(device, out, change, message):
-    if device.type != "cpu":
-        pytest.skip("values on a GPU are not checked")
+    """The labels are on the host, where they are checked."""
     head, labels = make_head(2, 5, 4, 9, 2, out, ragged=False)
     with pytest.raises(ValueError, match=message):
-        fused(*head, **labels | change)
+        fused(*(tensor.to(device) for tensor in head), **labels | change)
 
 
 @both_heads

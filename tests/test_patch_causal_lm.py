@@ -38,6 +38,7 @@ def test_loss_and_gradients_are_the_stock_models(kind, calls):
     assert is_fused(calls)
 
 
+@pytest.mark.release
 def test_distilgpt2(data_folder, calls):
     name = "distilbert/distilgpt2"
     no_dropout = dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
@@ -239,6 +240,7 @@ def test_autocast(calls):
     assert is_fused(calls)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_torch_compile(kind, calls):
     torch._dynamo.reset()

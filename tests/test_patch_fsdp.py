@@ -78,6 +78,7 @@ def main():
             check("owsm", owsm_model, speech, groups, "ctc_forward")
 
 
+@pytest.mark.release
 def test_the_head_in_the_root_group_or_its_own(tmp_path):
     pytest.importorskip("peft")
     ranks.launch(__file__, tmp_path)

@@ -32,6 +32,7 @@ def espnet():
     return pytest.importorskip("espnet2.s2t.espnet_ctc_model", reason=reason)
 
 
+@pytest.mark.release
 def test_transformers_wav2vec2_on_real_speech(transformers, data_folder, calls):
     import soundfile
 
@@ -171,6 +172,7 @@ def test_espnet_evaluation_and_decoding(espnet):
         )
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("how", "patch_first"),
     [

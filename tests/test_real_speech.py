@@ -8,8 +8,10 @@ import torch
 
 import fastctc
 from ce_cases import assert_all_close, assert_as_accurate
-from ctc_cases import by_hand, expected, relative_error, run, torch_ctc
+from ctc_cases import by_hand, expected, is_interpreted, relative_error, run, torch_ctc
 from head_cases import NAMES, expected_head, run_head, unfused
+
+pytestmark = pytest.mark.release
 
 MODEL = "facebook/wav2vec2-base-960h"
 
@@ -64,8 +66,7 @@ def test_loss_and_gradient(device, speech, from_logits, count):
 
 def test_training_the_head_follows_torchs_curve(device, speech):
     head, clips = speech
-    interpreted = device.type == "cpu" and fastctc.backends.requested_backend() == "triton"
-    case = batch_of(clips[:1] if interpreted else clips)
+    case = batch_of(clips[:1] if is_interpreted() else clips)
 
     def curve(op, device, dtype):
         layer = copy.deepcopy(head).to(device, dtype)

@@ -75,6 +75,7 @@ def main():
     assert attempt(folder / "none", *usual(folder, "text"), *LAYOUTS["hsdp"][:3], 3) == 2
 
 
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:fastctc.patch found nothing")
 def test_four_processes(tmp_path, subtests):
     folder = make_inputs(tmp_path)

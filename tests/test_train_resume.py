@@ -98,6 +98,7 @@ def test_resuming_from_every_state_that_the_folder_passes_through(inputs, tmp_pa
         assert not list(out.rglob("*.partial"))
 
 
+@pytest.mark.release
 @pytest.mark.skipif(sys.platform != "linux", reason="needs gloo on Linux's loopback interface")
 def test_kill_9_of_torchrun_while_it_saves(inputs, tmp_path):
     run = [*flags(inputs, "speech"), *EXACT, "--batch-size", 3, "--save-every", 1]

@@ -13,6 +13,7 @@ from train_cases import (
     attempt,
     flags,
     read_log,
+    shortest_clips,
     tones,
     train,
     write_audio,
@@ -127,13 +128,10 @@ def test_starting_from_saved_weights(inputs, tmp_path, capsys):
     assert "does not fit the tiny model: size mismatch for embed" in capsys.readouterr().err
 
 
+@pytest.mark.release
 def test_tiny_learns_real_speech(data_folder, tmp_path):
     """The manual's run, on the six shortest clips."""
-    from fastctc.train.manifest import read_entries
-
-    entries = sorted(read_entries(data_folder / "speech/manifest.jsonl"), key=lambda e: e.samples)
-    rows = [dict(audio=str(entry.path.resolve()), text=entry.text) for entry in entries[:6]]
-    manifest = write_lines(tmp_path / "m.jsonl", rows)
+    manifest = shortest_clips(data_folder, tmp_path / "m.jsonl", 6)
     run = ["speech", "--manifest", manifest, "--dropout", 0, "--no-augment", "--batch-size", 2]
     ours = train(tmp_path / "ours", *run, "--steps", 100, "--eval", manifest)
     before, after = (line["cer"] for line in read_log(tmp_path / "ours", "eval"))

@@ -118,6 +118,7 @@ def test_a_long_line_is_cut_without_a_warning(inputs, tmp_path, capfd, caplog, m
     assert "indexing errors" not in capfd.readouterr().err + caplog.text
 
 
+@pytest.mark.release
 def test_lora_lowers_distilgpt2s_held_out_loss(data_folder, tmp_path):
     lines = (data_folder / "text" / "frankenstein.txt").read_text(encoding="utf-8").splitlines()
     paragraphs = [line for line in lines if len(line) > 300]

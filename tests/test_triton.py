@@ -35,6 +35,7 @@ def test_targets_that_take_several_tiles(device, monkeypatch):
     assert torch.equal(fastctc.ctc_loss(*case.to(device), **options).cpu(), loss)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("target", ["cuda:80", "cuda:90", "cuda:100", "hip:gfx942"])
 def test_every_launch_compiles_for_a_real_gpu(target):
     env = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
@@ -68,13 +69,11 @@ def test_every_launch_compiles_for_a_real_gpu(target):
 
 @pytest.mark.parametrize(("hip", "wanted"), [(None, {"maxnreg": 128}), ("7.0", {})])
 def test_rocm_gets_no_register_limit(monkeypatch, hip, wanted):
-    from fastctc.kernels import launch
-
     monkeypatch.setattr(launch, "INTERPRETED", True)
     monkeypatch.setattr(torch.version, "hip", hip)
     seen = []
     launch.launch({(1,): lambda **settings: seen.append(settings)}, (1,), maxnreg=128)
-    assert seen == [wanted]
+    assert seen == [wanted | {"enable_fp_fusion": True}]
 
 
 def test_triton_that_cannot_launch_says_so(monkeypatch):

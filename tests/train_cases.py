@@ -59,6 +59,14 @@ def speech_rows(folder):
     return rows
 
 
+def shortest_clips(data_folder, manifest, count):
+    from fastctc.train.manifest import read_entries
+
+    entries = sorted(read_entries(data_folder / "speech/manifest.jsonl"), key=lambda e: e.samples)
+    rows = [dict(audio=str(entry.path.resolve()), text=entry.text) for entry in entries[:count]]
+    return write_lines(manifest, rows)
+
+
 def sentence(draw, words):
     return " ".join(draw.choices(WORDS, k=words))
 

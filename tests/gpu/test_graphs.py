@@ -1,4 +1,4 @@
-"""Promises that only a GPU can test."""
+"""The losses do not make the host wait, and CUDA graphs can capture them."""
 
 import pytest
 import torch
@@ -6,11 +6,8 @@ import torch
 import fastctc
 from ce_cases import assert_all_close, differentiate
 from ctc_cases import assert_matches, expected, make_case, run
+from gpu_cases import capture, moved, never_waiting, on_both_backends, step_of
 from head_cases import KINDS, make_call
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-on_both_backends = pytest.mark.parametrize("device", ["triton", "cuda-gpu"], indirect=True)
 
 
 def step(x, *rest):
@@ -18,8 +15,8 @@ def step(x, *rest):
     return loss.detach(), torch.autograd.grad(loss, x)[0]
 
 
-def test_triton_is_the_automatic_choice(calls):
-    run(make_case(2, 9, 6, 3), "cuda")
+def test_triton_is_the_automatic_choice(gpu, calls):
+    run(make_case(2, 9, 6, 3), gpu)
     assert calls == [("triton", "ctc_forward"), ("triton", "row_gradient")]
 
 
@@ -27,14 +24,11 @@ def test_triton_is_the_automatic_choice(calls):
 @on_both_backends
 def test_no_synchronisation(device, on_host):
     case = make_case(3, 40, 9, 7)
-    x = case.x.cuda().requires_grad_()
-    _, *rest = case.concatenated() if on_host else case.to("cuda")
+    x = case.x.to(device).requires_grad_()
+    _, *rest = case.concatenated() if on_host else case.to(device)
     step(x, *rest)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         results = step(x, *rest)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert_matches([result.cpu() for result in results], expected(case, from_logits=True))
 
 
@@ -45,13 +39,8 @@ def test_a_captured_graph_follows_its_inputs(device, concatenated):
     second.target_lengths = first.target_lengths.flip(0)
     if concatenated:
         first, second = first.concatenated(), second.concatenated()
-    x, *rest = static = first.to("cuda")
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(x.requires_grad_(), *rest)
-    with torch.cuda.graph(graph, stream=stream):
-        results = step(x, *rest)
+    x, *rest = static = first.to(device)
+    graph, results = capture(lambda: step(x.requires_grad_(), *rest), device)
     for buffer, value in zip(static, second, strict=True):
         buffer.detach().copy_(value)
     graph.replay()
@@ -60,7 +49,7 @@ def test_a_captured_graph_follows_its_inputs(device, concatenated):
 
 @on_both_backends
 def test_a_bad_label_gives_nan_or_with_debugging_an_error(device, monkeypatch):
-    case = make_case(2, 9, 6, 3).to("cuda")
+    case = make_case(2, 9, 6, 3).to(device)
     case.targets[1, 0] = 10**8
     assert fastctc.ctc_loss(*case, reduction="none").isnan().tolist() == [False, True]
     monkeypatch.setenv("FASTCTC_DEBUG", "1")
@@ -68,45 +57,33 @@ def test_a_bad_label_gives_nan_or_with_debugging_an_error(device, monkeypatch):
         fastctc.ctc_loss(*case)
 
 
-def on_gpu(call):
-    options = {k: v.cuda() if torch.is_tensor(v) else v for k, v in call.options.items()}
-    call = call._replace(inputs=[x.cuda() for x in call.inputs], options=options)
-    leaves = call.leaves()
-
-    def step():
-        loss = call(*leaves)
-        return [loss.detach(), *torch.autograd.grad(loss, leaves)]
-
-    return call, step
-
-
 @pytest.mark.parametrize("kind", ["ce-mean", "ce-none", "conditioned-mean"])
 @on_both_backends
 def test_the_heads_that_skip_no_rows_do_not_synchronise(device, kind):
-    _, step = on_gpu(make_call(kind))
+    step = step_of(moved(make_call(kind), device))
     wanted = step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         actual = step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert all(map(torch.equal, actual, wanted))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @on_both_backends
 def test_a_captured_head_follows_its_masks(device, kind):
-    call, step = on_gpu(make_call(kind))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
+    call = moved(make_call(kind), device)
+    graph, results = capture(step_of(call), device)
     if "mask" in call.options:
         call.options["mask"].logical_not_()
     else:
         call.options["input_lengths"][1] -= 1
     graph.replay()
-    wanted = differentiate(call, call.inputs, "cuda")
+    wanted = differentiate(call, call.inputs, device)
     assert_all_close([result.cpu() for result in results], wanted, 1e-5)
+
+
+@on_both_backends
+def test_a_capture_refuses_lengths_on_the_host(device):
+    x, *rest = make_case(2, 9, 6, 3)
+    x, targets = x.to(device), rest[0].to(device)
+    with pytest.raises(ValueError, match=r"input_lengths must be a tensor on cuda:. during"):
+        capture(lambda: fastctc.ctc_loss(x, targets, *rest[1:]), device)

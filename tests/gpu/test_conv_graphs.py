@@ -1,8 +1,9 @@
-"""The convolutions' promises that only a GPU can test."""
+"""The convolutions do not make the host wait, and CUDA graphs can capture them."""
 
 import pytest
 import torch
 
+import simulated_gpu
 from conv_cases import (
     assert_matches,
     assert_same_bits,
@@ -14,15 +15,13 @@ from conv_cases import (
     torchs,
     upstream_for,
 )
+from gpu_cases import capture, never_waiting, on_both_backends
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-on_both_backends = pytest.mark.parametrize("device", ["triton", "cuda-gpu"], indirect=True)
 CASE = gate_case(3, 200, 64, 31)
 
 
-def leaves(case):
-    return {k: v.cuda().requires_grad_() for k, v in case.items()}
+def leaves(case, device):
+    return {k: v.to(device).requires_grad_() for k, v in case.items()}
 
 
 def step(tensors, upstream, lengths):
@@ -38,35 +37,31 @@ def check_step(results, case, lengths):
     assert_matches(results, expected(case, op=lambda **kw: torchs(**kw) * factor, **options))
 
 
-def test_triton_is_the_automatic_choice(calls):
-    run(CASE, "cuda")
+def test_triton_is_the_automatic_choice(gpu, calls):
+    run(CASE, gpu)
     assert calls == [("triton", "conv_forward"), ("triton", "conv_backward")]
 
 
-@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@pytest.mark.parametrize("on_host", [False, True])
 @on_both_backends
-def test_no_synchronisation(device, place):
-    lengths = [200, 130, 7]
-    arguments = (leaves(CASE), upstream_for(CASE).cuda(), torch.tensor(lengths, device=place))
+def test_no_synchronisation(device, on_host):
+    lengths, place = [200, 130, 7], "cpu" if on_host else device
+    arguments = (
+        leaves(CASE, device),
+        upstream_for(CASE).to(device),
+        torch.tensor(lengths, device=place),
+    )
     step(*arguments)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting():
         results = step(*arguments)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     check_step(results, CASE, lengths)
 
 
 @on_both_backends
 def test_a_captured_graph_follows_its_inputs_and_draws_fresh_masks(device):
-    tensors, lengths = leaves(CASE), torch.tensor([200, 130, 7], device="cuda")
-    arguments = (tensors, upstream_for(CASE).cuda(), lengths)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(*arguments)
-    with torch.cuda.graph(graph, stream=stream):
-        results = step(*arguments)
+    tensors, lengths = leaves(CASE, device), torch.tensor([200, 130, 7], device=device)
+    arguments = (tensors, upstream_for(CASE).to(device), lengths)
+    graph, results = capture(lambda: step(*arguments), device)
     second, masks = gate_case(3, 200, 64, 31, seed=1), []
     for name, value in second.items():
         tensors[name].detach().copy_(value)
@@ -82,7 +77,9 @@ def test_a_captured_graph_follows_its_inputs_and_draws_fresh_masks(device):
 @on_both_backends
 def test_a_full_gpu_gives_the_right_bits_every_time(device, make):
     """Enough tiles that each block takes several, where a missing barrier would show."""
-    case, lengths = make(24, 376, 2048, 31, dtype=torch.bfloat16), [376 - 9 * b for b in range(24)]
+    batch, channels = (2, 16) if simulated_gpu.is_active() else (24, 2048)
+    case = make(batch, 376, channels, 31, dtype=torch.bfloat16)
+    lengths = [376 - 9 * b for b in range(batch)]
     first = run(case, device, lengths=lengths)
     assert_matches(first, expected(case, device=device, lengths=lengths), device, tolerance=1e-5)
     for _ in range(3):
@@ -91,7 +88,7 @@ def test_a_full_gpu_gives_the_right_bits_every_time(device, make):
 
 @on_both_backends
 def test_a_bad_length_gives_nan_or_with_debugging_an_error(device, monkeypatch):
-    tensors, lengths = leaves(CASE), torch.tensor([200, 10**8, 7], device="cuda")
+    tensors, lengths = leaves(CASE, device), torch.tensor([200, 10**8, 7], device=device)
     assert ours(**tensors, lengths=lengths).isnan().any(2).any(1).tolist() == [False, True, False]
     monkeypatch.setenv("FASTCTC_DEBUG", "1")
     with pytest.raises(ValueError, match="lengths is 100000000 for sample 1"):

@@ -1,0 +1,60 @@
+"""`torch.compile` on the simulated devices.
+
+Dynamo is the real one, and traces forward and backward on fake `cuda` tensors. AOTAutograd and
+Inductor would need a GPU, so Dynamo's graph runs as it is. With `mode="reduce-overhead"`, each of
+fastctc's ops that Inductor would keep in a CUDA graph gets one warm-up call, and is then captured.
+"""
+
+import ctypes
+import itertools
+from pathlib import Path
+
+import torch
+import torch._dynamo  # which must see torch's functions before they are replaced
+from torch._C._autograd import DeviceType
+from torch._dynamo.backends import debugging, registry
+from torch._subclasses import FakeTensorMode
+
+from simulated_gpu.state import tensors_in
+
+
+def _stays_in_the_graph(node):
+    """The rule of Inductor's `Scheduler.should_partition`, for a custom op."""
+    on_gpu = any(tensor.is_cuda for tensor in tensors_in(node.meta["example_value"]))
+    return on_gpu and torch.Tag.cudagraph_unsafe not in node.target.tags
+
+
+def _captured(op):
+    calls = itertools.count()
+
+    def run(*args):
+        if next(calls) == 0:
+            return op(*args)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            return op(*args)
+
+    return run
+
+
+def _compile(inductor, module, inputs, **_):
+    for part in module.modules() if inductor.config.get("triton.cudagraphs") else ():
+        for node in part.graph.nodes:
+            if getattr(node.target, "namespace", None) == "fastctc" and _stays_in_the_graph(node):
+                node.target = _captured(node.target)
+        part.recompile()
+    return module.forward
+
+
+def _allow_fake_cuda_tensors():
+    """Autograd asks a tensor's device for its stream. The meta device's answers need no GPU."""
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
+    guards = (ctypes.c_void_p * 16).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
+    guards[int(DeviceType.CUDA)] = guards[int(DeviceType.Meta)]
+    FakeTensorMode.avoid_device_init = True
+
+
+def install():
+    torch._TorchCompileInductorWrapper.__call__ = _compile
+    torch._TorchCompileInductorWrapper.reset = lambda inductor: None
+    registry._COMPILER_FNS["aot_eager"] = debugging.eager
+    _allow_fake_cuda_tensors()
