@@ -78,6 +78,9 @@ def pytest_collection_modifyitems(config, items):
     only = config.option.only_backend
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+    for item in items:
+        if item.path.parent.name == "gpu" and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or the simulated one"))
     # The longest go first, so that no worker is left with one at the end.
     items.sort(key=lambda item: item.path.name not in _LONGEST)
 
@@ -140,8 +143,6 @@ def fresh_choice():
 
 @pytest.fixture
 def gpu(request):
-    if not GPU:
-        pytest.skip("needs a GPU; test_simulated_gpu.py runs it on a simulated one")
     other = (torch.cuda.current_device() + 1) % torch.cuda.device_count()
     return torch.device("cuda", other if (index := request.config.option.gpu) is None else index)
 
