@@ -63,7 +63,7 @@ def build(session: Session) -> str:
 def kernels(session: Session) -> str:
     """`fastctc check` runs every kernel beside float64, in float32 and bfloat16."""
     failed = []
-    for backend in _BACKENDS:
+    for backend in ("cuda", "triton"):  # the second has to compile, and may use up the time
         try:
             session.python("fastctc", "check", FASTCTC_BACKEND=backend)
         except OutOfTime:

@@ -22,7 +22,8 @@ void ctc_forward(const CtcForwardParams& p, Queue queue,
   const LatticeScratch scratch = lay_out();
 
   ctc_labels(p, lattice.labels, queue);
-  if (p.stats) row_stats({p.x, p.frames, p.stats}, queue);
+  // Without samples there is no memory to point to, and the call is made to load the kernels.
+  if (p.stats || p.x.batch == 0) row_stats({p.x, p.frames, p.stats}, queue);
   ctc_lattice(lattice, scratch, queue);
   ctc_reduce(p, lattice.nll, lattice.labels.sizes, queue);
 }

@@ -45,6 +45,14 @@ def test_concatenated_targets(device, op, batch, time, size):
     check(call, plain, device, target_lengths=sizes)
 
 
+@pytest.mark.release
+def test_more_label_columns_than_a_warp_takes(device):
+    """Only in the capture. The frames are too few for the targets, which keeps the sweeps short."""
+    head, labels = make_head(2, 2_100, 2, 2_100, 1_050, ragged=False, zero_infinity=True)
+    labels |= dict(targets=labels["targets"].flatten(), input_lengths=torch.tensor([9, 9]))
+    check(Call(fused, head, labels), unfused, device, target_lengths=torch.tensor([3, 2_097]))
+
+
 def plain_linear_ce(x, matrix, bias, **options):
     return torch_linear_ce(x, matrix, linear_bias=bias, **options)
 
