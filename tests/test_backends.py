@@ -102,6 +102,7 @@ def test_importing_and_calling_load_neither_triton_nor_cuda():
     assert "cannot run on cpu: it takes GPU tensors, or CPU tensors under" in result.stderr
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("module", "cause"), [(None, "hiding the installed package"), (b"junk", "does not load")]
 )
@@ -118,6 +119,7 @@ def test_without_the_compiled_module_there_is_one_warning(tmp_path, module, caus
     assert cause in result.stderr
 
 
+@pytest.mark.release
 def test_a_test_that_skips_need_not_have_run_its_backend(tmp_path):
     """But one that passes must have."""
     tests = "import pytest\ndef test_skips(device): pytest.skip()\ndef test_idles(device): pass"

@@ -74,6 +74,7 @@ def tiny_run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.release
 def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, capsys):
     saved, table = results.load(tiny_run), (tiny_run / "results.md").read_text()
     ran = list(dict.fromkeys(record["workload"] for record in saved["records"]))
@@ -97,6 +98,7 @@ def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, cap
     assert {path.stem for path in tiny_run.glob("*.png")} == {"headline", "scaling", "workloads"}
 
 
+@pytest.mark.release
 def test_a_failure_is_shown_and_loses_nothing(tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
     done = python("pytest", "-p", "benchmarks.conftest", tmp_path, f"--out={tmp_path}")

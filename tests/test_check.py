@@ -12,6 +12,7 @@ from fastctc import _check
 from fastctc._cli import main
 
 
+@pytest.mark.release
 def test_the_command_reports_and_passes():
     output = subprocess.check_output([sys.executable, "-m", "fastctc", "check"], text=True)
     assert f"fastctc {fastctc.__version__}, Python" in output

@@ -64,6 +64,7 @@ def test_a_dry_run_tries_every_stage_and_claims_no_gpu(tmp_path):
         assert absent or "missing" not in entry, name
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("stage", "error"), [("build", "torch finds no GPU"), ("bench", "no stage matches 'bench'")]
 )
@@ -79,6 +80,7 @@ def test_no_stage_starts_once_the_budget_is_spent(tmp_path):
     assert (done.returncode, done.stdout.count("not started")) == (1, len(stages.STAGES))
 
 
+@pytest.mark.release
 def test_tests_that_all_skip_are_a_failure(session):
     with pytest.raises(Failure, match=r"(\d+) of \1 tests were skipped"):
         session.tests(["tests/gpu/test_graphs.py"], workers=0, CUDA_VISIBLE_DEVICES="")
@@ -189,6 +191,7 @@ def test_tests_that_are_cut_short_are_counted(session, tmp_path, monkeypatch, fa
     assert raised.value.status == status
 
 
+@pytest.mark.release
 def test_the_headline_timings_have_a_row_for_each_op():
     arguments = [name for name in stages.BENCHMARKS["headline"] if name != "--no-plots"]
     *patterns, _, expression = arguments

@@ -141,6 +141,7 @@ def test_compiled_modules_and_divisors():
     assert_all_close(differentiate(compiled, [hidden]), differentiate(step, [hidden]))
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_compiled_calls_may_share_numbers_and_tensors(dynamic):
     (hidden, matrix, bias), labels = make_head(2, 5, 4, 9, 2)

@@ -50,6 +50,7 @@ def test_transformers_wav2vec2_on_real_speech(transformers, data_folder, calls):
     assert ran(calls) == ["ctc_forward", "row_gradient"]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "how", ["lora first", "lora later", "checkpointed", "autocast", "compiled", "copied"]
 )

@@ -41,16 +41,12 @@ def passed(*arguments, may_skip=0, **settings):
 # The current device stays cuda:0, so on cuda:1 whatever forgets to name its device fails.
 @pytest.mark.parametrize("index", [1, pytest.param(0, marks=release)])
 def test_the_gpus_own_tests(index):
-    options = [f"--gpu={index}", "--ignore=tests/gpu/test_fallback.py"]
-    assert passed("tests/gpu", *options, may_skip=3) > 100  # those 3 need transformers
-
-
-def test_falling_back():
-    assert passed("tests/gpu/test_fallback.py") > 10
+    assert passed("tests/gpu", f"--gpu={index}", may_skip=3) > 100  # those 3 need transformers
 
 
 # gpu_check's dry run has both backends on cuda:1.
-@pytest.mark.parametrize("backend", ["triton", pytest.param("cuda-gpu", marks=release)])
+@release
+@pytest.mark.parametrize("backend", ["triton", "cuda-gpu"])
 def test_the_conformance_suite(backend):
     assert passed(*CONFORMANCE, f"--only-backend={backend}", "--gpu=0") > 250
 
