@@ -11,6 +11,7 @@ if [ -z "${FASTCTC_TEST_DATA:-}" ] && [ -d ../shared/data ]; then
   export FASTCTC_TEST_DATA
 fi
 export FASTCTC_CUDA_ARCHS=90
+unset PYTHONDONTWRITEBYTECODE # or every process that a test starts would compile torch again
 
 # uv installs several times faster than pip, and downloads while it compiles.
 python3 -m venv "$work/tools"

@@ -120,7 +120,6 @@ def main():
     check_dtensors()
 
 
-@pytest.mark.release
 def test_any_split_gives_the_gradient_of_the_whole_batch(tmp_path):
     ranks.launch(__file__, tmp_path)
 

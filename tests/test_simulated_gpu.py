@@ -45,8 +45,7 @@ def test_the_gpus_own_tests(index):
 
 
 # gpu_check's dry run has both backends on cuda:1.
-@release
-@pytest.mark.parametrize("backend", ["triton", "cuda-gpu"])
+@pytest.mark.parametrize("backend", ["triton", pytest.param("cuda-gpu", marks=release)])
 def test_the_conformance_suite(backend):
     assert passed(*CONFORMANCE, f"--only-backend={backend}", "--gpu=0") > 250
 
