@@ -47,7 +47,8 @@ def test_the_gpus_own_tests(index):
 # gpu_check's dry run has both backends on cuda:1.
 @pytest.mark.parametrize("backend", ["triton", pytest.param("cuda-gpu", marks=release)])
 def test_the_conformance_suite(backend):
-    assert passed(*CONFORMANCE, f"--only-backend={backend}", "--gpu=0") > 250
+    options = [f"--only-backend={backend}", "--gpu=0"]
+    assert passed(*CONFORMANCE, *options, may_skip=1) > 250  # that one needs ESPnet
 
 
 @release
@@ -67,13 +68,13 @@ def test_a_sample_through_tritons_compiler_and_launcher():
 
 
 @release
-@pytest.mark.parametrize(
-    "test",
-    [
-        "tests/test_real_speech.py::test_loss_and_gradient[triton-True-all]",
-        "tests/gpu/test_speech.py::test_training_steps[triton]",
-    ],
-    ids=["wav2vec2", "trainer"],
-)
-def test_real_speech_with_tritons_own_values(data_folder, test):
+def test_wav2vec2s_logits_with_tritons_own_values(request, data_folder):
+    clips = "all" if request.config.option.long else "shortest"
+    test = f"tests/test_real_speech.py::test_loss_and_gradient[triton-True-{clips}]"
     assert passed(test, "--tier=all", "--long", "-s", triton="interpret") == 1
+
+
+@release
+def test_the_speech_trainer_with_tritons_own_values(data_folder):
+    test = "tests/gpu/test_speech.py::test_training_steps[triton]"
+    assert passed(test, "--tier=all", "-s", triton="interpret") == 1

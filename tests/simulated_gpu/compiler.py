@@ -51,6 +51,9 @@ def _allow_fake_cuda_tensors():
     guards = (ctypes.c_void_p * 16).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
     guards[int(DeviceType.CUDA)] = guards[int(DeviceType.Meta)]
     FakeTensorMode.avoid_device_init = True
+    # Dynamo notes this stream, and would be told of the meta device's.
+    stream = torch.Stream(stream_id=0, device_index=0, device_type=int(DeviceType.CUDA))
+    torch.accelerator.current_stream = lambda device=None: stream
 
 
 def install():
