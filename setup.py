@@ -47,7 +47,8 @@ class CMakeBuild(build_ext):
         why_no_cuda = self.try_cuda()
         if why_no_cuda:
             self.warn(f"fastctc is built without its CUDA C++ backend: {why_no_cuda}")
-        self.cmake(CPU, WHY_NO_CUDA=re.sub(r"[^\w .,:/'()=+-]", " ", why_no_cuda))
+        reason = re.sub(r"[^\w .,:/'()=+-]", " ", why_no_cuda)
+        self.cmake(CPU, WHY_NO_CUDA=reason, TEST_BUILDS="ON" if self.editable_mode else "OFF")
 
     def try_cuda(self) -> str:
         """Builds the CUDA module, or returns why not. Triton serves GPUs without it."""

@@ -1,7 +1,6 @@
 """Runs the benchmarks on this machine's best device, and writes JSON, a table and plots."""
 
 import argparse
-import fnmatch
 import importlib.util
 import sys
 from pathlib import Path
@@ -9,16 +8,15 @@ from pathlib import Path
 import pytest
 
 from benchmarks import results, table
-from benchmarks.workloads import WORKLOADS
 
 HERE = Path(__file__).parent
 
 
 def _parser():
-    epilog = f"workloads, in the order of a run: {', '.join(WORKLOADS)}"
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=epilog)
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help="names, or patterns such as 'ctc-*' (default: all)")
+    add("--without", nargs="+", default=[], metavar="WORKLOAD", help="names or patterns to omit")
     add("--out", type=Path, help="the folder that results are added to (default: build/benchmarks)")
     add("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     add("--tiny", choices=["cpu", "gpu"], help="only try the code of that device's rows, shrunk")
@@ -47,10 +45,8 @@ def main():
     folder = args.out or HERE.parent / "build" / default
     options = [f"--out={folder}", "-k", args.k]
     options += [f"--{name}={value}" for name in ("device", "tiny") if (value := vars(args)[name])]
-    for pattern in args.workloads:
-        if not (names := fnmatch.filter(WORKLOADS, pattern)):
-            parser.error(f"no workload matches {pattern!r}; there are {', '.join(WORKLOADS)}")
-        options += [f"--workload={name}" for name in names]
+    options += [f"--workload={pattern}" for pattern in args.workloads]
+    options += [f"--except-workload={pattern}" for pattern in args.without]
     if args.redraw and not (folder / results.FILE).exists():
         parser.error(f"there is no {folder / results.FILE} to draw from")
     status = 0

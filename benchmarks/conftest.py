@@ -1,5 +1,6 @@
 """Chooses and orders the rows, and saves what each benchmark found as soon as it ends."""
 
+import fnmatch
 import gc
 import os
 import sys
@@ -10,7 +11,7 @@ import torch
 
 from benchmarks import graphs, machine, results, table
 from benchmarks.record import Record
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import turn_of
 
 for variable in ("FASTCTC_BACKEND", "FASTCTC_DEBUG"):
     os.environ.pop(variable, None)
@@ -20,7 +21,8 @@ _RECORD, _SAVED, _FOUND = (pytest.StashKey() for _ in range(3))
 
 def pytest_addoption(parser):
     """`python -m benchmarks --help` describes them."""
-    parser.addoption("--workload", action="append", choices=WORKLOADS)
+    parser.addoption("--workload", action="append")
+    parser.addoption("--except-workload", action="append", default=[])
     parser.addoption("--out", type=Path)
     parser.addoption("--device", choices=["cpu", "cuda"])
     parser.addoption("--tiny", choices=["cpu", "gpu"])
@@ -42,14 +44,23 @@ def _workload(item):
 def pytest_collection_modifyitems(config, items):
     option = config.option
     for_gpu = option.tiny == "gpu" if option.tiny else _device(config).type == "cuda"
+    names = list(dict.fromkeys(sorted(map(_workload, items), key=turn_of)))
+
+    def matching(patterns):
+        for pattern in patterns:
+            if not (found := fnmatch.filter(names, pattern)):
+                raise pytest.UsageError(f"no workload matches {pattern!r}: {', '.join(names)}")
+            yield from found
+
+    chosen = set(matching(option.workload or ["*"])) - set(matching(option.except_workload))
 
     def wanted(item):
         # A benchmark with no row has one size, and runs on the best device.
-        row, named = _row(item), _workload(item) in (option.workload or WORKLOADS)
+        row, named = _row(item), _workload(item) in chosen
         usual = not option.tiny and for_gpu == torch.cuda.is_available()
         return named and (row.for_gpu == for_gpu if row else usual)
 
-    items.sort(key=lambda item: WORKLOADS.index(_workload(item)))
+    items.sort(key=lambda item: turn_of(_workload(item)))
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 

@@ -2,7 +2,7 @@
 
 import json
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import turn_of
 
 FILE = "results.json"
 
@@ -29,7 +29,7 @@ def resume(folder, machine, tiny):
 def add(folder, saved, record):
     """A benchmark that runs again replaces its record."""
     records = {r["id"]: r for r in [*saved["records"], record]}.values()
-    saved["records"] = sorted(records, key=lambda r: WORKLOADS.index(r["workload"]))
+    saved["records"] = sorted(records, key=lambda r: turn_of(r["workload"]))
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f"{FILE}.new"
     partial.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")

@@ -72,7 +72,7 @@ class Layer:
         """Checks the current backend without dropout, whose mask the tests check."""
         exact = expected(self.case, device=self.device, **self.options)
         return lambda: assert_matches(
-            run(self.case, self.device, **self.options), exact, self.device, tolerance=1e-5
+            run(self.case, self.device, **self.options), exact, tolerance=1e-5
         )
 
 

@@ -26,7 +26,7 @@ CPU_SPEED_UPS = {  # must, aim
     "ctc-bpe": (8, 15),
     "ctc-owsm": (4, 10),
     "ctc-long": (4, 15),
-    "ctc-tiny": (1, 2),
+    "ctc-tiny": (1.6, 2.5),
 }
 
 

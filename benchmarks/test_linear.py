@@ -132,6 +132,38 @@ def test_linear_ce(benchmark, report, row):
     compare(benchmark, report, row.workload, steps, device, verdict, **options)
 
 
+@on_rows(cpu("linear-ce-bf16", torch.bfloat16, tokens=2_048, D=768, V=50_257))
+def test_linear_ce_with_amx(benchmark, report, row):
+    if not (row.tiny or torch.cpu.get_capabilities().get("amx_bf16")):
+        pytest.skip("this processor has no AMX")
+    tokens, width, classes = row.shape
+    inputs = make_layer((tokens,), width, classes, row.dtype)[:2]
+    target = torch.randint(classes, (tokens,))
+
+    def eager(x, weight):
+        return F.cross_entropy(upcast(F.linear(x, weight)), target)
+
+    exact = gradients(eager, widened(inputs))
+
+    def check(name, result):
+        if name == "fastctc":
+            assert_all_close(result, exact, HALF_TOLERANCE)
+
+    def verdict(s):
+        return [
+            Target("time / the products'", s["fastctc"] / s["products"], 1.2, 1.08, at_most=True),
+            Target("speed-up over eager", s["eager"] / s["fastctc"]),
+        ]
+
+    steps = {
+        "fastctc": gradient_step(lambda x, w: fastctc.linear_cross_entropy(x, w, target), inputs),
+        "eager": gradient_step(eager, inputs),
+        "products": products_ceiling(*inputs),
+    }
+    options = dict(check=check, rounds=15, few_rounds={"eager": 3})
+    compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
+
+
 def race_head(benchmark, report, row, verdict, **options):
     conditioned, scale = row.workload == "self-conditioned", loss_scale(row)
     batch, time, width, *_ = row.shape

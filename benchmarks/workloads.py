@@ -1,19 +1,19 @@
-"""The workloads' names, and the rows of shapes that the suites run them on."""
+"""The rows of shapes that the suites run. A workload is the rows that share a name."""
 
 from typing import NamedTuple
 
 import pytest
 import torch
 
-# In the order of a run: the longest come last.
-WORKLOADS = (
-    *("ctc-tiny", "ctc-char", "ctc-drop-in", "ctc-bpe", "ctc-long", "ctc-owsm"),
-    *("ce-gpt", "ce-llama", "conv-merge", "conv-gate", "conv-shapes", "memory"),
-    *("scaling-ctc", "scaling-ce", "scaling-conv-gate", "scaling-linear-ctc"),
-    *("linear-ctc", "owsm-step", "linear-ce", "self-conditioned", "patch"),
+# The slow workloads, in the order of a run. All others come before them.
+_LONGEST_LAST = (
+    *("ctc-bpe", "ctc-long", "ctc-owsm", "ce-gpt", "ce-llama", "conv-merge", "conv-gate"),
+    *("conv-shapes", "memory", "scaling-ctc", "scaling-ce", "scaling-conv-gate"),
+    *("scaling-linear-ctc", "linear-ctc", "owsm-step", "linear-ce-bf16", "linear-ce"),
+    *("self-conditioned", "patch"),
 )
 FACTORS = (3, 10)
-_TINY = dict(B=2, T=12, V=40, L=3, D=8, C=8, tokens=16, seconds=1, layers=3)
+_TINY = dict(B=2, T=12, V=40, L=3, D=8, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)
 
 
 class Row(NamedTuple):
@@ -50,8 +50,12 @@ class Row(NamedTuple):
         return "-".join([self.workload, "gpu" if self.for_gpu else "cpu", *sizes, self.dtype_name])
 
 
-def cpu(workload, **sizes):
-    return [Row(workload, False, sizes, torch.float32)]
+def turn_of(workload):
+    return _LONGEST_LAST.index(workload) if workload in _LONGEST_LAST else -1
+
+
+def cpu(workload, dtype=torch.float32, **sizes):
+    return [Row(workload, False, sizes, dtype)]
 
 
 def gpu(workload, dtypes=(torch.bfloat16, torch.float16), **sizes):

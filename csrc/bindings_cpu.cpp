@@ -1,6 +1,10 @@
 // fastctc._cpu. Pointers are trusted: the Python side checks shapes and owns the memory.
+#include <chrono>
+#include <future>
+
 #include "bindings.h"
 #include "cpu/kernels.h"
+#include "direct_launch.h"
 
 namespace py = pybind11;
 using namespace fastctc;
@@ -12,35 +16,66 @@ namespace {
 template <class Params>
 auto method_with_scratch(int64_t (*Kernels::*bytes)(const Params&, int),
                          void (*Kernels::*kernel)(const Params&, void*, int)) {
-  return [=](const Kernels& kernels, const py::tuple& fields, int threads,
-             const py::function& empty_float32) {
+  return [=](const Kernels& kernels, int threads, const py::tuple& fields, py::handle allocator) {
     const auto params = unpack<Params>(fields);
-    Scratch scratch{empty_float32, {}};
+    Scratch scratch{allocator, {}};
     void* memory = scratch((kernels.*bytes)(params, threads));
     py::gil_scoped_release released;
     (kernels.*kernel)(params, memory, threads);
   };
 }
 
-bool ctc_forward(const Kernels& kernels, const py::tuple& fields, int threads,
-                 const py::function& empty_int32) {
-  const auto params = unpack<CtcForwardParams>(fields);
-  Scratch scratch{empty_int32, {}};
-  py::gil_scoped_release released;
-  return cpu::ctc_forward(kernels, params, threads, std::ref(scratch));
+// Only the main thread can see Ctrl-C, and in the kernel's team it might be waiting for the others.
+// So `work` gets a thread of its own, while this one looks for signals. Called without the GIL.
+void run_interruptibly(const std::function<void(const bool* stop)>& work) {
+  bool stop = false;
+  auto done = std::async(std::launch::async, work, &stop);
+  while (done.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+    py::gil_scoped_acquire held;
+    if (PyErr_CheckSignals() == 0) continue;
+    __atomic_store_n(&stop, true, __ATOMIC_RELAXED);
+    throw py::error_already_set();  // and the future's destructor waits for the thread
+  }
+  done.get();
 }
 
-bool ctc_labels(const py::tuple& fields, const py::tuple& out) {
+bool ctc_forward(const Kernels& kernels, int threads, const py::tuple& fields,
+                 py::handle allocator) {
   const auto params = unpack<CtcForwardParams>(fields);
-  const auto labels = unpack<CtcLabels>(out);
+  Scratch scratch{allocator, {}};
   py::gil_scoped_release released;
-  return cpu::ctc_labels(params, labels);
+  return cpu::ctc_forward(kernels, params, threads, std::ref(scratch), run_interruptibly);
+}
+
+bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out) {
+  return cpu::ctc_labels(p, out, kPlanes);
+}
+
+// The method that runs a function of two structs, on one thread and any instruction set.
+template <class Out>
+auto method_on_labels(bool (*function)(const CtcForwardParams&, const Out&)) {
+  return [function](const Kernels&, int, const py::tuple& fields, const py::tuple& results) {
+    const auto params = unpack<CtcForwardParams>(fields);
+    const auto out = unpack<Out>(results);
+    py::gil_scoped_release released;
+    return function(params, out);
+  };
+}
+
+// The same for a function of one struct.
+template <class Result, class Params>
+auto method(Result (*function)(const Params&)) {
+  return [function](const Kernels&, int, const py::tuple& fields) {
+    const auto params = unpack<Params>(fields);
+    py::gil_scoped_release released;
+    return function(params);
+  };
 }
 
 // The method that runs a kernel which needs nothing but its parameters.
 template <class Result, class Params>
 auto method(Result (*Kernels::*kernel)(const Params&, int)) {
-  return [kernel](const Kernels& kernels, const py::tuple& fields, int threads) {
+  return [kernel](const Kernels& kernels, int threads, const py::tuple& fields) {
     const auto params = unpack<Params>(fields);
     py::gil_scoped_release released;
     return (kernels.*kernel)(params, threads);
@@ -50,6 +85,8 @@ auto method(Result (*Kernels::*kernel)(const Params&, int)) {
 }  // namespace
 
 PYBIND11_MODULE(_cpu, m) {
+  learn_dtypes();
+  exchange::learn(py::module_::import("torch").attr("Tensor").ptr());
   m.attr("why_no_cuda") = FASTCTC_WHY_NO_CUDA;
   py::class_<Kernels>(m, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
@@ -60,11 +97,21 @@ PYBIND11_MODULE(_cpu, m) {
            method_with_scratch(&Kernels::conv_backward_scratch, &Kernels::conv_backward))
       .def("ctc_forward", ctc_forward)
       .def("row_gradient", method(&Kernels::row_gradient))
-      .def("token_loss", method(&Kernels::token_loss))
+      .def("ctc_labels", method_on_labels(ctc_labels))
+      .def("label_columns", method_on_labels(cpu::label_columns))
+      .def("count_tokens", method(cpu::count_tokens))
+      .def("total", method(cpu::total))
+      .def("token_total", method(&Kernels::token_total))
+      .def("token_chunk", method(&Kernels::token_chunk))
       .def("token_gradient", method(&Kernels::token_gradient))
-      .def("frame_chunk", method(&Kernels::frame_chunk))
+      .def("ctc_chunk", method(&Kernels::ctc_chunk))
       .def("rescale", method(&Kernels::rescale));
-  m.def("ctc_labels", ctc_labels);
+  m.def("launch_key", LaunchKey::of);
+  static PyMethodDef plain[] = {
+      {"direct_launch", PyCFunction(reinterpret_cast<void (*)()>(direct_launch)), METH_FASTCALL,
+       nullptr},
+      {}};
+  if (PyModule_AddFunctions(m.ptr(), plain) != 0) throw py::error_already_set();
   m.def("ask_for_huge_pages", [](uintptr_t start, int64_t bytes) {
     cpu::ask_for_huge_pages(reinterpret_cast<void*>(start), bytes);
   });

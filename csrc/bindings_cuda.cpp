@@ -8,32 +8,36 @@ using namespace fastctc;
 
 namespace {
 
-void conv_forward(const py::tuple& queue, const py::tuple& fields) {
-  const auto where = unpack<cuda::Queue>(queue);
+// A device's index and a stream's address. `unpack` would take the second for a tensor.
+cuda::Queue queue_of(const py::tuple& queue) {
+  return {queue[0].cast<int>(), reinterpret_cast<void*>(queue[1].cast<uintptr_t>())};
+}
+
+void conv_forward(const py::tuple& queue, const py::tuple& fields, py::handle /* no scratch */) {
+  const auto where = queue_of(queue);
   const auto params = unpack<ConvForwardParams>(fields);
   py::gil_scoped_release released;
   cuda::conv_forward(params, where);
 }
 
-void conv_backward(const py::tuple& queue, const py::tuple& fields,
-                   const py::function& empty_float32) {
-  const auto where = unpack<cuda::Queue>(queue);
+void conv_backward(const py::tuple& queue, const py::tuple& fields, py::handle allocator) {
+  const auto where = queue_of(queue);
   const auto params = unpack<ConvBackwardParams>(fields);
-  Scratch scratch{empty_float32, {}};
+  Scratch scratch{allocator, {}};
   py::gil_scoped_release released;
   cuda::conv_backward(params, where, std::ref(scratch));
 }
 
-void ctc_forward(const py::tuple& queue, const py::tuple& fields, const py::function& empty_int32) {
-  const auto where = unpack<cuda::Queue>(queue);
+void ctc_forward(const py::tuple& queue, const py::tuple& fields, py::handle allocator) {
+  const auto where = queue_of(queue);
   const auto params = unpack<CtcForwardParams>(fields);
-  Scratch scratch{empty_int32, {}};
+  Scratch scratch{allocator, {}};
   py::gil_scoped_release released;
   cuda::ctc_forward(params, where, std::ref(scratch));
 }
 
 void ctc_labels(const py::tuple& queue, const py::tuple& fields, const py::tuple& out) {
-  const auto where = unpack<cuda::Queue>(queue);
+  const auto where = queue_of(queue);
   const auto params = unpack<CtcForwardParams>(fields);
   const auto labels = unpack<CtcLabels>(out);
   py::gil_scoped_release released;
@@ -44,7 +48,7 @@ void ctc_labels(const py::tuple& queue, const py::tuple& fields, const py::tuple
 template <class Params>
 auto function(void (*enqueue)(const Params&, cuda::Queue)) {
   return [enqueue](const py::tuple& queue, const py::tuple& fields) {
-    const auto where = unpack<cuda::Queue>(queue);
+    const auto where = queue_of(queue);
     const auto params = unpack<Params>(fields);
     py::gil_scoped_release released;
     enqueue(params, where);
@@ -54,6 +58,7 @@ auto function(void (*enqueue)(const Params&, cuda::Queue)) {
 }  // namespace
 
 PYBIND11_MODULE(_cuda, m) {
+  learn_dtypes();
   py::register_local_exception<cuda::LoadError>(m, "LoadError", PyExc_RuntimeError);
   m.def("probe", cuda::probe);
   m.def("conv_forward", conv_forward);
@@ -63,6 +68,6 @@ PYBIND11_MODULE(_cuda, m) {
   m.def("row_gradient", function(cuda::row_gradient));
   m.def("token_loss", function(cuda::token_loss));
   m.def("token_gradient", function(cuda::token_gradient));
-  m.def("frame_chunk", function(cuda::frame_chunk));
+  m.def("ctc_chunk", function(cuda::ctc_chunk));
   m.def("rescale", function(cuda::rescale));
 }

@@ -1,4 +1,4 @@
-// What the convolution kernels are given. fastctc/backends/conv_interface.py says what they
+// What the convolution kernels are given. fastctc/_primitives/conv.py says what they
 // compute. Plain data only, as in params.h; whatever is absent or not needed has null data.
 #pragma once
 
@@ -18,7 +18,7 @@ constexpr float kTail0 = 0.103185037f, kTail1 = 0.107963162f, kTail2 = 0.0679683
                 kTail6 = -0.075787674f;
 constexpr float kNormalPeak = 0.39894228f;  // 1 / sqrt(2 pi)
 
-// Of the hash in fastctc/reference/dropout.py.
+// Of the hash in fastctc/_primitives/dropout.py.
 constexpr uint32_t kMixFirst = 0x85ebca6b, kMixSecond = 0xc2b2ae35, kFrameStep = 0x9e3779b9;
 constexpr int kDrawBits = 24;
 

@@ -1,6 +1,5 @@
-// What the kernels are given: pointers, shapes and strides. fastctc/backends/interface.py says what
-// each primitive computes. Arrays are contiguous unless they come with strides, which count
-// elements.
+// What the kernels are given: pointers, shapes and strides. fastctc/_primitives says what each
+// primitive computes. Arrays are contiguous unless they come with strides, which count elements.
 //
 // Plain data only: a function defined here would be shared between the instruction sets' builds.
 #pragma once
@@ -28,6 +27,12 @@ struct Rows {
   int64_t stride_b, stride_t, stride_v;
 };
 
+// The upstream gradient of each sample or token. Without data, it is 1.
+struct Upstream {
+  const float* data;
+  int64_t stride;
+};
+
 struct RowStatsParams {
   Rows x;
   const int32_t* frames;  // (B)
@@ -36,16 +41,15 @@ struct RowStatsParams {
 
 struct RowGradientParams {
   Rows x;
-  Rows grad;              // stride_v is 1
-  const int32_t* frames;  // (B)
-  const float* stats;     // (B, T, 2), or null where x is normalised already
-  const float* scale;     // (B)
-  const float* upstream;  // (B)
-  int64_t upstream_stride;
+  Rows grad;               // stride_v is 1
+  const float* stats;      // (B, T, 2), or null where x is normalised already
+  const int32_t* frames;   // (B)
+  const float* scale;      // (B)
+  Upstream upstream;       // (B), with data
   const int32_t* columns;  // (B, U)
   const float* posterior;  // (B, T, U)
-  int64_t max_columns;     // U
   bool dense;
+  int64_t max_columns;  // U
 };
 
 struct CtcForwardParams {
@@ -70,6 +74,10 @@ struct CtcForwardParams {
   int64_t max_columns;  // U
 };
 
+// On a GPU a sample's `places` has four planes of longest + 1, over its "positions": the sequence
+// of blank, label 0, label 1, ... The second and third chain the positions of each column.
+enum Plane { kColumnOfPosition, kNextPosition, kFirstPositionOfColumn, kLabelOfPosition, kPlanes };
+
 // A batch's targets, ready for the lattice.
 struct CtcLabels {
   int32_t* frames;   // (B)
@@ -85,6 +93,7 @@ struct CtcLatticeParams {
   float* stats;      // (B, T, 2), or null where x is normalised already
   double* nll;       // (B)
   float* posterior;  // (B, T, U), or null where no gradient is needed
+  const bool* stop;  // on a CPU: another thread may set it, to give up the results
 };
 
 }  // namespace fastctc

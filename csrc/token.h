@@ -10,82 +10,97 @@
 //   ((1 - e) w[y] + e W / V + 2 z_loss * lse) * softmax[c] - e w[c] / V - (1 - e) w[y] (c == y).
 #pragma once
 
-#include <math.h>
-
-#include "head_params.h"
-
-// Always inlined, so that the builds for different instruction sets share no copy.
-#ifdef __CUDACC__
-#define FASTCTC_SCALAR __device__ __forceinline__
-#else
-#define FASTCTC_SCALAR inline __attribute__((always_inline))
-#endif
+#include "row_params.h"
+#include "scalar.h"
 
 namespace fastctc {
 
-// What a pass over a token's logits finds.
-struct TokenRow {
-  float top, log_sum;
-  float label, slope;  // z and dz/dx at the label
-  float weights;       // W
-  float spread;        // sum w (z - origin(label))
+// What a scan of a token's logits finds. F is float, or a vector with a token to each lane.
+template <class F>
+struct RowSummary {
+  F top, log_sum;
+  F label, slope;  // z and dz/dx at the label
+  F weights;       // W
+  F spread;        // sum w (top - z). No term is negative, so none cancels another.
+};
+
+// Adds what a rise of the maximum adds to a spread. The first rise, from the lowest float, may be
+// infinite.
+template <class F>
+FASTCTC_SCALAR F raised_spread(F spread, F weights, F rise) {
+  return weights != 0 ? spread + weights * rise : spread;
+}
+
+template <class F>
+struct TokenFormulas {
+  F loss, dense, smooth, label;  // the last three as in TokenTerms
+
+  // `share` is exp(-log_sum), `softmax` is the label's, and `missing` is that minus 1.
+  FASTCTC_SCALAR TokenFormulas(const TokenLossParams& p, const RowSummary<F>& row, F weight, F w,
+                               F share, F softmax, F missing) {
+    const float each = p.options.smoothing / p.x.width;
+    const F hard = (1 - p.options.smoothing) * w, lse = row.top + row.log_sum;
+    const F pull = p.options.z_loss * lse;
+    F total = hard * ((row.top - row.label) + row.log_sum) + pull * lse, soft = 2 * pull;
+    if (p.options.smoothing != 0) {
+      total += each * (row.weights * row.log_sum + row.spread);
+      soft += each * row.weights;
+    }
+    loss = weight * total;
+    dense = weight * (hard + soft) * share;
+    smooth = weight * each;
+    label = weight * (hard * missing + soft * softmax - each * w) * row.slope;
+  }
+};
+
+struct TokenResult {
+  float loss, weight;
+  int32_t label;
+  TokenTerms terms;
+
+  FASTCTC_SCALAR void store(const TokenLossParams& p, int64_t i) const {
+    if (p.loss) p.loss[i] = loss;
+    if (p.weight) p.weight[i] = weight;
+    if (p.labels) p.labels[i] = label, p.terms[i] = terms;
+  }
 };
 
 struct Token {
-  int64_t index, label;
+  int64_t label;
   float weight;
   bool counts, valid;
 
-  FASTCTC_SCALAR Token(const TokenLossParams& p, int64_t i)
-      : index(i),
-        label(p.target[i]),
-        weight(p.token_weight ? p.token_weight[i] : 1.0f),
-        counts(label != p.ignore_index && (!p.mask || p.mask[i]) && weight != 0),
-        valid(label >= 0 && label < p.x.width) {}
+  FASTCTC_SCALAR Token(const Tokens& tokens, int64_t classes, int64_t i)
+      : label(tokens.target[i]),
+        weight(tokens.token_weight ? tokens.token_weight[i] : 1.0f),
+        counts(label != tokens.ignore_index && (!tokens.mask || tokens.mask[i]) && weight != 0),
+        valid(label >= 0 && label < classes) {}
 
-  // Smoothing sums logits relative to the label's, so that an offset common to all costs no digits.
-  static FASTCTC_SCALAR float origin(float label) { return fabsf(label) < INFINITY ? label : 0.0f; }
-
-  // For a token whose logits are not read: it does not count, or its label is out of range.
-  FASTCTC_SCALAR void skip(const TokenLossParams& p) const {
-    p.loss[index] = counts ? NAN : 0.0f;
-    p.weight[index] = counts ? weight : 0.0f;
-    p.labels[index] = counts ? 0 : -1;
-    p.terms[index] = {0.0f, NAN, 0.0f, NAN};
+  FASTCTC_SCALAR float class_weight(const Tokens& tokens) const {
+    return tokens.class_weight && valid ? tokens.class_weight[label] : 1.0f;
   }
 
-  FASTCTC_SCALAR void finish(const TokenLossParams& p, const TokenRow& row) const {
-    const float w = p.class_weight ? p.class_weight[label] : 1.0f;
-    const float hard = (1 - p.options.smoothing) * w, each = p.options.smoothing / p.x.width;
-    const float nll = (row.top - row.label) + row.log_sum, lse = row.top + row.log_sum;
-    const float pull = p.options.z_loss * lse;
-    float loss = hard * nll + pull * lse, soft = 2 * pull;
-    if (p.options.smoothing != 0) {
-      loss += each * (row.weights * ((row.top - origin(row.label)) + row.log_sum) - row.spread);
-      soft += each * row.weights;
-    }
-    p.loss[index] = weight * loss;
-    p.weight[index] = weight * w;
-    p.labels[index] = int32_t(label);
+  // For a token whose logits are not used: it does not count, or its label is out of range.
+  FASTCTC_SCALAR TokenResult skip() const {
+    return {counts ? NAN : 0.0f, counts ? weight : 0.0f, counts ? 0 : -1, {0.0f, NAN, 0.0f, NAN}};
+  }
+
+  FASTCTC_SCALAR TokenResult finish(const TokenLossParams& p, const RowSummary<float>& row) const {
     // expm1 keeps the digits of softmax - 1 for a confident model. It is slow, and below one half
     // the plain difference loses none.
+    const float nll = (row.top - row.label) + row.log_sum, w = class_weight(p.tokens);
     const float softmax = expf(-nll), missing = softmax < 0.5f ? softmax - 1 : expm1f(-nll);
-    const float at_label = hard * missing + soft * softmax - each * w;
-    p.terms[index] = {row.top, weight * (hard + soft) * expf(-row.log_sum), weight * each,
-                      weight * at_label * row.slope};
+    const TokenFormulas<float> f(p, row, weight, w, expf(-row.log_sum), softmax, missing);
+    return {f.loss, weight * w, int32_t(label), {row.top, f.dense, f.smooth, f.label}};
   }
 };
 
 // The factor of a token's gradient: zero where all of it is zero, whatever its logits hold.
-FASTCTC_SCALAR float token_factor(const TokenGradientParams& p, int64_t i) {
-  const float upstream = p.upstream[i * p.upstream_stride], divisor = p.divisor ? *p.divisor : 1.0f;
-  return p.labels[i] < 0 || upstream == 0 || divisor == 0 ? 0.0f : upstream / divisor;
-}
-
-// How much the classes outside a frame's label columns add to its log-sum-exp. A frame whose labels
-// are all impossible has made its loss infinite already.
-FASTCTC_SCALAR float excess_over_labels(float top, float log_sum, const float* label_stats) {
-  return label_stats[1] == -INFINITY ? 0.0f : (top - label_stats[0]) + (log_sum - label_stats[1]);
+FASTCTC_SCALAR float token_factor(const Upstream& from, const float* divided_by, int32_t label,
+                                  int64_t i) {
+  const float upstream = from.data ? from.data[i * from.stride] : 1.0f;
+  const float divisor = divided_by ? *divided_by : 1.0f;
+  return label < 0 || upstream == 0 || divisor == 0 ? 0.0f : upstream / divisor;
 }
 
 }  // namespace fastctc

@@ -1,15 +1,21 @@
 """Fast, accurate drop-in training ops for PyTorch."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
-from fastctc import autograd
-from fastctc._ce.api import CrossEntropyLoss, cross_entropy
-from fastctc._ce.normalizer import global_normalizer, total_weight
-from fastctc._conv.api import ConvGate, DepthwiseConv1d, conv_gate, depthwise_conv1d
-from fastctc._ctc.api import CTCLoss, ctc_loss
-from fastctc._linear_ce.api import LinearCrossEntropyLoss, linear_cross_entropy
-from fastctc._linear_ctc.api import LinearCTCLoss, linear_ctc_loss, self_conditioned_ctc
+from fastctc import _pickles
+from fastctc._ops.conv_gate import ConvGate, conv_gate
+from fastctc._ops.cross_entropy import CrossEntropyLoss, cross_entropy
+from fastctc._ops.ctc_loss import CTCLoss, ctc_loss
+from fastctc._ops.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
+from fastctc._ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
+from fastctc._ops.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
+from fastctc._ops.normalizer import global_normalizer, total_weight
+from fastctc._ops.self_conditioned_ctc import self_conditioned_ctc
 from fastctc.backends import available_backends, use_backend
+
+# isort: split
+from fastctc import autograd  # once the ops above are in the table
 
 if TYPE_CHECKING:
     from fastctc._patch.api import PatchReport, patch, unpatch
@@ -38,10 +44,11 @@ __all__ = [
     "unpatch",
     "use_backend",
 ]
+_pickles.publish(sys.modules[__name__])
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("PatchReport", "patch", "unpatch"):
+    if name not in ("PatchReport", "patch", "unpatch", "restore_swap"):  # the last is for pickle
         raise AttributeError(f"module 'fastctc' has no attribute {name!r}")
     from fastctc._patch import api
 

@@ -4,20 +4,61 @@ import importlib.metadata
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import fastctc
 from fastctc import backends
-from fastctc._trials import Trial, trials
+from fastctc._core.examples import Maker
+from fastctc._core.op import TABLE, Op
+from fastctc._linear.head import Head
+from fastctc._primitives import result_dtype
 
 _SECONDS_PER_TRIAL = 0.6
 # Relative L2 errors. Half precision is allowed its rounding, or where torch's own error is larger,
 # as it is behind a product, twice that.
 _LOSS_TOLERANCE = 1e-5
 _GRADIENT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2.0**-7}
+
+
+class Trial(NamedTuple):
+    name: str
+    inputs: list[Tensor]
+    ours: Callable[..., Tensor]  # each gives one number
+    torchs: Callable[..., Tensor]
+    rounds_inside: bool
+
+
+def _trial(op: Op, make: Maker, sizes: dict[str, int]) -> Trial:
+    arguments = op.example(make, *sizes.values())
+    names = [name for name in op.differentiable if name in arguments]
+
+    def number_from(function: Callable[..., Any]) -> Callable[..., Tensor]:
+        def run(*inputs: Tensor) -> Any:
+            results = function(**arguments | dict(zip(names, inputs, strict=True)))
+            results = results if isinstance(results, tuple) else [results]
+            return sum(x.to(result_dtype(x)).square().mean() if x.dim() else x for x in results)
+
+        return run
+
+    label = " ".join([op.name, *(f"{name}={size}" for name, size in sizes.items())])
+    ours, torchs = number_from(getattr(fastctc, op.name)), number_from(op.plain)
+    return Trial(label, [arguments[name] for name in names], ours, torchs, op.rounds_inside)
+
+
+def trials(device: torch.device, small: bool) -> Iterator[Trial]:
+    """`small` is for Triton's interpreter."""
+    for dtype in (torch.float32, torch.bfloat16):
+        for op in TABLE.values():
+            tiny, *usual = op.sizes
+            # On many CPUs torch's own half-precision products would take minutes.
+            if isinstance(op, Head) and dtype != torch.float32 and device.type == "cpu":
+                usual = []
+            for sizes in [tiny] if small else usual:
+                yield _trial(op, Maker(device, dtype), sizes)
 
 
 def _step(loss_of: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -70,7 +111,7 @@ def _run(trial: Trial) -> bool:
 
 
 def _print_row(name: str, *cells: str) -> None:
-    print(f"{name:<44}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
+    print(f"{name:<50}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
 
 
 def _version(*distributions: str) -> str:

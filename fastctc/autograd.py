@@ -1,17 +1,13 @@
 """The ops as `torch.autograd.Function`s. `apply` takes an op's arguments positionally, in order."""
 
-from fastctc._ce.function import CrossEntropyFunction
-from fastctc._conv.function import ConvGateFunction, DepthwiseConv1dFunction
-from fastctc._ctc.function import CTCLossFunction
-from fastctc._linear_ce.function import LinearCrossEntropyFunction
-from fastctc._linear_ctc.function import LinearCTCLossFunction, SelfConditionedCTCFunction
+from typing import Any
 
-__all__ = [
-    "CTCLossFunction",
-    "ConvGateFunction",
-    "CrossEntropyFunction",
-    "DepthwiseConv1dFunction",
-    "LinearCTCLossFunction",
-    "LinearCrossEntropyFunction",
-    "SelfConditionedCTCFunction",
-]
+from fastctc._core.op import TABLE
+
+_functions = {op.function_name: op.Function for op in TABLE.values()}
+__all__ = sorted(_functions)
+globals().update(_functions)
+
+
+def __getattr__(name: str) -> Any:  # for type checkers
+    raise AttributeError(f"module 'fastctc.autograd' has no attribute {name!r}")

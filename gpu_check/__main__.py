@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _simulation(parser: argparse.ArgumentParser, asked: bool) -> dict[str, str] | None:
     """The variables of a dry run. A run that was started on the simulated GPU is one too."""
-    sys.path.append(str(ROOT / "tests"))
+    sys.path.append(str(ROOT / "tests" / "support"))
     import simulated_gpu
 
     if simulated_gpu.is_active():

@@ -8,29 +8,33 @@ from functools import partial
 from gpu_check.session import ROOT, Failure, OutOfTime, Session, Unavailable
 
 _BACKENDS = {"triton": "triton", "cuda": "cuda-gpu"}  # and their names in the tests
-_GRAPHS = ["graphs", "conv_graphs", "warm_up", "wide_products"]
-_NO_KERNEL_TESTS = ["patch", "train", "distributed", "docs", "real_speech", "benchmarks"]
-CONFORMANCE = ["tests", *(f"--ignore-glob=tests/test_{name}*" for name in _NO_KERNEL_TESTS)]
-CONFORMANCE += ["--ignore=tests/gpu"]
+_GRAPHS = [f"tests/contract/gpu/test_{name}.py" for name in ("graphs", "conv_graphs", "warm_up")]
+_GRAPHS += ["tests/backends/gpu/test_wide_products.py"]
+# These follow the table of ops, so a new op is in every stage that runs them.
+_CONTRACT = ["tests/contract", "--ignore=tests/contract/gpu"]
+CONFORMANCE = [*_CONTRACT, "tests/ops", "tests/backends", "--ignore=tests/backends/gpu"]
+CONFORMANCE += [f"--ignore=tests/ops/test_{name}.py" for name in ("distributed", "real_speech")]
 _SANITIZED = {
     "memcheck": [
-        *(f"tests/test_{name}_conformance.py" for name in ("ce", "conv", "ctc")),
-        *(f"tests/test_{name}.py" for name in ("rows", "conv_dropout", "linear_ce", "linear_ctc")),
+        *_CONTRACT,
+        *(f"tests/ops/test_{name}_conformance.py" for name in ("ce", "conv", "ctc")),
+        *(f"tests/ops/test_{n}.py" for n in ("rows", "conv_dropout", "linear_ce", "linear_ctc")),
         *("-k", "not (random or any_combination or offsets_past)"),
     ],
     # It is far slower, so these are few tests that reach every use of shared memory.
     "racecheck": [
-        "tests/test_ce_conformance.py::test_wide_rows_at_every_alignment",
-        "tests/test_conv_conformance.py::test_depthwise",
-        "tests/test_conv_conformance.py::test_gate",
-        "tests/test_conv_conformance.py::test_more_tiles_than_partial_sums",
-        "tests/test_conv_conformance.py::test_several_tiles_and_strips_with_nan_in_the_padding",
-        "tests/test_conv_conformance.py::test_wide_frames",
-        "tests/test_ctc_conformance.py::test_equals_torch_and_never_uses_padding",
-        "tests/test_ctc_conformance.py::test_many_labels_with_and_without_repeats",
-        "tests/test_linear_ce.py::test_half_precision_on_every_backend",
-        "tests/test_linear_ctc.py::test_half_precision_on_every_backend",
-        "tests/test_rows.py::test_more_columns_than_a_block",
+        "tests/contract/test_backends_agree.py::test_a_second_run_gives_the_same_bits",
+        "tests/ops/test_ce_conformance.py::test_wide_rows_at_every_alignment",
+        "tests/ops/test_conv_conformance.py::test_depthwise",
+        "tests/ops/test_conv_conformance.py::test_gate",
+        "tests/ops/test_conv_conformance.py::test_more_tiles_than_partial_sums",
+        "tests/ops/test_conv_conformance.py::test_several_tiles_and_strips_with_nan_in_the_padding",
+        "tests/ops/test_conv_conformance.py::test_wide_frames",
+        "tests/ops/test_ctc_conformance.py::test_equals_torch_and_never_uses_padding",
+        "tests/ops/test_ctc_conformance.py::test_many_labels_with_and_without_repeats",
+        "tests/ops/test_linear_ce.py::test_half_precision_on_every_backend",
+        "tests/ops/test_linear_ctc.py::test_half_precision_on_every_backend",
+        "tests/ops/test_rows.py::test_more_columns_than_a_block",
     ],
 }
 _CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
@@ -40,12 +44,14 @@ _HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", "conv-merge", "conv-gate", "lin
 BENCHMARKS = {
     "headline": [*_HEADLINE, *_ONE_ROW_EACH],
     "ctc": ["ctc-*"],
-    "ce": ["ce-llama", "linear-ce"],
     "conv": ["conv-*"],
     "heads": ["linear-ctc", "self-conditioned"],
     "scaling": ["memory", "scaling-*"],
     "step": ["owsm-step", "patch"],
 }
+# Cross-entropy's stage takes every workload that no other names, and so a new op's too.
+_ELSEWHERE = [name for stage, names in BENCHMARKS.items() if stage != "headline" for name in names]
+BENCHMARKS["ce"] = ["--without", *_ELSEWHERE]
 
 
 def build(session: Session) -> str:
@@ -81,8 +87,7 @@ def conformance(backend: str, session: Session) -> str:
     return session.tests([*CONFORMANCE, f"--only-backend={_BACKENDS[backend]}"], workers=16)
 
 
-def gpu_tests(names: list[str], session: Session, may_skip: float = 0) -> str:
-    files = [f"tests/gpu/test_{name}.py" for name in names]
+def gpu_tests(files: list[str], session: Session, may_skip: float = 0) -> str:
     return session.tests(files, workers=8, may_skip=may_skip)
 
 
@@ -143,8 +148,8 @@ STAGES: dict[str, Callable[[Session], str]] = {
     "kernels": kernels,
     **{f"conformance-{name}": partial(conformance, name) for name in _BACKENDS},
     "sync-and-graphs": partial(gpu_tests, _GRAPHS),
-    "compile": partial(gpu_tests, ["compile"]),
-    "nccl": partial(gpu_tests, ["nccl"], may_skip=0.6),  # those that need transformers
+    "compile": partial(gpu_tests, ["tests/contract/gpu/test_compile.py"]),
+    "nccl": partial(gpu_tests, ["tests/train/gpu/test_nccl.py"], may_skip=0.6),  # transformers'
     "train": train,
     **{f"{t}-{name}": partial(sanitize, t, name) for t in _SANITIZED for name in _BACKENDS},
     **{f"bench-{name}": partial(bench, name) for name in BENCHMARKS},

@@ -13,6 +13,7 @@ windows of global scratch that it alone uses, again for each tile, so that they 
 It then slides over them with eight frames in registers: two loads to eight multiply-adds.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
+from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
 from fastctc.kernels.conv_math import activate, address, as_rows, dropout_factor, sample
 from fastctc.kernels.conv_norm import norm_backward, norm_stats
 from fastctc.kernels.conv_reduce import add_partials
@@ -358,61 +359,71 @@ def _conv_backward_kernel(
         tl.store(partials + (line + 1 + k) * width + c, weight_sums, mask=(k < TAPS) & (c < width))
 
 
-def _moves_in_vectors(x: Tensor | None) -> bool:
-    """Whether what Triton specialises a kernel on proves that wide accesses are aligned."""
-    if x is None:
-        return True
-    stride_b, stride_t, stride_c = x.stride()
-    return stride_c == 1 and (x.data_ptr() | stride_b | stride_t | x.shape[2]) % 16 == 0
-
-
-def _plan(
-    p: ConvProblem, upstream: Tensor | None
-) -> tuple[tuple[int, int], Tensor, dict[str, Any]]:
-    """The grid of strips and groups, the scratch, and the settings that both kernels take."""
-    batch, time, width = p.x.shape
-    taps, backward = p.weight.shape[2], upstream is not None
+@functools.lru_cache(256)
+def _settings(
+    taps: int,
+    residual: bool,
+    activation: Any,
+    backward: bool,
+    gated: bool,
+    vectors: bool,
+    dtype: Any,
+) -> tuple[dict[str, Any], int]:
+    """What both kernels are compiled for, and the most programs."""
     span = block_size(taps, _RUN.value, 256)
-    size = _SMALL if backward and p.gate is not None and span <= 32 else _LARGE
+    size = _SMALL if backward and gated and span <= 32 else _LARGE
     tile, strip = max(span, size.tile), min(2048 // span, 32)  # a long halo needs the registers
-    lines, strips = span + (1 + backward) * (tile + span), ceil_div(width, strip)
-    most = min(max(size.programs // strips, 1), _MAX_GROUPS)
-    tiles = batch * ceil_div(time, tile)
-    groups = tiles and ceil_div(tiles, ceil_div(tiles, most))  # the fewest that finish as soon
-    scratch = p.x.new_empty(strips * groups * lines * strip, dtype=torch.float32)
-    settings: dict[str, Any] = dict(RESIDUAL=p.residual, ACTIVATION=p.activation, TAPS=taps)
-    settings.update(SPAN=span, TILE=tile, STRIP=strip, LINES=lines, num_warps=size.warps)
+    settings: dict[str, Any] = dict(RESIDUAL=residual, ACTIVATION=activation, TAPS=taps, SPAN=span)
+    settings.update(TILE=tile, STRIP=strip, LINES=span + (1 + backward) * (tile + span))
     # The limit would make ptxas spill with a long halo, with an address for each element, or in
     # float32, which moves twice the bytes for a vector of channels.
-    fits = span <= 32 and all(map(_moves_in_vectors, (p.x, p.gate, upstream)))
-    wide = size is _SMALL and p.x.dtype == torch.float32
-    settings["maxnreg"] = size.registers if fits and not wide else 255
-    return (strips, groups), scratch, settings
+    fits = span <= 32 and vectors and not (size is _SMALL and dtype == torch.float32)
+    settings.update(num_warps=size.warps, maxnreg=size.registers if fits else 255)
+    return settings, size.programs
+
+
+def _plan(p: ConvProblem, *rows: Any) -> tuple[tuple[int, int], Tensor, dict[str, Any]]:
+    """The grid of strips and groups, the scratch and the settings. `rows` are from `as_rows`: the
+    input, the gate, and in backward the upstream gradient."""
+    (batch, time, width), vectors = p.x.shape, True
+    # Whether what Triton specialises a kernel on proves that wide accesses are aligned.
+    for x, stride_b, stride_t, stride_c in filter(None, rows):
+        vectors &= stride_c == 1 and (x.data_ptr() | stride_b | stride_t | width) % 16 == 0
+    kind = (p.residual, p.activation, len(rows) == 3, p.gate is not None, vectors, p.x.dtype)
+    settings, programs = _settings(p.weight.shape[2], *kind)
+    strips, tiles = ceil_div(width, settings["STRIP"]), batch * ceil_div(time, settings["TILE"])
+    most = min(programs // strips or 1, _MAX_GROUPS)
+    # The fewest groups that finish as soon as the most would.
+    groups = tiles if tiles <= most else ceil_div(tiles, ceil_div(tiles, most))
+    size = strips * groups * settings["LINES"] * settings["STRIP"]
+    return (strips, groups), p.x.new_empty(size, dtype=torch.float32), settings
 
 
 def conv_forward(p: ConvProblem, out: ConvResults) -> None:
     if p.x.numel() == 0:
         return
-    stats = None if p.norm_weight is None else out.stats
-    if stats is not None:
-        norm_stats(p, stats)
-    grid, scratch, settings = _plan(p, None)
+    if out.stats is not None:
+        norm_stats(p, out.stats)
+    rows = as_rows(p.x), as_rows(p.gate)
+    grid, scratch, settings = _plan(p, *rows)
     launch(
         _conv_forward_kernel,
         grid,
-        *(scratch, as_rows(p.x), as_rows(p.gate), as_rows(out.out)),
-        *(p.norm_weight, p.norm_bias, p.weight, p.bias, p.lengths, p.seed, stats),
-        None if p.lengths is None else out.lengths,
+        *(scratch, *rows, as_rows(out.out)),
+        *(p.norm_weight, p.norm_bias, p.weight, p.bias, p.lengths, p.seed, out.stats, out.lengths),
         *(*p.x.shape, grid[1], p.left, *p.dropout()),
         **settings,
     )
 
 
-def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGradients) -> None:
+def conv_backward(
+    p: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients
+) -> None:
     batch, time, width = p.x.shape
     if width == 0:
         return
-    (strips, groups), scratch, settings = _plan(p, upstream)
+    rows = as_rows(p.x), as_rows(p.gate), as_rows(upstream)
+    (strips, groups), scratch, settings = _plan(p, *rows)
     partials = scratch.new_empty(groups, 1 + p.weight.shape[2], width)
     dn, frame_sums, norm_partials = grads.x, None, None
     if p.norm_weight is not None and any(g is not None for g in (grads.x, *grads[2:4])):
@@ -423,15 +434,15 @@ def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGr
     launch(
         _conv_backward_kernel,
         (strips, groups),
-        *(scratch, *map(as_rows, (p.x, p.gate, upstream, grads.gate, dn))),
+        *(scratch, *rows, as_rows(grads.gate), as_rows(dn)),
         *(p.norm_weight, p.norm_bias, p.weight, p.bias, p.lengths, p.seed),
-        *(None if p.norm_weight is None else stats, frame_sums, partials),
+        *(stats, frame_sums, partials),
         *(batch, time, width, groups, p.left, *p.dropout()),
         GRAD_WEIGHT=grads.weight is not None,
         GRAD_BIAS=grads.bias is not None,
         **settings,
     )
-    if dn is not None and frame_sums is not None:
+    if stats is not None and dn is not None and frame_sums is not None:
         norm_partials = norm_backward(p, stats, dn, frame_sums, grads.x)
-    if any(grad is not None for grad in grads[2:]):
+    if not (grads.norm_weight is grads.norm_bias is grads.weight is grads.bias is None):
         add_partials(partials, norm_partials, grads)

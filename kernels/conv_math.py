@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc.backends.conv_interface import DRAW_BITS
+from fastctc._primitives.dropout import DRAW_BITS
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _UNUSED_BITS = tl.constexpr(32 - DRAW_BITS)
@@ -80,7 +80,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 def dropout_factor(
     seed: tl.tensor, threshold: tl.tensor, kept: tl.tensor, b: tl.tensor, t: tl.tensor, c: tl.tensor
 ) -> tl.tensor:
-    """`kept`, or zero times it. fastctc/reference/dropout.py defines the draws."""
+    """`kept`, or zero times it. fastctc/_primitives/dropout.py defines the draws."""
     if seed is not None:
         word = tl.load(seed)
         key = _mix(_mix(c ^ word) + _mix(b ^ word >> 32))

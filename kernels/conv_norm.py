@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc.backends.conv_interface import ConvProblem
+from fastctc._primitives.conv import ConvProblem
 from fastctc.kernels.conv_math import activate, address, as_rows, sample
 from fastctc.kernels.launch import block_size, ceil_div, launch
 
@@ -62,7 +62,10 @@ def _norm_stats_kernel(
         squares += tl.sum(v * v, 1, keep_dims=True) + gap * gap * first * share
         mean += gap * share
     tl.store(stats + 2 * row, origin + mean, mask=live)
-    tl.store(stats + 2 * row + 1, 1 / tl.sqrt(squares / width + eps), mask=live)
+    # A variance that overflows would turn the frame into zeros, and nobody would know.
+    variance = squares / width + eps
+    scale = tl.where(variance < float("inf"), 1 / tl.sqrt(variance), float("nan"))
+    tl.store(stats + 2 * row + 1, scale, mask=live)
 
 
 @triton.jit(do_not_specialize=["rows", "time", "strips", "groups"])

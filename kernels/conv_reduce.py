@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc.backends.conv_interface import ConvGradients
+from fastctc._primitives.conv import ConvGradients
 from fastctc.kernels.launch import block_size, ceil_div, launch
 
 _BLOCK = tl.constexpr(32)  # channels

@@ -13,10 +13,11 @@ atomics. Comparing all pairs takes O(L^2), which is less than the lattice's O(T 
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from fastctc._primitives import lattice
 from fastctc.kernels.launch import launch
 
+PLANES = tl.constexpr(lattice.PLANES)
 _NOWHERE = tl.constexpr(1 << 30)
 
 
@@ -75,7 +76,7 @@ def _labels_kernel(
 
     size = tl.where(size > frames, 0, size)  # no alignment, and `columns` may have no room for it
     columns += b * max_columns
-    column_of = places + b * 3 * (longest + 1)
+    column_of = places + b * PLANES * (longest + 1)
     next_of, first_of = column_of + (longest + 1), column_of + 2 * (longest + 1)
     count = size * 0
     for first in range(0, size + 1, BLOCK):
@@ -104,26 +105,15 @@ def _labels_kernel(
         tl.store(columns + first + lane, -1, mask=first + lane < max_columns)
 
 
-def ctc_labels(
-    targets: Tensor,
-    input_lengths: Tensor,
-    target_lengths: Tensor,
-    weight: Tensor | None,
-    frames: Tensor,
-    sizes: Tensor,
-    columns: Tensor,
-    places: Tensor,
-    time: int,
-    width: int,
-    blank: int,
-) -> None:
-    batch, max_columns = columns.shape
+def ctc_labels(p: lattice.ColumnsProblem, out: lattice.CtcColumns) -> None:
+    (batch, time, width), (targets, input_lengths, target_lengths, weight, _) = p.shape, p.labels
+    room, (blank, longest, _, _) = targets.shape, p.options
     launch(
         _labels_kernel,
         (batch,),
-        *(targets, input_lengths, target_lengths, weight, frames, sizes, columns, places),
-        *(targets.shape[-1], time, width, blank, places.shape[2] - 1, max_columns),
-        PADDED=targets.dim() == 2,
+        *(targets, input_lengths, target_lengths, weight, *out),
+        *(room[-1], time, width, blank, longest, out.columns.shape[1]),
+        PADDED=len(room) == 2,
         BLOCK=64,
         num_warps=8,
     )

@@ -16,16 +16,22 @@ about 30 dependent operations, with the next step's loads in flight. The states 
 and frame, as torch's alpha and beta do together, and are written twice and read twice.
 """
 
+import functools
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastctc._primitives.lattice import CtcColumns, CtcResults
 from fastctc.kernels import cell
+from fastctc.kernels.ctc_labels import PLANES
 from fastctc.kernels.launch import block_size, ceil_div, launch
 
 MAX_SLOTS = 1024  # in one program's registers; a longer target is swept a tile at a time
-_FRAMES, _COLUMNS = 16, 64  # the tile of the kernels that are parallel in time
+_FRAMES = 16
+_TILE = dict(FRAMES=_FRAMES, COLUMNS=64)  # of the kernels that are parallel in time
 _WHOLE, _FIRST_HALF, _SECOND_HALF = map(tl.constexpr, range(3))
 _INF = tl.constexpr(float("inf"))
 
@@ -37,6 +43,20 @@ def _frame_tile(frames: tl.tensor, time: tl.tensor, FRAMES: tl.constexpr) -> tup
     b = (tl.program_id(0) // tiles).to(tl.int64)
     t = (tl.program_id(0) % tiles).to(tl.int64) * FRAMES + tl.arange(0, FRAMES)[:, None]
     return b, t, t < tl.load(frames + b)
+
+
+@triton.jit
+def _carve(
+    scratch: tl.tensor, batch: tl.tensor, time: tl.tensor, max_columns: tl.tensor, slots: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """The arrays of 8-byte entries that follow `nll`, which is the first B of float64 `scratch`."""
+    batch = batch.to(tl.int64)
+    offsets = scratch + batch  # (B, T)
+    emissions = (offsets + batch * time).to(tl.pointer_type(tl.int64))  # (B, T, U)
+    units = emissions + batch * time * max_columns  # (B,): about the total's exponent
+    carry = units + batch  # (B, 2, 2, slots): each sweep's blanks and labels where it stopped
+    states = carry + batch * 4 * slots  # (B, T, 2, slots): blanks from the left, labels by position
+    return offsets, emissions, units, carry, states
 
 
 @triton.jit
@@ -58,8 +78,7 @@ def _emissions_kernel(
     stats: tl.tensor,
     frames: tl.tensor,
     columns: tl.tensor,
-    emissions: tl.tensor,
-    offsets: tl.tensor,
+    scratch: tl.tensor,
     time: tl.tensor,
     max_columns: tl.tensor,
     stride_b: tl.tensor,
@@ -70,6 +89,8 @@ def _emissions_kernel(
 ) -> None:
     """Writes y, and the log-probability that each frame's y is relative to."""
     b, t, live = _frame_tile(frames, time, FRAMES)
+    batch = tl.num_programs(0) // tl.cdiv(time, FRAMES)
+    offsets, emissions, _, _, _ = _carve(scratch, batch, time, max_columns, 0)
     row = b * time + t
     rows = x + b * stride_b + t * stride_t
     columns += b * max_columns
@@ -93,24 +114,23 @@ def _emissions_kernel(
 
 @triton.jit(do_not_specialize=["time", "max_columns", "longest", "slots"])
 def _sweep_kernel(
-    emissions: tl.tensor,  # (B, T, U)
-    offsets: tl.tensor,  # (B, T)
+    scratch: tl.tensor,
     frame_counts: tl.tensor,
     sizes: tl.tensor,
     places: tl.tensor,
-    states: tl.tensor,  # (B, T, 2, slots): blanks from the left, and labels by position
-    carry: tl.tensor,  # (B, 2, 2, slots): each sweep's blanks and labels where it stopped
-    edges: tl.tensor,  # (B, 2, tiles, T): each tile's last label before each step; or None
-    nll: tl.tensor,
-    units: tl.tensor,  # (B,): about the total's exponent
     time: tl.tensor,
     max_columns: tl.tensor,
     longest: tl.tensor,
     slots: tl.tensor,
     PART: tl.constexpr,
+    TILED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     b, side = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    batch = tl.num_programs(0).to(tl.int64)
+    offsets, emissions, units, carry, states = _carve(scratch, batch, time, max_columns, slots)
+    # (B, 2, tiles, T): each tile's last label before each step. A whole sweep keeps no states.
+    edges = states if PART == _WHOLE else states + batch * time * 2 * slots
     forward = side == 0
     frames, size = tl.load(frame_counts + b), tl.load(sizes + b)
     possible = (size >= 0) & (size <= frames)
@@ -120,7 +140,7 @@ def _sweep_kernel(
     first_row = b * time + tl.where(forward, begin, frames - 1 - begin)
     direction = (1 - 2 * side).to(tl.int64)
     y_step, state_step = direction * max_columns, direction * 2 * slots
-    column_of = places + b * 3 * (longest + 1)
+    column_of = places + b * PLANES * (longest + 1)
     carry += (b * 2 + side) * 2 * slots
     lane = tl.arange(0, BLOCK)
     neighbour = tl.maximum(lane - 1, 0)
@@ -148,7 +168,7 @@ def _sweep_kernel(
         if PART == _SECOND_HALF:
             other_blank = tl.load(here + blank_at, mask=has_blank & more, other=cell.ZERO)
             other_label = tl.load(here + slots + position, mask=has_label & more, other=cell.ZERO)
-        if edges is not None:
+        if TILED:
             edge = edges + ((b * 2 + side) * tl.cdiv(slots, BLOCK) + first // BLOCK) * time
             inflow = tl.load(edge - time + begin, mask=more & (first > 0), other=cell.ZERO)
         for step in range(begin, end):
@@ -162,7 +182,7 @@ def _sweep_kernel(
                 next_label = tl.load(there + slots + position, has_label & more, cell.ZERO)
 
             before = tl.gather(label, neighbour, 0)
-            if edges is None:
+            if not TILED:
                 before = tl.where(lane == 0, cell.ZERO, before)
             else:
                 before = tl.where(lane == 0, inflow, before)
@@ -204,7 +224,8 @@ def _sweep_kernel(
             )
             log_total = tl.log(total_m.to(tl.float64)) + total_e * tl.full((), cell.LN2, tl.float64)
             log_total = tl.where(total_e < cell.IMPOSSIBLE_EXPONENT, -_INF, log_total)
-            tl.store(nll + b, tl.where(size < 0, float("nan"), 0.0 - log_total - tl.sum(offset)))
+            nll = tl.where(size < 0, float("nan"), 0.0 - log_total - tl.sum(offset))
+            tl.store(scratch + b, nll)
             tl.store(units + b, total_e)
 
 
@@ -215,9 +236,7 @@ def _share(at: tl.tensor, mask: tl.tensor, unit: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["time", "max_columns", "longest", "slots"])
 def _posterior_kernel(
-    states: tl.tensor,
-    nll: tl.tensor,
-    units: tl.tensor,
+    scratch: tl.tensor,
     frames: tl.tensor,
     sizes: tl.tensor,
     columns: tl.tensor,
@@ -231,8 +250,10 @@ def _posterior_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     b, t, live = _frame_tile(frames, time, FRAMES)
-    if tl.abs(tl.load(nll + b)) < _INF:
-        size, unit = tl.load(sizes + b), tl.load(units + b)
+    batch = tl.num_programs(0) // tl.cdiv(time, FRAMES)
+    _, _, units, _, states = _carve(scratch, batch, time, max_columns, slots)
+    if tl.abs(tl.load(scratch + b)) < _INF:
+        size, unit = tl.load(sizes + b), tl.load(units + b).to(tl.int32)
         row = b * time + t
         blanks = states + row * 2 * slots
         labels = blanks + slots
@@ -247,7 +268,7 @@ def _posterior_kernel(
         # Dividing by the frame's own sum, not the total, removes the rounding drift of the sweeps.
         whole = blank + tl.sum(label_mass, 1, keep_dims=True)
 
-        next_of = places + (b * 3 + 1) * (longest + 1)
+        next_of = places + (b * PLANES + 1) * (longest + 1)
         first_of = next_of + (longest + 1)
         for first in range(0, tl.minimum(size + 1, max_columns), COLUMNS):
             u = first + lane
@@ -260,46 +281,32 @@ def _posterior_kernel(
             tl.store(posterior + row * max_columns + u, mass / whole, mask=live & used)
 
 
-def ctc_lattice(
-    x: Tensor,
-    stats: Tensor | None,
-    frames: Tensor,
-    sizes: Tensor,
-    columns: Tensor,
-    places: Tensor,
-    nll: Tensor,
-    posterior: Tensor | None,
-) -> None:
-    batch, time, _ = x.shape
-    max_columns, longest = columns.shape[1], places.shape[2] - 1
-    slots = min(longest, time) + 1  # a longer target has no alignment
+@functools.lru_cache(64)
+def _sweeps(block: int, tiled: bool, with_posterior: bool) -> list[dict[str, Any]]:
+    """The settings of each launch."""
+    parts = (_FIRST_HALF, _SECOND_HALF) if with_posterior else (_WHOLE,)
+    # With several slots to a thread, ptxas would spill to fit a second sweep on an SM.
+    limits = dict(num_warps=min(block // 32, 8), maxnreg=255 if block > 256 else None)
+    return [dict(PART=part.value, TILED=tiled, BLOCK=block, **limits) for part in parts]
+
+
+def ctc_lattice(x: Tensor, c: CtcColumns, out: CtcResults, longest: int, new: Any) -> Any:
+    """Fills the posterior, and returns scratch from the allocator `new`. Its first B entries are
+    the negative log-likelihoods."""
+    (batch, time, _), (frames, sizes, columns, places), posterior = x.shape, c, out.posterior
+    max_columns = columns.shape[1]
+    slots = (longest if longest < time else time) + 1  # a longer target has no alignment
     block = block_size(slots, 32, MAX_SLOTS)
-    tiles = ceil_div(slots, block)
+    per_frame = 1 + max_columns + (0 if posterior is None else 2 * slots)
+    per_frame += 2 * ceil_div(slots, block) if slots > block else 0
+    scratch = new((batch * (2 + 4 * slots + time * per_frame),), (1,), torch.float64)
 
-    def cells(*shape: int) -> Tensor:
-        return x.new_empty(batch, *shape, dtype=torch.int64)
-
-    emissions, carry = cells(time, max_columns), cells(2, 2, slots)
-    states = None if posterior is None else cells(time, 2, slots)
-    edges = cells(2, tiles, time) if tiles > 1 else None
-    offsets, units = nll.new_empty(batch, time), torch.empty_like(frames)
-    shape = (time, max_columns, longest, slots)
-    by_frames = (batch * ceil_div(time, _FRAMES),)
-    tile = {"FRAMES": _FRAMES, "COLUMNS": _COLUMNS}
-
-    tensors = (x, stats, frames, columns, emissions, offsets)
-    launch(_emissions_kernel, by_frames, *tensors, time, max_columns, *x.stride(), **tile)
-    for part in (_WHOLE,) if posterior is None else (_FIRST_HALF, _SECOND_HALF):
-        launch(
-            _sweep_kernel,
-            (batch, 1 if posterior is None else 2),
-            *(emissions, offsets, frames, sizes, places, states, carry, edges, nll, units, *shape),
-            PART=part.value,
-            BLOCK=block,
-            num_warps=min(block // 32, 8),
-            # With several slots to a thread, ptxas would spill to fit a second sweep on an SM.
-            maxnreg=255 if block > 256 else None,
-        )
+    by_frames, shape = (batch * ceil_div(time, _FRAMES),), (time, max_columns, longest, slots)
+    tensors = (x, out.stats, frames, columns, scratch)
+    launch(_emissions_kernel, by_frames, *tensors, time, max_columns, *x.stride(), **_TILE)
+    sweeps = _sweeps(block, slots > block, posterior is not None)
+    for sweep in sweeps:
+        launch(_sweep_kernel, (batch, len(sweeps)), scratch, frames, sizes, places, *shape, **sweep)
     if posterior is not None:
-        tensors_in = (states, nll, units, frames, sizes, columns, places)
-        launch(_posterior_kernel, by_frames, *tensors_in, posterior, *shape, **tile)
+        launch(_posterior_kernel, by_frames, scratch, *c, posterior, *shape, **_TILE)
+    return scratch

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastctc._primitives.lattice import CtcProblem, CtcResults
 from fastctc.kernels.launch import launch
 
 
@@ -21,6 +22,7 @@ def _reduce_kernel(
     normalizer: tl.tensor,
     loss: tl.tensor,
     scale: tl.tensor,
+    frames: tl.tensor,
     batch: tl.tensor,
     REDUCTION: tl.constexpr,
     ZERO_INFINITY: tl.constexpr,
@@ -50,6 +52,7 @@ def _reduce_kernel(
         losses = tl.where(kept, factor * value, 0.0)
         factor = tl.where(tl.abs(rounded) < float("inf"), factor, float("nan"))
         tl.store(scale + b, tl.where(kept, factor, 0.0), mask=b < batch)
+        tl.store(frames + b, 0, mask=tl.where(divisor == 0, b, batch) < batch)
         if REDUCTION == "none":
             tl.store(loss + b, losses, mask=b < batch)
         total += losses
@@ -57,21 +60,13 @@ def _reduce_kernel(
         tl.store(loss, tl.sum(total))
 
 
-def ctc_reduce(
-    nll: Tensor,
-    sizes: Tensor,
-    weight: Tensor | None,
-    normalizer: Tensor | None,
-    loss: Tensor,
-    scale: Tensor,
-    reduction: str,
-    zero_infinity: bool,
-) -> None:
+def ctc_reduce(p: CtcProblem, nll: Tensor, sizes: Tensor, out: CtcResults) -> None:
     launch(
         _reduce_kernel,
         (1,),
-        *(nll, sizes, weight, normalizer, loss, scale, len(nll)),
-        REDUCTION=reduction,
-        ZERO_INFINITY=zero_infinity,
+        *(nll, sizes, p.labels.sample_weight, p.labels.normalizer),
+        *(out.loss, out.scale, out.frames, sizes.shape[0]),
+        REDUCTION=p.options.reduction,
+        ZERO_INFINITY=p.options.zero_infinity,
         BLOCK=128,
     )

@@ -5,16 +5,16 @@ row is cut into a body that starts and ends on a multiple of 8 elements, and two
 program takes a tile of several narrow rows, or one wide row; what a row has one of is a column.
 """
 
-import torch
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc.kernels.launch import block_size, ceil_div
+from fastctc.kernels.launch import block_size
 
 _TILE = 4096  # elements that a program holds at a time
 _WARPS = 8
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 VARYING = ["batch", "time", "stride_b", "stride_t"]
 
 
@@ -49,63 +49,60 @@ def read(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def by_pack(block: tl.tensor) -> tl.tensor:
-    """(rows, packs, 8). A pack is in one or two threads, so reducing it needs no barrier."""
-    return tl.reshape(block, (block.shape[0], block.shape[1] // 8, 8))
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero 1 - e would cancel, so a minimax fit takes over there."""
+    size, s = tl.abs(x), x * x
+    e = tl.exp(-2 * size)
+    far = (1 - e) / (1 + e)
+    near = x + x * s * (((0.017241486 * s - 0.053045492) * s + 0.133258789) * s - 0.333331439)
+    return tl.where(size < 0.5, near, tl.where(x < 0, -far, far))
 
 
 @triton.jit
-def start_sums(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For each place of a pack in the tile, the maximum `tops`, and sum exp(x - top) as `ones` plus
-    `rests`. The maximum's term is counted apart: in float32 that 1 would swallow the small terms,
-    which are all that the loss of a confident model is made of.
-
-    The lowest finite number keeps x - top from being -inf + inf. `rests` catches NaN.
-    """
-    zeros = tl.zeros((ROWS, BLOCK // 8), tl.float32)
-    return zeros + _LOWEST, zeros, zeros
-
-
-@triton.jit
-def add_to_sums(
-    tops: tl.tensor, ones: tl.tensor, rests: tl.tensor, block: tl.tensor
+def transform(
+    x: tl.tensor, scale: tl.tensor, softcap: tl.tensor, SCALED: tl.constexpr, CAPPED: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    packs = by_pack(block)
-    higher = tl.maximum(tl.max(packs, 2), tops)
-    gap, same = packs - higher[:, :, None], higher == tops
-    rests = tl.where(same, rests, (rests + ones) * tl.exp(tops - higher))
-    rests += tl.sum(tl.where(gap == 0, 0.0, tl.exp(gap)), 2)
-    return higher, tl.where(same, ones, 0.0) + tl.sum(tl.where(gap == 0, 1.0, 0.0), 2), rests
+    """z and dz/dx. Adding zero rounds a product at once: fused into the later z - top, it would
+    miss top itself."""
+    if CAPPED:
+        t = _tanh(x * (scale / softcap))
+        z, slope = t * softcap + 0.0, (1 - t * t) * scale
+    elif SCALED:
+        z, slope = x * scale + 0.0, tl.zeros_like(x) + scale
+    else:
+        z, slope = x, tl.full(x.shape, 1, tl.float32)
+    return z, slope
 
 
 @triton.jit
-def merge_sums(tops: tl.tensor, ones: tl.tensor, rests: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Each row's maximum, and its sum in float64."""
-    top = tl.max(tops, 1, keep_dims=True)
-    rests = tl.where(tops == top, rests, (rests + ones) * tl.exp(tops - top))
-    one = tl.sum(tl.where(tops == top, ones, 0.0), 1, keep_dims=True)
-    return top, one.to(tl.float64) + tl.sum(rests, 1, keep_dims=True).to(tl.float64)
+def weights_at(class_weight: tl.tensor, v: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    if class_weight is None:
+        w = tl.full(mask.shape, 1, tl.float32)
+    else:
+        w = tl.load(class_weight + v, mask=mask, other=1.0)
+    return w
 
 
-@triton.jit
-def add_edges(top: tl.tensor, total: tl.tensor, edges: tl.tensor) -> tuple[tl.tensor, ...]:
-    higher = tl.maximum(tl.max(edges, 1, keep_dims=True), top)
-    gap = edges - higher
-    terms = tl.where(gap == 0, 1.0, tl.exp(gap)).to(tl.float64)
-    return higher, total * tl.exp(top - higher) + tl.sum(terms, 1, keep_dims=True)
-
-
-def tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
-    batch, time, width = x.shape
+@functools.lru_cache(256)
+def _tile(width: int) -> dict[str, int]:
     block = block_size(width, 32, _TILE)
     # At least 8 elements to a thread: in a smaller tile, threads may share elements, and one could
     # overwrite an element in place before another has read it.
-    rows = min(_TILE // block, 64)
-    return (ceil_div(batch * time, rows),), {"ROWS": rows, "BLOCK": block, "num_warps": _WARPS}
+    return {"ROWS": min(_TILE // block, 64), "BLOCK": block, "num_warps": _WARPS}
+
+
+def tiling(batch: int, time: int, width: int) -> tuple[tuple[int], dict[str, int]]:
+    tile = _tile(width)
+    return (-(-batch * time // tile["ROWS"]),), tile
+
+
+def step_of(upstream: Tensor | None) -> int:
+    return upstream.stride(0) if upstream is not None and upstream.dim() else 0
 
 
 def in_step(x: Tensor, grad: Tensor) -> bool:
     """Whether the rows of both are contiguous and start at the same offsets mod 8, so that a cut
     which follows grad's rows suits those of x too."""
-    offsets = all(x.shape[d] == 1 or (x.stride(d) - grad.stride(d)) % 8 == 0 for d in (0, 1))
-    return offsets and x.stride(2) == grad.stride(2) == 1
+    (x_b, x_t, x_v), (grad_b, grad_t, grad_v) = x.stride(), grad.stride()
+    apart = ((x_b - grad_b) % 8 and x.shape[0] > 1) or ((x_t - grad_t) % 8 and x.shape[1] > 1)
+    return x_v == grad_v == 1 and not apart

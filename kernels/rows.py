@@ -10,20 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastctc._primitives.rows import RowGradient
 from fastctc.kernels.launch import launch
-from fastctc.kernels.row_tools import (
-    VARYING,
-    add_edges,
-    add_to_sums,
-    aligned,
-    cut,
-    in_step,
-    locate,
-    merge_sums,
-    read,
-    start_sums,
-    tiling,
-)
+from fastctc.kernels.row_scan import layout_of, scan
+from fastctc.kernels.row_tools import VARYING, aligned, cut, in_step, locate, read, step_of, tiling
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -37,23 +27,14 @@ def _stats_kernel(
     stride_b: tl.tensor,
     stride_t: tl.tensor,
     stride_v: tl.tensor,
-    ALIGNED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, b, t = locate(time, ROWS)
     live = t < tl.load(frames + b, mask=b < batch, other=0)
     start = b * stride_b + t * stride_t
-    head, body, edge, on_edge = cut(start if ALIGNED else start * 0, width)
-    edges = read(x + start + edge * stride_v, live & on_edge)
-    tops, ones, rests = start_sums(ROWS, BLOCK)
-    x_body = x + aligned(start + head.to(tl.int64) * stride_v, ALIGNED)
-    for first in range(0, width, BLOCK):
-        v = first + tl.arange(0, BLOCK)[None, :]
-        block = read(x_body + v.to(tl.int64) * stride_v, live & (v < body))
-        tops, ones, rests = add_to_sums(tops, ones, rests, block)
-    top, total = merge_sums(tops, ones, rests)
-    top, total = add_edges(top, total, edges)
+    top, total, _, _, _ = scan(x, start, stride_v, width, live, LAYOUT, BLOCK)
     tl.store(stats + 2 * row, top, mask=live)
     tl.store(stats + 2 * row + 1, tl.log(total), mask=live)
 
@@ -127,32 +108,23 @@ def _gradient_kernel(
 
 
 def row_stats(x: Tensor, frames: Tensor, stats: Tensor) -> None:
-    grid, tile = tiling(x)
-    arguments = (x, frames, stats, *x.shape, *x.stride())
-    launch(_stats_kernel, grid, *arguments, ALIGNED=x.stride(2) == 1, **tile)
+    grid, tile = tiling(*(shape := x.shape))
+    launch(_stats_kernel, grid, x, frames, stats, *shape, *x.stride(), LAYOUT=layout_of(x), **tile)
 
 
-def row_gradient(
-    x: Tensor,
-    grad: Tensor,
-    stats: Tensor | None,
-    frames: Tensor,
-    scale: Tensor,
-    upstream: Tensor,
-    columns: Tensor,
-    posterior: Tensor,
-    dense: bool,
-) -> None:
-    grid, tile = tiling(x)
+def row_gradient(p: RowGradient) -> None:
+    x, grad, stats, frames, scale, upstream, columns, posterior, dense, time_major = p
+    (batch, time, width), (x_b, x_t, x_v), (grad_b, grad_t, _) = x.shape, x.stride(), grad.stride()
+    if time_major:
+        batch, time, x_b, x_t, grad_b, grad_t = time, batch, x_t, x_b, grad_t, grad_b
+    grid, tile = tiling(batch, time, width)
     launch(
         _gradient_kernel,
         grid,
-        *(x, grad, stats, frames, scale, upstream, columns, posterior),
-        *(*x.shape, *x.stride(), *grad.stride()[:2]),
-        upstream.stride(0) if upstream.dim() else 0,
-        columns.shape[1],
+        *(x, grad, stats, frames, scale, upstream, columns, posterior, batch, time, width),
+        *(x_b, x_t, x_v, grad_b, grad_t, step_of(upstream), columns.shape[1]),
         DENSE=dense,
         ALIGNED=in_step(x, grad),
-        COLUMNS=max(32, 256 // tile["ROWS"]),
+        COLUMNS=256 // tile["ROWS"] if tile["ROWS"] < 8 else 32,
         **tile,
     )

@@ -26,12 +26,12 @@ import fast_interpreter  # noqa: E402
 import fastctc  # noqa: E402
 from ctc_cases import INTERPRETED  # noqa: E402
 from fastctc import backends  # noqa: E402
-from fastctc._linear import early, layer, products  # noqa: E402
+from fastctc._linear import head, layer, products  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
-from fastctc.backends.interface import Backend  # noqa: E402
+from fastctc.backends.base import KERNELS  # noqa: E402
 from train_cases import make_inputs  # noqa: E402
 
-BACKEND_FUNCTIONS = [name for name in dir(Backend) if not name.startswith("_")]
+_FUSED_ON_THE_CPU = ["token_total", "token_chunk", "label_columns"]
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 BACKENDS = [
     # Among these, avx2x16 is the AVX-512 build's 16-lane source, compiled for AVX2.
@@ -115,15 +115,15 @@ def calls(monkeypatch):
     """(backend, function) for each call into a backend."""
     seen = []
     for name in ("cpu", "cuda", "reference", *["triton"] * HAS_TRITON):
-        module = backends.load(name)
-        for function in BACKEND_FUNCTIONS:
-            real = getattr(module, function)
+        backend = backends.load(name)
+        for function in {*KERNELS, *_FUSED_ON_THE_CPU * (name == "cpu")}:
+            real = getattr(backend, function)
 
             def spy(*args, key=(name, function), real=real):
                 seen.append(key)
                 return real(*args)
 
-            monkeypatch.setattr(module, function, spy)
+            monkeypatch.setitem(vars(backend), function, spy)
     return seen
 
 
@@ -133,7 +133,7 @@ def fresh_choice():
 
     def forget():
         backends._given_up.clear()
-        for cache in (backends.resolve, backends.why_unavailable, backends._best, cpu.kernels):
+        for cache in (backends._resolve, backends.why_unavailable, backends._best, cpu.kernels):
             cache.cache_clear()
 
     forget()
@@ -163,7 +163,7 @@ def device(request, monkeypatch, calls, fresh_choice):
         host = cuda_host.module()
         monkeypatch.setenv("CUDA_HOST_ORDER", variant)
         monkeypatch.setattr(cuda, "why_unavailable", lambda device: None)
-        monkeypatch.setattr(cuda, "_enqueue", lambda f, _, *args: getattr(host, f)((0, 0), *args))
+        monkeypatch.setattr(cuda.Cuda, "call", lambda _, f, x, *a: getattr(host, f)((0, 0), *a))
     if name == "triton":
         if not HAS_TRITON:
             pytest.skip("Triton is not installed")
@@ -210,7 +210,7 @@ def half_products(request, monkeypatch):
     monkeypatch.setattr(products, "method_for", method_for)
     monkeypatch.setattr(products, "_TILE_ELEMENTS", 1)
     if method.name == "WIDE":
-        monkeypatch.setattr(early, "keeps_bfloat16", lambda device: True)
+        monkeypatch.setattr(head, "keeps_bfloat16", lambda device: True)
         if not GPU:
             monkeypatch.setattr(products, "wide_product", wide_product)
     return method

@@ -6,15 +6,17 @@ endif()
 
 # NO_EXTRAS turns link-time optimisation off: it could move code between instruction sets.
 pybind11_add_module(_cpu NO_EXTRAS ../bindings_cpu.cpp dispatch.cpp pages.cpp
-                    ctc_forward.cpp ctc_labels.cpp ctc_reduce.cpp)
+                    census.cpp ctc_forward.cpp ctc_labels.cpp ctc_reduce.cpp)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
+find_package(Threads REQUIRED)
+target_link_libraries(_cpu PRIVATE Threads::Threads)
 set(WHY_NO_CUDA "" CACHE STRING "Why the CUDA module is missing, for `fastctc check`")
 target_compile_definitions(_cpu PRIVATE "FASTCTC_WHY_NO_CUDA=\"${WHY_NO_CUDA}\"")
 
 # One build of the vector kernels, in namespace fastctc::cpu::<name>. Further arguments are flags.
 function(add_instruction_set name lanes)
   add_library(${name} OBJECT rows.cpp ctc_lattice.cpp isa.cpp
-                             tokens.cpp frames.cpp rescale.cpp
+                             cross_entropy.cpp ctc_chunk.cpp rescale.cpp
                              conv.cpp conv_math.cpp conv_norm.cpp)
   target_compile_definitions(${name} PRIVATE FASTCTC_ISA=${name} FASTCTC_LANES=${lanes})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast
@@ -30,7 +32,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 8 ${avx2_flags})
   add_instruction_set(avx512 16 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  # The 16-lane source in AVX2 instructions, so that machines without AVX-512 can test it.
-  add_instruction_set(avx2x16 16 ${avx2_flags})
   target_compile_definitions(_cpu PRIVATE FASTCTC_X86)
+  option(TEST_BUILDS "The 16-lane source in AVX2 too, to test it without AVX-512" OFF)
+  if(TEST_BUILDS)
+    add_instruction_set(avx2x16 16 ${avx2_flags})
+    target_compile_definitions(_cpu PRIVATE FASTCTC_TEST_BUILDS)
+  endif()
 endif()

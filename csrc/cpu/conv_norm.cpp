@@ -52,7 +52,9 @@ void frame_stats(const ConvParams& p, int64_t b, int64_t t, float* buffer) {
   });
   float* stats = p.stats + 2 * (b * p.x.time + t);
   stats[0] = origin + offset;
-  stats[1] = 1 / __builtin_sqrtf(squares / width + p.eps);
+  // A variance that overflows would turn the frame into zeros, and nobody would know.
+  const float variance = squares / width + p.eps;
+  stats[1] = variance < kInf ? 1 / __builtin_sqrtf(variance) : kNan;
 }
 
 void frame_backward(const ConvBackwardParams& p, const Rows& dn_rows, int64_t b, int64_t t,

@@ -45,7 +45,7 @@ int64_t concatenated_share(int64_t length, int64_t room) {
 
 }  // namespace
 
-bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out) {
+bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out, int planes) {
   Numbering numbering(out.max_columns);
   // One wrong length moves the concatenated labels of other samples, so it spoils them all.
   const int64_t* lengths = p.target_lengths;
@@ -62,7 +62,7 @@ bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out) {
     bool valid = adds_up && frames == given && size >= 0 && size <= p.longest;
 
     int32_t* columns = out.columns + b * out.max_columns;
-    int32_t* places = out.places + b * (out.longest + 1);
+    int32_t* places = out.places + b * planes * (out.longest + 1);
     std::fill_n(columns, out.max_columns, -1);
     numbering.reset(columns);
     places[0] = numbering.number(int32_t(p.blank));

@@ -97,7 +97,7 @@ struct Layout {
     threads = work < kMinThreadedSlots ? 1 : available_threads;
     // A pass of their own divides the rows evenly, which samples do only if there are many.
     fills_stats = p.stats && p.x.width <= kClassesPerColumn * p.labels.max_columns &&
-                  p.x.batch >= 4 * available_threads;
+                  p.x.batch >= 4 * available_threads && !stats_go_across(p.x);
   }
 };
 
@@ -157,7 +157,7 @@ class Lattice {
   void first_half(int side) {
     Sweep& s = sweeps_[side];
     s.offset = 0;
-    if (frames_ == 0) return;
+    if (frames_ == 0 || stopped()) return;
     const int64_t segments = ceil_div(s.steps, layout_.segment);
     const auto state_before = [&](int64_t j) { return j < 0 ? s.current : s.checkpoints[j]; };
     const State origin = state_before(segments - 1);
@@ -165,12 +165,13 @@ class Lattice {
     const int64_t end = side == 0 ? 0 : size_;
     origin.set(State::kBlank, end / kLanes * kLanes,
                select(lane_index() == int(end % kLanes), {splat(1.0f), Ints{}}, zero_cells()));
-    for (int64_t j = segments - 1; j >= 0; --j) {
+    for (int64_t j = segments - 1; j >= 0 && !stopped(); --j) {
       state_before(j - 1).copy(run_segment(s, j, all_slots(), j == 0 && p_.posterior, &s.offset));
     }
   }
 
   void meet() {
+    if (stopped()) return;
     const double offset = sweeps_[0].offset + sweeps_[1].offset;
     const double log_total = size_ < 0         ? kNan
                              : size_ > frames_ ? -kInf
@@ -184,7 +185,7 @@ class Lattice {
     const Sweep &s = sweeps_[side], &other = sweeps_[1 - side];
     int turn = 0;
     Range strip = all_slots();
-    for (int64_t j = 0; j * layout_.segment < other.steps; ++j) {
+    for (int64_t j = 0; j * layout_.segment < other.steps && !stopped(); ++j) {
       const Range steps = segment_steps(other, j);
       const int64_t count = steps.end - steps.begin;
       if (j > 0) {
@@ -204,6 +205,8 @@ class Lattice {
   struct Sums {
     Cells blank, label;
   };
+
+  bool stopped() const { return __atomic_load_n(p_.stop, __ATOMIC_RELAXED); }
 
   int64_t frame_at(const Sweep& s, int64_t step) const {
     return s.direction > 0 ? step : frames_ - 1 - step;
@@ -361,7 +364,12 @@ class Lattice {
     const int32_t* column = s.column;
     for (int64_t u = 0; u <= count_; u += kLanes) store(mass + u, Floats{});
     for (int64_t i = strip.begin; i < strip.end; i += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) mass[column[i + lane]] += shared[2 * i + lane];
+      const auto add = [&](int lane) { mass[column[i + lane]] += shared[2 * i + lane]; };
+      if (i + kLanes <= size_ + 1) {
+        for (int lane = 0; lane < kLanes; ++lane) add(lane);
+      } else {  // lanes without a label share a spare column, where each would wait for the last
+        for (int lane = 0; i + lane <= size_; ++lane) add(lane);
+      }
     }
     // Dividing by the frame's own sum, not the total, removes the rounding drift of the sweeps.
     const float blank = fold_sum(blanks);
@@ -401,7 +409,11 @@ int64_t ctc_lattice_scratch(const CtcLatticeParams& p, int threads) {
 
 void ctc_lattice(const CtcLatticeParams& p, void* scratch, int threads) {
   const Layout layout(p, threads);
-  if (p.stats && !layout.fills_stats) row_stats({p.x, p.labels.frames, p.stats}, threads);
+  // Narrow rows cost little beside their sample's sweeps, which then find them in the cache.
+  const bool by_sample = p.stats && stats_go_across(p.x) && p.x.batch >= threads &&
+                         p.x.width <= kClassesPerColumn * p.labels.max_columns;
+  const RowStatsParams stats{p.x, p.labels.frames, p.stats};
+  if (p.stats && !layout.fills_stats && !by_sample) row_stats(stats, threads);
   const int64_t batch = p.x.batch, bytes = workspace_bytes(p, layout);
   const uintptr_t base = round_up(reinterpret_cast<uintptr_t>(scratch), Arena::kAlignment);
   const auto lattice = [&](int64_t i) { return reinterpret_cast<Lattice*>(base + i * bytes); };
@@ -414,6 +426,7 @@ void ctc_lattice(const CtcLatticeParams& p, void* scratch, int threads) {
   if (batch >= layout.threads) {
     parallel_for(batch, layout.threads, [&](int64_t b, int thread) {
       Lattice& mine = *lattice(thread);
+      if (by_sample) sample_stats(stats, b, 0, p.x.time);
       mine.start(b);
       for (int side = 0; side < 2; ++side) mine.first_half(side);
       mine.meet();

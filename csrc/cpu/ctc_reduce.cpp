@@ -20,6 +20,7 @@ void ctc_reduce(const CtcForwardParams& p, const double* nll, const int32_t* siz
     const double loss = dropped ? 0 : scale * nll[b];
     p.scale[b] = dropped ? 0 : std::isfinite(rounded) ? float(scale) : NAN;
     if (p.reduction == Reduction::none) p.loss[b] = float(loss);
+    if (divisor == 0) p.frames[b] = 0;
     total += loss;
   }
   if (p.reduction != Reduction::none) *p.loss = float(total);

@@ -20,7 +20,9 @@ static std::vector<const Kernels*> detect() {
   // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask for.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back(&avx2::kernels);
+#ifdef FASTCTC_TEST_BUILDS
   found.push_back(&avx2x16::kernels);
+#endif
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     found.push_back(&avx512::kernels);

@@ -14,9 +14,10 @@ const Kernels kernels = {FASTCTC_NAME(FASTCTC_ISA),
                          row_gradient,
                          ctc_lattice_scratch,
                          ctc_lattice,
-                         token_loss,
+                         token_total,
                          token_gradient,
-                         frame_chunk,
+                         token_chunk,
+                         ctc_chunk,
                          rescale};
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

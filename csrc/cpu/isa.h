@@ -12,13 +12,16 @@ int64_t conv_forward_scratch(const ConvForwardParams&, int threads);
 void conv_forward(const ConvForwardParams&, void* scratch, int threads);
 int64_t conv_backward_scratch(const ConvBackwardParams&, int threads);
 void conv_backward(const ConvBackwardParams&, void* scratch, int threads);
+bool stats_go_across(const Rows&);  // whether `row_stats` takes a row to each lane
+void sample_stats(const RowStatsParams&, int64_t b, int64_t begin, int64_t end);  // only then
 void row_stats(const RowStatsParams&, int threads);
 void row_gradient(const RowGradientParams&, int threads);
 int64_t ctc_lattice_scratch(const CtcLatticeParams&, int threads);
 void ctc_lattice(const CtcLatticeParams&, void* scratch, int threads);
-bool token_loss(const TokenLossParams&, int threads);
+bool token_total(const TokenTotalParams&, int threads);
 void token_gradient(const TokenGradientParams&, int threads);
-void frame_chunk(const FrameChunkParams&, int threads);
+void token_chunk(const TokenChunkParams&, int threads);
+void ctc_chunk(const CtcChunkParams&, int threads);
 void rescale(const RescaleParams&, int threads);
 
 extern const Kernels kernels;

@@ -4,10 +4,47 @@
 #include <functional>
 
 #include "conv_params.h"
-#include "head_params.h"
 #include "params.h"
+#include "row_params.h"
 
 namespace fastctc::cpu {
+
+// `each` and the reduction, in one call.
+struct TokenTotalParams {
+  TokenLossParams each;
+  const float* normalizer;  // one number, or null
+  float* loss;              // one number, or null for no reduction
+  float* divisor;           // gets the normalizer, or else the total weight; null to divide by 1
+};
+
+// `each`, which fills only the losses, and then the gradient in the place of x.
+struct TokenChunkParams {
+  TokenLossParams each;
+  bool with_gradient;
+  Upstream upstream;
+  const float* divisor;  // one number, or null
+};
+
+struct CountTokensParams {
+  Tokens tokens;
+  int64_t count, classes;
+  bool* live;           // (N)
+  float* total_weight;  // one number, or null
+};
+
+struct TotalParams {
+  const float* losses;
+  int64_t count;
+  const float* divisor;  // one number, or null
+  float* total;
+};
+
+struct LabelColumnsParams {
+  const float* bias;  // (V), or null
+  float* offsets;     // (B, U)
+  int64_t* targets;   // (B, longest)
+  int64_t* sizes;     // (B)
+};
 
 // The vector kernels of one instruction set.
 struct Kernels {
@@ -20,19 +57,30 @@ struct Kernels {
   void (*row_gradient)(const RowGradientParams&, int threads);
   int64_t (*ctc_lattice_scratch)(const CtcLatticeParams&, int threads);  // in bytes
   void (*ctc_lattice)(const CtcLatticeParams&, void* scratch, int threads);
-  bool (*token_loss)(const TokenLossParams&, int threads);  // whether all labels are valid
+  bool (*token_total)(const TokenTotalParams&, int threads);  // whether all labels are valid
   void (*token_gradient)(const TokenGradientParams&, int threads);
-  void (*frame_chunk)(const FrameChunkParams&, int threads);
+  void (*token_chunk)(const TokenChunkParams&, int threads);
+  void (*ctc_chunk)(const CtcChunkParams&, int threads);
   void (*rescale)(const RescaleParams&, int threads);
 };
 
 // The i-th build that this processor can run, or null past the last.
 const Kernels* supported_kernels(int i);
 
-// Both return whether all lengths and labels are valid. allocate(bytes) gives scratch memory.
+// Runs long work, which it may ask to stop before it throws.
+using Interruptible = void(const std::function<void(const bool* stop)>& work);
+
+// These return whether all lengths and labels are valid. allocate(bytes) gives scratch memory.
 bool ctc_forward(const Kernels&, const CtcForwardParams&, int threads,
-                 const std::function<void*(int64_t)>& allocate);
-bool ctc_labels(const CtcForwardParams&, const CtcLabels& out);
+                 const std::function<void*(int64_t)>& allocate, Interruptible run);
+bool ctc_labels(const CtcForwardParams&, const CtcLabels& out, int planes = 1);
+bool label_columns(const CtcForwardParams&, const LabelColumnsParams&);
+
+// How many tokens count, or -1 if a label is out of range.
+int64_t count_tokens(const CountTokensParams&);
+
+// The losses' sum over the divisor, or zero where that is.
+void total(const TotalParams&);
 
 void ctc_reduce(const CtcForwardParams&, const double* nll, const int32_t* sizes);
 

@@ -6,16 +6,18 @@
 // Each kernel reads an element from memory once and takes one exponential of it (about 14 vector
 // operations); the gradient also writes it once. Rows in cache are bound by the exponential, larger
 // inputs by memory and by the first touch of the gradient's pages.
-#include "cpu/rows.h"
+#include "cpu/across.h"
 #include "cpu/isa.h"
 
 namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
 
+constexpr int64_t kShortRow = 64;
+
 template <class Format>
 FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t t) {
   const Row<Format> x(p.x, b, t), grad(p.grad, b, t);
-  const float upstream = p.upstream[b * p.upstream_stride];
+  const float upstream = p.upstream.data[b * p.upstream.stride];
   if (t >= p.frames[b] || upstream == 0 || p.scale[b] == 0) return clear_row(grad);
   const float g = upstream * p.scale[b];
   if (g != g) return map_row(grad, [](Floats) { return splat(kNan); }, x);
@@ -26,6 +28,13 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
   const int32_t* columns = p.columns + b * p.max_columns;
   const float* posterior = p.posterior + row * p.max_columns;
   const int64_t count = count_columns(columns, p.max_columns);
+  if (x.width <= kShortRow && p.dense) {  // the posterior is spread out, and the row written once
+    alignas(64) float spread[kShortRow];
+    for (int64_t v = 0; v < x.width; v += kLanes) store(spread + v, Floats{});
+    for (int64_t u = 0; u < count; ++u) spread[columns[u]] = posterior[u];
+    const auto value = [=](Floats v, Floats q) { return (exp(v - top) * share - q) * g; };
+    return map_row(grad, value, x, Row<Float32>(spread, x.width));
+  }
   for (int64_t u = 0; u < count; u += 64 / sizeof(float)) __builtin_prefetch(posterior + u);
   const auto softmax = [top, share](Floats v) { return exp(v - top) * share; };
   if (p.dense) {
@@ -53,9 +62,42 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
   }
 }
 
+// The stats of up to kTile frames of one sample.
+template <class Format>
+void tile_stats(const RowStatsParams& p, int64_t first, int count) {
+  const Tile<Format> x(p.x, first, count);
+  LaneSums sums[kTileVectors];
+  scan_tile(x, [](Floats v) { return v; }, nullptr, nullptr, sums);
+  for (int j = 0; j < x.vectors; ++j) {
+    const Floats log_sum = log1p(sums[j].others);
+    float* stats = p.stats + 2 * (first + j * kLanes);
+    for (int i = 0; i < min(kLanes, count - j * kLanes); ++i) {
+      stats[2 * i] = sums[j].top[i], stats[2 * i + 1] = log_sum[i];
+    }
+  }
+}
+
 }  // namespace
 
+bool stats_go_across(const Rows& x) { return x.time >= 16 && goes_across(x); }
+
+void sample_stats(const RowStatsParams& p, int64_t b, int64_t begin, int64_t end) {
+  end = min<int64_t>(end, p.frames[b]);
+  with_format(p.x.dtype, [&](auto format) {
+    for (int64_t t = begin; t < end; t += kTile) {
+      tile_stats<decltype(format)>(p, b * p.x.time + t, int(min<int64_t>(kTile, end - t)));
+    }
+  });
+}
+
 void row_stats(const RowStatsParams& p, int threads) {
+  if (stats_go_across(p.x)) {
+    const int64_t tiles = ceil_div(p.x.time, kTile);
+    const bool large = p.x.batch * p.x.time * p.x.width > kMinTaskElements;
+    return parallel_for(p.x.batch * tiles, large ? threads : 1, [&](int64_t task, int) {
+      sample_stats(p, task / tiles, task % tiles * kTile, (task % tiles + 1) * kTile);
+    });
+  }
   with_format(p.x.dtype, [&](auto format) {
     for_each_row(p.x, threads, [&](int64_t b, int64_t t) {
       if (t >= p.frames[b]) return;

@@ -143,6 +143,18 @@ FASTCTC_INLINE Floats exp_bounded(Floats x) {
 
 FASTCTC_INLINE Floats exp(Floats x) { return exp_bounded(min(splat(89.0f), x)); }
 
+// log(1 + x) for finite x >= 0, and for -1 and NaN.
+FASTCTC_INLINE Floats log1p(Floats x) {
+  // 1 + x = 2^k (1 + f) with 1 + f between sqrt(1/2) and sqrt(2), and log(1 + f) = 2 atanh(s).
+  const Floats sum = 1 + x;
+  const Ints k = ((Ints)sum - (Ints)splat(0.70710678f)) >> 23;
+  const Floats f = k == 0 ? x : (Floats)((Bits)sum - ((Bits)k << 23)) - 1;
+  const Floats s = f / (2 + f), q = s * s;
+  const Floats series = q * (2 / 3.0f + q * (2 / 5.0f + q * (2 / 7.0f + q * (2 / 9.0f))));
+  const Floats result = (f - s * (f - series)) + __builtin_convertvector(k, Floats) * float(kLn2);
+  return sum > 0 ? result : sum == 0 ? splat(-kInf) : sum;
+}
+
 FASTCTC_INLINE Floats tanh(Floats x) {
   // Near zero 1 - e would cancel, so a minimax fit takes over there.
   const Floats size = (Floats)((Bits)x & 0x7fffffff), e = exp_bounded(-2 * size), s = x * x;

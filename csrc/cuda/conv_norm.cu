@@ -61,7 +61,9 @@ __global__ void __launch_bounds__(kThreads) norm_stats_kernel(const ConvParams p
   squares = warp_reduce(squares + count * (mean - offset) * (mean - offset), Sum{});
   if (threadIdx.x % kWarp == 0) {
     p.stats[2 * row] = origin[0] + offset;
-    p.stats[2 * row + 1] = 1 / sqrtf(squares / width + p.eps);
+    // A variance that overflows would turn the frame into zeros, and nobody would know.
+    const float variance = squares / width + p.eps;
+    p.stats[2 * row + 1] = variance < INFINITY ? 1 / sqrtf(variance) : NAN;
   }
 }
 

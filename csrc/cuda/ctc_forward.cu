@@ -5,11 +5,10 @@ namespace fastctc::cuda {
 
 void ctc_forward(const CtcForwardParams& p, Queue queue,
                  const std::function<void*(int64_t)>& allocate) {
-  CtcLatticeParams lattice{p.x,
-                           {p.frames, nullptr, p.columns, nullptr, p.max_columns, p.longest},
-                           p.stats,
-                           nullptr,
-                           p.posterior};
+  CtcLatticeParams lattice{
+      p.x,         {p.frames, nullptr, p.columns, nullptr, p.max_columns, p.longest},
+      p.stats,     nullptr,
+      p.posterior, nullptr};
   Arena arena{0};
   const auto lay_out = [&] {
     lattice.labels.sizes = arena.take<int32_t>(p.x.batch);

@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(kWarp) reduce_kernel(const Params p) {
     const double loss = dropped ? 0 : scale * p.nll[b];
     p.scale[b] = dropped ? 0 : fabsf(rounded) < INFINITY ? float(scale) : NAN;
     if (p.reduction == Reduction::none) p.loss[b] = float(loss);
+    if (divisor == 0) p.frames[b] = 0;
     total += loss;
   }
   total = warp_reduce(total, Sum{});

@@ -6,8 +6,8 @@
 #include <stdexcept>
 
 #include "conv_params.h"
-#include "head_params.h"
 #include "params.h"
+#include "row_params.h"
 
 namespace fastctc::cuda {
 
@@ -30,7 +30,7 @@ void row_gradient(const RowGradientParams&, Queue);
 void ctc_labels(const CtcForwardParams&, const CtcLabels& out, Queue);
 void token_loss(const TokenLossParams&, Queue);
 void token_gradient(const TokenGradientParams&, Queue);
-void frame_chunk(const FrameChunkParams&, Queue);
+void ctc_chunk(const CtcChunkParams&, Queue);
 void rescale(const RescaleParams&, Queue);
 void conv_forward(const ConvForwardParams&, Queue);
 void conv_backward(const ConvBackwardParams&, Queue, const std::function<void*(int64_t)>& allocate);

@@ -54,10 +54,6 @@ void launch(const char* name, void (*kernel)(Params), Shape shape, Queue queue, 
         name);
 }
 
-// Here a sample's `places` has four planes of longest + 1, over its "positions": the sequence of
-// blank, label 0, label 1, ... The second and third chain the positions of each column.
-enum Plane { kColumnOfPosition, kNextPosition, kFirstPositionOfColumn, kLabelOfPosition, kPlanes };
-
 struct Cell;
 
 struct LatticeScratch {

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(const RowGradientPar
   if (b >= p.x.batch) return;
   const T* x = row_at<T>(p.x, b, t);
   T* grad = row_at<T>(p.grad, b, t);
-  const float upstream = p.upstream[b * p.upstream_stride], scale = p.scale[b];
+  const float upstream = p.upstream.data[b * p.upstream.stride], scale = p.scale[b];
   const bool live = t < p.frames[b] && upstream != 0 && scale != 0;
   const float g = live ? upstream * scale : 0.0f;
   const bool computed = live && g == g;  // otherwise the whole row is g

@@ -1,49 +1,53 @@
-"""Checks of an output layer's arguments."""
+"""An output layer's arguments, and their checks."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastctc._arguments import MAX_CLASSES, product_dtype, require_floats
+from fastctc._core.checks import MAX_CLASSES, product_dtype, require_floats
+from fastctc._core.internals import is_unhooked
 
 
-def check_layer(
-    name: str,
-    hidden: object,
-    linear_weight: object,
-    linear_bias: object,
-    **others: Tensor | None,
-) -> torch.dtype:
-    """Returns the dtype of the products, which also take `others`."""
-    x, weight = require_floats(name, hidden), require_floats("linear_weight", linear_weight)
-    if x.dim() == 0 or weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+class Layer(NamedTuple):
+    input: Tensor  # (..., D)
+    linear_weight: Tensor  # (V, D)
+    linear_bias: Tensor | None  # (V,)
+
+
+class Dtypes(NamedTuple):
+    """Of the products' operands, and of a `Layer`'s tensors, which differ under autocast."""
+
+    operand_dtype: torch.dtype
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    bias_dtype: torch.dtype
+
+
+def check_layer(name: str, layer: Layer, **others: Tensor | None) -> Dtypes:
+    """`name` is that of the input. The products also take `others`."""
+    x = require_floats(name, layer.input)
+    weight = require_floats("linear_weight", layer.linear_weight)
+    given, shape = x.shape, weight.shape
+    if not given or len(shape) != 2 or shape[1] != given[-1]:
         raise ValueError(
             f"linear_weight must have shape (V, D) for {name} of shape (..., D), but they have "
-            f"shapes {tuple(weight.shape)} and {tuple(x.shape)}"
+            f"shapes {tuple(shape)} and {tuple(given)}"
         )
-    if not 0 < weight.shape[0] <= MAX_CLASSES:
+    if not 0 < shape[0] <= MAX_CLASSES:
         raise ValueError(
-            f"linear_weight must have between 1 and {MAX_CLASSES} classes, not {weight.shape[0]}"
+            f"linear_weight must have between 1 and {MAX_CLASSES} classes, not {shape[0]}"
         )
-    bias = check_bias("linear_bias", linear_bias, weight)
-    return product_dtype({name: x, "linear_weight": weight, "linear_bias": bias, **others})
+    bias = check_bias("linear_bias", layer.linear_bias, weight)
+    dtype = product_dtype(name, x, linear_weight=weight, linear_bias=bias, **others)
+    return Dtypes(dtype, x.dtype, weight.dtype, dtype if bias is None else bias.dtype)
 
 
 def check_bias(name: str, value: object, weight: Tensor) -> Tensor | None:
     bias = None if value is None else require_floats(name, value)
-    if bias is not None and bias.shape != weight.shape[:1]:
+    if bias is not None and bias.shape != (weight.shape[0],):
         raise ValueError(f"{name} must have shape ({weight.shape[0]},), not {tuple(bias.shape)}")
     return bias
-
-
-def is_unhooked(module: nn.Module) -> bool:
-    """Whether calling it runs only its class's `forward`."""
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return "forward" not in module.__dict__ and not any(len(registered) for registered in hooks)
 
 
 def is_plain_linear(layer: nn.Module) -> bool:

@@ -2,18 +2,20 @@
 
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc import backends
+from fastctc.backends.base import Backend
 
 _TILE_ELEMENTS = 1 << 21
 _MIN_TILE_ROWS = 256
 _CACHED_ELEMENTS = 1 << 18
-_WHOLE = slice(None)
+_HUGE_PAGE = 2 << 20
+WHOLE = slice(None)
 
 
 class Method(enum.Enum):
@@ -21,6 +23,9 @@ class Method(enum.Enum):
     WIDE = "half-precision operands, with float32 results where they are gradients"
     ROUNDED = "bfloat16 operands and results, which add up in float32"
     UPCAST = "half-precision operands, turned into float32 a tile at a time"
+
+
+_, _WIDE, _ROUNDED, _UPCAST = Method  # an enum's attributes are slow to read
 
 
 @functools.cache
@@ -54,6 +59,10 @@ def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     return bool(((first == exact) & (second == 2 * exact)).all())
 
 
+def _product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+    torch.addmm(total, a, b, out=total) if add else torch.mm(a, b, out=total)
+
+
 def wide_product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
     if add:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
@@ -62,12 +71,20 @@ def wide_product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
 
 
 def large_empty(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
-    fresh = like.new_empty(shape, dtype=dtype)
-    if fresh.is_cpu and backends.why_unavailable("cpu", fresh.device) is None:
-        from fastctc.backends import cpu
+    """Its first touch would cost more in 4 KiB pages than computing what goes there does."""
+    fresh = like.new_empty(*shape, dtype=dtype)
+    large = fresh.nbytes > _HUGE_PAGE and fresh.is_cpu
+    if large and backends.why_unavailable("cpu", fresh.device) is None:
+        from fastctc import _cpu
 
-        cpu.ask_for_huge_pages(fresh)
+        _cpu.ask_for_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh
+
+
+def part(x: Tensor, rows: slice, columns: slice = WHOLE) -> Tensor:
+    """`x[rows, columns]`. On small tensors a view costs as much as a product."""
+    x = x if rows is WHOLE else x[rows]
+    return x if columns is WHOLE else x[:, columns]
 
 
 def padded_stride(classes: int) -> int:
@@ -82,20 +99,21 @@ def _runs(rows: int, width: int) -> Iterator[slice]:
 
 
 class Products:
-    """Products whose operands are rounded to `dtype`. A "matrix" is `(V, D)`, from `matrix`."""
+    """Products whose operands are rounded to `dtype`, and the backend of the kernels between them.
+    A "matrix" is `(V, D)`, from `matrix`."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.method = method_for(device, dtype)
-        self.real = torch.float64 if dtype == torch.float64 else torch.float32
+    def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
+        self.backend, self.dtype, method = backend, dtype, method_for(device, dtype)
+        self.wide, self.upcasts = method is _WIDE, method is _UPCAST
+        self.real = torch.float64 if dtype is torch.float64 else torch.float32
         # Of chunks and of whatever else goes into a product.
-        self.working = self.real if self.method is Method.UPCAST else dtype
+        self.working = self.real if self.upcasts else dtype
         # With AMX, torch reads a left operand's rows up to a multiple of 32 elements, and
         # multiplies the surplus by zero. A NaN in stale padding, or in the next row, would spread.
-        self.overreads = self.method is Method.ROUNDED and device.type == "cpu"
+        self.overreads = method is _ROUNDED and device.type == "cpu"
 
     def operand(self, x: Tensor) -> Tensor:
-        return x if x.dtype == self.dtype == self.working else x.to(self.dtype).to(self.working)
+        return x if x.dtype is self.dtype is self.working else x.to(self.dtype).to(self.working)
 
     def zero_padded(self, x: Tensor) -> Tensor:
         """`x`, with its rows extended as far as a product may read."""
@@ -103,10 +121,10 @@ class Products:
         return F.pad(x, (0, surplus)) if surplus else x
 
     def matrix(self, weight: Tensor) -> Tensor:
-        if self.method is Method.UPCAST:
+        if self.upcasts or weight.dtype is self.real is self.dtype:
             return weight
         rows, width = weight.shape
-        if self.method is Method.WIDE and weight.stride(0) == 1 and weight.stride(1) % 8:
+        if self.wide and weight.stride(0) == 1 and weight.stride(1) % 8:
             # A transposed (D, 50,002), say, would cost cuBLAS its aligned kernels.
             padded = weight.new_empty(width, rows + -rows % 8, dtype=self.dtype)
             return padded[:, :rows].t().copy_(weight)
@@ -116,13 +134,14 @@ class Products:
         """cuBLAS documents its fastest kernels for contiguous extents of whole 16 bytes, not only
         such strides. So a long extent's last few elements get a product of their own."""
         body = size - size % 8
-        split = self.method is Method.WIDE and _MIN_TILE_ROWS <= body < size
-        return [slice(body), slice(body, size)] if split else [_WHOLE]
+        return [slice(body), slice(body, size)] if _MIN_TILE_ROWS <= body < size else [WHOLE]
 
-    def _tiles(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        if self.method is not Method.UPCAST:
-            yield from ((run, matrix[run]) for run in self._aligned(len(matrix)))
-            return
+    def _tiles(self, matrix: Tensor) -> Iterable[tuple[slice, Tensor]]:
+        if self.wide:
+            return [(run, part(matrix, run)) for run in self._aligned(matrix.shape[0])]
+        return self._upcast_tiles(matrix) if self.upcasts else ((WHOLE, matrix),)
+
+    def _upcast_tiles(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
         room = None
         for run in _runs(*matrix.shape):
             tile = matrix[run].to(self.dtype)
@@ -132,41 +151,37 @@ class Products:
     def widen(self, x: Tensor, matrix: Tensor, bias: Tensor | None, chunk: Tensor) -> None:
         """`chunk = x @ matrix.T + bias`."""
         for run, tile in self._tiles(matrix):
+            out = chunk if run is WHOLE else chunk[:, run]
             if bias is None:
-                torch.mm(x, tile.t(), out=chunk[:, run])
+                torch.mm(x, tile.t(), out=out)
             else:
-                torch.addmm(bias[run], x, tile.t(), out=chunk[:, run])
+                torch.addmm(part(bias, run), x, tile.t(), out=out)
 
     def narrow(self, chunk: Tensor, matrix: Tensor, total: Tensor | None = None) -> Tensor:
         """`chunk @ matrix`, as a real tensor: `total`, if that is given and real."""
         if total is None or total.dtype != self.real:
             total = chunk.new_empty(chunk.shape[0], matrix.shape[1], dtype=self.real)
         for i, (run, tile) in enumerate(self._tiles(matrix)):
-            self.multiply(total, chunk[:, run], tile, add=i > 0)
+            self.multiply(total, part(chunk, WHOLE, run), tile, add=i > 0)
         return total
 
     def multiply(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
         """`total = a @ b`, or with `add`, `total += a @ b`. `total` is real, or like the others."""
-        by_rows = self._aligned(a.shape[0]) if a.stride(0) == 1 else [_WHOLE]
-        by_columns = self._aligned(b.shape[1])
-        if by_rows == by_columns == [_WHOLE]:
-            return self._multiply(total, a, b, add)
-        for rows in by_rows:
-            for columns in by_columns:
-                self._multiply(total[rows, columns], a[rows], b[:, columns], add)
-
-    def _multiply(self, total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
-        if total.dtype == a.dtype:
-            total.addmm_(a, b) if add else torch.mm(a, b, out=total)
-        elif self.method is Method.WIDE:
-            wide_product(total, a, b, add)
-        else:
+        if not self.wide and total.dtype is a.dtype:
+            _product(total, a, b, add)
+        elif not self.wide:
             for run in _runs(*total.shape):
                 total[run].add_(a[run] @ b) if add else total[run].copy_(a[run] @ b)
+        else:
+            for rows in self._aligned(a.shape[0]) if a.stride(0) == 1 else [WHOLE]:
+                for columns in self._aligned(b.shape[1]):
+                    pieces = (part(total, rows, columns), part(a, rows), part(b, WHOLE, columns))
+                    (_product if total.dtype is a.dtype else wide_product)(*pieces, add)
 
     def column_sums(self, chunk: Tensor) -> Tensor:
-        # On a CPU, asking for float32 would copy the chunk.
-        return chunk.sum(0, dtype=None if chunk.is_cpu else self.real)
+        if self.overreads:  # asking for float32 would copy it
+            return chunk.sum(0).float()
+        return chunk.sum(0, dtype=self.real)
 
 
 class Accumulator:
@@ -187,7 +202,8 @@ class Accumulator:
             stride = padded_stride(width) if width % 8 and width > rows else width
             dtype = self._dtype if self._direct else self._products.real
             self._room = large_empty(self._weight, rows, stride, dtype=dtype)
-        self._products.multiply(self._room[:, :width], a, b, add=started)
+        total = self._room if self._room.shape[1] == width else self._room[:, :width]
+        self._products.multiply(total, a, b, add=started)
 
     def result(self) -> Tensor:
         """Ends the sum."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from fastctc._patch import swap, torch_modules
 from fastctc._patch.swap import Choice
+from fastctc._patch.swap import restore_swap as restore_swap
 
 
 @dataclass(frozen=True)
@@ -88,3 +89,7 @@ def _rules() -> list[Callable[[nn.Module], Iterable[Choice]]]:
 
         rules += [espnet_ctc.choose, espnet_conv.choose, espnet_conv.choose_merge]
     return [*rules, torch_modules.choose]
+
+
+# For pickles, as `_pickles.publish` does for what is imported with the package.
+PatchReport.__module__ = patch.__module__ = unpatch.__module__ = "fastctc"

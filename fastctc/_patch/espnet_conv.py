@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._linear.arguments import is_unhooked
+from fastctc._core.internals import is_unhooked
 from fastctc._patch.swap import Choice, Swap, own, sharing, why_not_stock
 from fastctc._patch.torch_modules import is_ordinary, why_not_depthwise
 

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._linear.arguments import is_plain_linear, is_unhooked
+from fastctc._core.internals import is_unhooked
+from fastctc._linear.arguments import is_plain_linear
 from fastctc._patch.espnet_conv import loaded
 from fastctc._patch.swap import Choice, Swap, own, sharing, why_not_stock
 

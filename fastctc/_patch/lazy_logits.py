@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastctc._arguments import product_dtype
+from fastctc._core.checks import product_dtype
 
 _Step = tuple[str, Any]
 
@@ -20,7 +20,7 @@ class Projection:
         # A wrapper may choose another layer later, so it is called only for FSDP's sake.
         self.module = head if hasattr(head, "_get_fsdp_state") else layer
         self.layer, self.weight, self.hidden = layer, layer.weight, hidden
-        self.dtype = product_dtype({"input": hidden})
+        self.dtype = product_dtype("input", hidden)
         self.version = None if torch.compiler.is_compiling() else self.weight._version
         self.sample = self._sample().clone()  # fused optimisers do not change the version
         self.overdue = False  # once the model's forward pass is over

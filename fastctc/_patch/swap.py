@@ -5,6 +5,7 @@ copy of it uses its own weights. The subclass keeps the name of the class, which
 """
 
 import functools
+import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -28,7 +29,9 @@ class Swap(nn.Module):
         # pickle could not find the subclass by its name.
         reduced: Any = super().__reduce_ex__(2)
         ours = next(cls for cls in type(self).__mro__ if "_fastctc_original" in vars(cls))
-        return (_blank, (ours.__bases__[0], _without_swap(type(self))), *reduced[2:])
+        swap = ours.__bases__[0]
+        name = f"{swap.__module__.rpartition('.')[2]}.{swap.__name__}"
+        return (restore_swap, (name, _without_swap(type(self))), *reduced[2:])
 
 
 class Choice(NamedTuple):
@@ -46,7 +49,17 @@ def _subclass(swap: Any, original: Any) -> type[Any]:
 
 
 def _blank(swap: Any, original: Any) -> Any:
+    """Pickles of earlier releases call this, with a swap by its module and name."""
     return object.__new__(_subclass(swap, original))
+
+
+def restore_swap(name: str, original: Any) -> Any:
+    """What a pickle of a swapped module calls, with a name such as "causal_lm.Head"."""
+    family, _, swap = name.partition(".")
+    return _blank(getattr(importlib.import_module(f"fastctc._patch.{family}"), swap), original)
+
+
+restore_swap.__module__ = "fastctc"
 
 
 def _without_swap(cls: type[Any]) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._conv.arguments import MAX_KERNEL_SIZE
+from fastctc._ops.conv_arguments import MAX_KERNEL_SIZE
 from fastctc._patch.swap import Choice, Swap, why_not_stock
 
 # From this width on, ours with a transposed copy each way measured no slower than torch on a CPU.

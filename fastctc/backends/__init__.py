@@ -3,14 +3,18 @@
 import functools
 import importlib
 import os
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from fastctc.backends.interface import KERNEL_DTYPES, Backend, KernelLoadError
+from fastctc._core.devices import VARIABLES
+from fastctc._primitives import KERNEL_DTYPES
+from fastctc.backends.base import KERNELS, Backend, KernelLoadError
 
 __all__ = ["available_backends", "use_backend"]
 
@@ -18,9 +22,13 @@ NAMES = ("cpu", "triton", "cuda", "reference")
 _AUTOMATIC = "auto"
 # CUDA C++ comes after Triton until it has passed the tests on a GPU.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+_VARIABLE = os.environ.encodekey("FASTCTC_BACKEND")
 
 # A process global, since Dynamo cannot trace a ContextVar.
 _override: str | None = None
+# The open `use_backend` blocks, oldest first. Those of different threads may end in any order.
+_blocks: dict[object, str] = {}
+_blocks_lock = threading.Lock()
 # By device, each backend that the automatic choice has given up, with the cause.
 _given_up: dict[torch.device, tuple[tuple[str, str], ...]] = {}
 
@@ -40,17 +48,26 @@ def use_backend(name: str) -> Iterator[None]:
     """Runs the ops in the block, and their backward passes, on the named backend.
 
     An op that the backend cannot run raises, with the reason. The choice holds for all threads, and
-    comes before the variable `FASTCTC_BACKEND`.
+    comes before the variable `FASTCTC_BACKEND`. Where blocks overlap, the latest decides.
     """
-    global _override
     if not isinstance(name, str):
         raise TypeError(f"the backend's name must be a string, not {name!r}")
     _check_name("backend", name)
-    previous, _override = _override, name
+    _set_block(block := object(), name)
     try:
         yield
     finally:
-        _override = previous
+        _set_block(block, None)
+
+
+def _set_block(block: object, name: str | None) -> None:
+    global _override
+    with _blocks_lock:
+        if name is None:
+            del _blocks[block]
+        else:
+            _blocks[block] = name
+        _override = next(reversed(_blocks.values()), None)
 
 
 def requested_backend() -> str:
@@ -58,30 +75,54 @@ def requested_backend() -> str:
     return _override or os.environ.get("FASTCTC_BACKEND") or _AUTOMATIC
 
 
+def resolve(requested: str, like: Tensor) -> Backend:
+    return _resolve(requested, like.device, like.dtype)
+
+
+def current(like: Tensor) -> tuple[str, Backend]:
+    """Both of those, for an eager call."""
+    requested = _override or (requested_backend() if _VARIABLE in VARIABLES else _AUTOMATIC)
+    return requested, _resolve(requested, like.device, like.dtype)
+
+
 @functools.cache
-def resolve(requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
+def _resolve(requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
     name = choose(requested, device, dtype)
-    may_fall_back = requested == _AUTOMATIC and name in _PREFERRED["cuda"]
-    return cast(Backend, _FallingBack(device)) if may_fall_back else load(name)
+    automatic = requested == _AUTOMATIC
+    if name == "cuda" or (name == "triton" and automatic):
+        return _ByKernel(device, None if automatic else name)
+    return load(name)
 
 
-class _FallingBack:
-    """A GPU's automatic backend. Kernels load at their first launch, so the choice may change."""
+class _ByKernel(Backend):
+    """Gives each kernel to the first of a GPU's backends that declares it.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    Kernels load at their first launch, so the automatic choice may change in the middle of a run.
+    """
 
-    def __getattr__(self, primitive: str) -> Callable[..., Any]:
-        run = vars(self)[primitive] = functools.partial(self._run, primitive)
-        return run
+    def __init__(self, device: torch.device, named: str | None) -> None:
+        self._device, self._named = device, named
+        self._chosen: dict[Any, tuple[str, Backend]] = {}
+        vars(self).update({kernel: functools.partial(self._run, kernel) for kernel in KERNELS})
 
-    def _run(self, primitive: str, *args: Any) -> Any:
-        while True:
-            name = _automatic(self._device)
-            try:
-                return getattr(load(name), primitive)(*args)
-            except KernelLoadError as error:
-                _given_up[self._device] = (*_given_up.get(self._device, ()), (name, str(error)))
+    def _choose(self, kernel: str, given_up: Any) -> tuple[str, Backend]:
+        name = self._named or _best(self._device, given_up)
+        if not hasattr(load(name), kernel) and self._named:
+            name = choose("triton", self._device, torch.float32)
+        elif not hasattr(load(name), kernel):
+            name = _best(self._device, (*given_up, (name, f"it has no {kernel}")))
+        return self._chosen.setdefault((kernel, given_up), (name, load(name)))
+
+    def _run(self, kernel: str, *arguments: Any) -> Any:
+        given_up = _given_up.get(self._device, ()) if _given_up else ()
+        name, backend = self._chosen.get((kernel, given_up)) or self._choose(kernel, given_up)
+        try:
+            return getattr(backend, kernel)(*arguments)
+        except KernelLoadError as error:
+            if self._named:
+                raise
+            _given_up[self._device] = (*given_up, (name, str(error)))
+        return self._run(kernel, *arguments)
 
 
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -98,8 +139,8 @@ def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
 
 @functools.cache
 def load(name: str) -> Backend:
-    module = "fastctc.reference" if name == "reference" else f"fastctc.backends.{name}"
-    return cast(Backend, importlib.import_module(module))
+    backend: Backend = importlib.import_module(f"fastctc.backends.{name}").backend
+    return backend
 
 
 @functools.cache

@@ -2,29 +2,26 @@
 
 import functools
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch import get_num_threads as _threads
 
 from fastctc import _cpu
-from fastctc.backends import conv_native, native
-from fastctc.backends.conv_interface import ConvGradients, ConvProblem, ConvResults
-from fastctc.backends.heads import FrameChunk, TokenGradient, TokenProblem, TokenResults
-from fastctc.backends.interface import (
-    CtcColumns,
-    CtcProblem,
-    CtcResults,
-    RowGradient,
-    empty_ctc_columns,
-)
+from fastctc._core.internals import allocator
+from fastctc._primitives.lattice import ColumnsProblem, LabelColumns, max_columns
+from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
+from fastctc.backends.native import Native, columns_fields, token_fields
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+_REAL = torch.float32
 SUPPORTED = _cpu.supported_kernels()
 _DEFAULT = next(name for name in reversed(INSTRUCTION_SETS) if name in SUPPORTED)
 
 
 @functools.cache
-def kernels() -> _cpu.Kernels:
+def kernels() -> Any:
     name = os.environ.get("FASTCTC_CPU_ISA") or _DEFAULT
     if name in SUPPORTED:
         return SUPPORTED[name]
@@ -33,46 +30,59 @@ def kernels() -> _cpu.Kernels:
     raise ValueError(f"FASTCTC_CPU_ISA must be one of {', '.join(INSTRUCTION_SETS)}, not {name!r}")
 
 
-def conv_forward(p: ConvProblem, out: ConvResults) -> None:
-    params = conv_native.forward_params(p, out)
-    kernels().conv_forward(params, torch.get_num_threads(), out.stats.new_empty)
+class Cpu(Native):
+    takes_one_sample = True
+
+    def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
+        return getattr(kernels(), kernel)(_threads(), *arguments)
+
+    def token_loss(self, p: TokenProblem, out: TokenResults) -> None:
+        self.call("token_total", p.x, (token_fields(p, *out), None, None, None))
+
+    def token_total(self, p: TokenProblem, normalizer: Tensor | None, reduction: str) -> Any:
+        new, (count,), each, total, divisor = allocator(p.x), p.tokens[0].shape, None, None, None
+        labels, terms = new((count,), (1,), torch.int32), new((count, 4), (4, 1), _REAL)
+        if reduction == "none":
+            loss = each = new((count,), (1,), _REAL)
+        else:
+            loss = total = new((), (), _REAL)
+        if reduction == "mean" or normalizer is not None:
+            divisor = new((), (), _REAL)
+        fields = (token_fields(p, each, None, labels, terms), normalizer, total, divisor)
+        return loss, divisor, labels, terms, kernels().token_total(_threads(), fields)
+
+    def token_gradient(self, p: TokenGradient) -> None:
+        kernels().token_gradient(_threads(), p)
+
+    def total(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
+        total: Tensor = allocator(losses)((), (), _REAL)
+        self.call("total", total, (losses, losses.shape[0], divisor, total))
+        return total
+
+    def token_chunk(self, p: TokenProblem, losses: Tensor, upstream: Any, divisor: Any) -> None:
+        fields = token_fields(p, losses, None, None, None)
+        factor = None if isinstance(upstream, bool) else upstream
+        self.call("token_chunk", p.x, (fields, upstream is not False, factor, divisor))
+
+    def count_tokens(self, tokens: Tokens, ignore_index: int, classes: int, total_as: Any) -> Any:
+        new, count = allocator(tokens.target), tokens.target.shape[0]
+        live, total = new((count,), (1,), torch.bool), total_as and new((), (), total_as)
+        fields = ((*tokens, ignore_index), count, classes, live, total)
+        found = self.call("count_tokens", live, fields)
+        return None if found == count else live, total, found >= 0
+
+    def label_columns(self, p: ColumnsProblem, hidden: Tensor, bias: Tensor | None) -> Any:
+        (batch, time, classes), longest = p.shape, p.options.longest
+        new, width = allocator(hidden), max_columns(time, classes, longest)
+        out = LabelColumns(
+            new((batch, width), (width, 1), torch.int32),
+            new((batch, 1, width), (width, width, 1), _REAL),
+            new((batch, longest), (longest, 1), torch.int64),
+            new((batch,), (1,), torch.int64),
+        )
+        bias = None if bias is None else bias.float().contiguous()
+        results = (bias, out.offsets, out.targets, out.sizes)
+        return out, self.call("label_columns", hidden, columns_fields(p, out.columns), results)
 
 
-def conv_backward(p: ConvProblem, stats: Tensor, upstream: Tensor, grads: ConvGradients) -> None:
-    params = conv_native.backward_params(p, stats, upstream, grads)
-    kernels().conv_backward(params, torch.get_num_threads(), stats.new_empty)
-
-
-def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
-    params = native.ctc_forward_params(p, out)
-    return kernels().ctc_forward(params, torch.get_num_threads(), out.frames.new_empty)
-
-
-def row_gradient(p: RowGradient) -> None:
-    kernels().row_gradient(native.row_gradient_params(p), torch.get_num_threads())
-
-
-def ctc_columns(p: CtcProblem) -> tuple[CtcColumns, bool]:
-    out = empty_ctc_columns(p, planes=1)
-    return out, _cpu.ctc_labels(*native.ctc_labels_params(p, out))
-
-
-def token_loss(p: TokenProblem, out: TokenResults) -> bool:
-    return kernels().token_loss(native.token_loss_params(p, out), torch.get_num_threads())
-
-
-def token_gradient(p: TokenGradient) -> None:
-    kernels().token_gradient(native.token_gradient_params(p), torch.get_num_threads())
-
-
-def frame_chunk(p: FrameChunk) -> None:
-    kernels().frame_chunk(native.frame_chunk_params(p), torch.get_num_threads())
-
-
-def rescale(source: Tensor, factor: Tensor, sink: Tensor) -> None:
-    kernels().rescale(native.rescale_params(source, factor, sink), torch.get_num_threads())
-
-
-def ask_for_huge_pages(fresh: Tensor) -> None:
-    """Its first touch costs more in 4 KiB pages than computing what goes there does."""
-    _cpu.ask_for_huge_pages(fresh.data_ptr(), fresh.nbytes)
+backend = Cpu()

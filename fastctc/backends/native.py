@@ -1,120 +1,77 @@
-"""The parameters of the C++ and CUDA C++ kernels: tuples of the fields in csrc/*params.h."""
+"""The adapter to the C++ and CUDA C++ kernels: tuples of the fields in csrc/*params.h."""
 
-from typing import TypeAlias
+from typing import Any
 
 from torch import Tensor
 
-from fastctc.backends.heads import (
-    FRAME_MODES,
-    FrameChunk,
-    TokenGradient,
-    TokenProblem,
-    TokenResults,
-)
-from fastctc.backends.interface import (
-    KERNEL_DTYPES,
-    REDUCTIONS,
-    CtcColumns,
-    CtcProblem,
-    CtcResults,
-    RowGradient,
-)
-
-Fields: TypeAlias = tuple["float | Fields", ...]
+from fastctc._core.internals import allocator
+from fastctc._primitives import REDUCTIONS
+from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk
+from fastctc._primitives.conv import ACTIVATIONS, ConvGradients, ConvProblem, ConvResults
+from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem, CtcResults
+from fastctc._primitives.rows import RowGradient
+from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults
+from fastctc.backends.base import Backend
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def ctc_fields(x: Any, p: CtcProblem | ColumnsProblem, out: Any, columns: Tensor) -> Any:
+    (targets, *others), (blank, longest, reduction, zero_infinity) = p.labels, p.options
+    options = (blank, longest, REDUCTIONS.index(reduction), zero_infinity)
+    labels = (targets, targets.shape[-1], targets.dim() == 2, *others)
+    return x, *labels, *options, *out, columns.shape[1]
 
 
-def _rows(x: Tensor) -> Fields:
-    return (x.data_ptr(), KERNEL_DTYPES.index(x.dtype), *x.shape, *x.stride())
+def columns_fields(p: ColumnsProblem, columns: Tensor) -> Any:
+    only_shape = (None, None, *p.shape, 0, 0, 0)
+    return ctc_fields(only_shape, p, (None, None, None, None, columns, None), columns)
 
 
-def _ctc_inputs(p: CtcProblem) -> Fields:
-    return (
-        _rows(p.x),
-        p.targets.data_ptr(),
-        p.targets.shape[-1],
-        p.targets.dim() == 2,
-        p.input_lengths.data_ptr(),
-        p.target_lengths.data_ptr(),
-        _address(p.weight),
-        _address(p.normalizer),
-        p.blank,
-        p.longest,
-        REDUCTIONS.index(p.reduction),
-        p.zero_infinity,
-    )
+def token_fields(p: TokenProblem, *out: Tensor | None) -> Any:
+    return p.x, (*p.tokens, p.ignore_index), p.options, *out
 
 
-def ctc_labels_params(p: CtcProblem, out: CtcColumns) -> tuple[Fields, Fields]:
-    width = out.columns.shape[1]
-    return (*_ctc_inputs(p), *[0] * 6, width), (*map(_address, out), width, p.longest)
+def _conv_fields(p: ConvProblem, stats: Tensor | None) -> Any:
+    tensors = (p.x, p.gate, p.norm_weight, p.norm_bias, p.weight, p.bias, p.lengths, p.seed)
+    options = (p.weight.shape[2], p.left, p.residual, ACTIVATIONS.index(p.activation), p.eps)
+    return *tensors, *options, *p.dropout(), stats
 
 
-def ctc_forward_params(p: CtcProblem, out: CtcResults) -> Fields:
-    return (
-        *_ctc_inputs(p),
-        out.loss.data_ptr(),
-        out.scale.data_ptr(),
-        out.frames.data_ptr(),
-        out.stats.data_ptr() if p.from_logits else 0,
-        out.columns.data_ptr(),
-        out.posterior.data_ptr() if p.need_grad else 0,
-        out.columns.shape[1],
-    )
+class Native(Backend):
+    def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
+        """Runs the module's function of that name, on the device of `like`."""
+        raise NotImplementedError
 
+    def conv_forward(self, p: ConvProblem, out: ConvResults) -> None:
+        fields = (_conv_fields(p, out.stats), out.out, out.lengths)
+        self.call("conv_forward", p.x, fields, allocator(p.x))
 
-def row_gradient_params(p: RowGradient) -> Fields:
-    return (
-        _rows(p.x),
-        _rows(p.grad),
-        p.frames.data_ptr(),
-        _address(p.stats),
-        p.scale.data_ptr(),
-        p.upstream.data_ptr(),
-        p.upstream.stride(0) if p.upstream.dim() else 0,
-        p.columns.data_ptr(),
-        p.posterior.data_ptr(),
-        p.columns.shape[1],
-        p.dense,
-    )
+    def conv_backward(
+        self, p: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients
+    ) -> None:
+        self.call("conv_backward", p.x, (_conv_fields(p, stats), upstream, *grads), allocator(p.x))
 
+    def ctc_forward(self, p: CtcProblem, out: CtcResults) -> Any:
+        return self.call("ctc_forward", p.x, ctc_fields(p.x, p, out, out.columns), allocator(p.x))
 
-def token_loss_params(p: TokenProblem, out: TokenResults) -> Fields:
-    inputs = (p.target, p.mask, p.token_weight, p.class_weight)
-    return (_rows(p.x), *map(_address, inputs), p.ignore_index, p.options, *map(_address, out))
+    def ctc_labels(self, p: ColumnsProblem, out: CtcColumns) -> None:
+        results = (*out, out.columns.shape[1], p.options.longest)
+        self.call("ctc_labels", out.columns, columns_fields(p, out.columns), results)
 
+    def ctc_chunk(self, p: CtcChunk) -> None:
+        _, time, width = p.lattice.label_logits.shape
+        inputs = (p.logits, p.feedback, CHUNK_MODES.index(p.mode), p.rows, *p.lattice, p.upstream)
+        self.call("ctc_chunk", p.logits, (*inputs, p.label_stats, p.excess, p.scratch, time, width))
 
-def token_gradient_params(p: TokenGradient) -> Fields:
-    return (
-        _rows(p.x),
-        _rows(p.grad),
-        *map(_address, (p.labels, p.terms, p.class_weight, p.upstream)),
-        p.upstream.stride(0) if p.upstream.dim() else 0,
-        _address(p.divisor),
-        p.options,
-    )
+    def row_gradient(self, p: RowGradient) -> None:
+        x, grad, *others, time_major = p  # csrc/bindings.h swaps a tensor that is alone in a tuple
+        rows = ((x,), (grad,)) if time_major else (x, grad)
+        self.call("row_gradient", x, (*rows, *others, p.columns.shape[1]))
 
+    def token_loss(self, p: TokenProblem, out: TokenResults) -> None:
+        self.call("token_loss", p.x, token_fields(p, *out))
 
-def frame_chunk_params(p: FrameChunk) -> Fields:
-    return (
-        _rows(p.logits[None]),
-        _address(p.feedback),
-        FRAME_MODES.index(p.mode),
-        p.frames.data_ptr(),
-        p.factor.shape[1],
-        *map(_address, (p.factor, p.columns, p.label_logits, p.posterior)),
-        p.columns.shape[1],
-        *map(_address, (p.label_stats, p.excess, p.scratch)),
-    )
+    def token_gradient(self, p: TokenGradient) -> None:
+        self.call("token_gradient", p.x, p)
 
-
-def rescale_params(source: Tensor, factor: Tensor, sink: Tensor) -> Fields:
-    return (
-        *(source.data_ptr(), KERNEL_DTYPES.index(source.dtype)),
-        *(sink.data_ptr(), KERNEL_DTYPES.index(sink.dtype)),
-        source.numel(),
-        factor.data_ptr(),
-    )
+    def rescale(self, source: Tensor, factor: Tensor, sink: Tensor) -> None:
+        self.call("rescale", source, (source, source, sink, sink, source.numel(), factor))

@@ -1,0 +1,88 @@
+"""Times the host's side of a GPU's forward and backward pass, on a machine that has no GPU.
+
+    python -m benchmarks.stub_host OP SECONDS
+
+Triton compiles, loads and launches the real kernels, on a driver that computes nothing. The tensors
+are in the CPU's memory, and all but the lengths deny it, so that the op takes a GPU's branches.
+The peer is eager PyTorch on CPU tensors that are so small that it is all host time too.
+This changes torch for the rest of the process. It prints each contender's seconds as JSON.
+"""
+
+import functools
+import json
+import sys
+
+import torch
+import torch.nn.functional as F
+
+import fastctc
+from benchmarks.contenders import gradient_step
+from benchmarks.measure import race
+from benchmarks.test_conv import DROPOUT_P, Layer, transposed
+from fastctc import backends
+from fastctc._core import internals
+from simulated_gpu import driver
+
+CPU, HALF = torch.device("cpu"), torch.bfloat16
+
+
+def ctc_steps():
+    x, targets = torch.randn(4, 2, 8, dtype=HALF), torch.tensor([[1, 2], [3, 4]])
+    lengths = torch.tensor([4, 4]), torch.tensor([2, 2])
+    ours = gradient_step(lambda x: fastctc.ctc_loss(x, targets, *lengths, from_logits=True), [x])
+    eager = gradient_step(
+        lambda x: F.ctc_loss(x.log_softmax(-1, torch.float32), targets, *lengths), [x]
+    )
+    return ours, eager, lengths
+
+
+def conv_steps(gated):
+    """Eager gets one channel in float32. With more, or in half precision, torch's CPU convolution
+    loops over the channels or sets up oneDNN, and a GPU has neither cost."""
+    ours, eager = (
+        Layer(gated, (2, 4, 16, 3), CPU, HALF),
+        Layer(gated, (1, 4, 1, 3), CPU, torch.float),
+    )
+    if gated:
+        op = functools.partial(fastctc.conv_gate, activation="gelu", dropout_p=DROPOUT_P)
+    else:
+        op = functools.partial(fastctc.depthwise_conv1d, residual=True)
+    return ours.step(op), eager.step(eager.plain(transposed)), ()
+
+
+def pretend(on_host):
+    stub = driver.stub()
+    vars(torch.cuda).update(
+        is_available=lambda: True,
+        current_device=lambda: 0,
+        get_device_capability=lambda device=None: (9, 0),
+    )
+    from fastctc.kernels import launch
+
+    # The real three are C functions too. These give 0 for all that is asked here.
+    launch.current_device = internals.current_device = int
+    launch.current_stream = torch._C._cuda_getCurrentRawStream = abs
+    torch.Tensor.get_device = torch.Tensor.storage_offset
+    torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True
+    for x in on_host:
+        x.is_cpu, x.is_cuda = True, False
+    internals._guards._empty_strided_cuda = internals._guards._empty_strided_cpu
+    backends.why_unavailable = lambda name, device: None
+    backends._PREFERRED["cpu"] = backends._PREFERRED["cuda"]
+    return stub
+
+
+def main(op, seconds):
+    torch.set_num_threads(1)
+    ours, eager, on_host = ctc_steps() if op == "ctc_loss" else conv_steps(op == "conv_gate")
+    stub = pretend(on_host)
+    ours(), eager()
+    before = stub.launches
+    ours()
+    launches = stub.launches - before
+    times = race({"fastctc": ours, "eager": eager}, CPU, budget=float(seconds))
+    print(json.dumps({"launches": launches, "times": times}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

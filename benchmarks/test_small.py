@@ -1,0 +1,91 @@
+"""Where a fused op has least to gain: tiny inputs, and rows of few classes."""
+
+import torch
+import torch.nn.functional as F
+
+import fastctc
+from benchmarks.contenders import copy_ceiling, gradient_step, gradients
+from benchmarks.measure import compare
+from benchmarks.record import Target
+from benchmarks.workloads import cpu, on_rows
+from ce_cases import assert_all_close
+
+SPEED_UPS = {  # must, aim
+    "ce-tiny": (0.6, 0.9),
+    "ce-narrow": (2, 5),
+    "ce-segmentation": (2, 5),
+    "linear-ce-tiny": (0.5, 1),
+    "linear-ctc-tiny": (0.55, 1),
+    "self-conditioned-tiny": (0.55, 1),
+}
+
+
+def race(benchmark, report, row, ours, eager, inputs):
+    exact = gradients(eager, [x.double() for x in inputs])
+
+    def check(name, result):
+        if name == "fastctc":
+            assert_all_close(result, exact, 1e-5)
+
+    def verdict(s):
+        return [Target("speed-up over eager", s["eager"] / s["fastctc"], *SPEED_UPS[row.workload])]
+
+    steps = {"fastctc": gradient_step(ours, inputs), "eager": gradient_step(eager, inputs)}
+    steps["copy"] = copy_ceiling(3 * inputs[0].nbytes, row.device)
+    compare(benchmark, report, row.workload, steps, row.device, verdict, check=check)
+
+
+@on_rows(
+    cpu("ce-tiny", tokens=8, V=16),
+    cpu("ce-narrow", tokens=65_536, V=4),
+    cpu("ce-segmentation", B=8, V=21, H=128, W=128),
+)
+def test_ce(benchmark, report, row):
+    x = torch.randn(row.shape)
+    target = torch.randint(row.sizes["V"], x[:, 0].shape)
+    ours, eager = (
+        lambda x, op=op: op(x, target) for op in (fastctc.cross_entropy, F.cross_entropy)
+    )
+    race(benchmark, report, row, ours, eager, [x])
+
+
+@on_rows(cpu("linear-ce-tiny", tokens=8, D=16, V=32))
+def test_linear_ce(benchmark, report, row):
+    tokens, width, classes = row.shape
+    target = torch.randint(classes, (tokens,))
+
+    def ours(x, weight):
+        return fastctc.linear_cross_entropy(x, weight, target)
+
+    def eager(x, weight):
+        return F.cross_entropy(F.linear(x, weight), target)
+
+    race(benchmark, report, row, ours, eager, [torch.randn(n, width) for n in (tokens, classes)])
+
+
+@on_rows(
+    *(cpu(f"{name}-tiny", B=2, T=8, D=16, V=32, L=3) for name in ("linear-ctc", "self-conditioned"))
+)
+def test_ctc_head(benchmark, report, row):
+    batch, time, width, classes, size = row.shape
+    shapes = [(batch, time, width), (classes, width), (classes,)]
+    shapes += [(width, classes), (width,)] * (row.workload == "self-conditioned-tiny")
+    lengths = (torch.full((batch,), n) for n in (time, size))
+    labels = (torch.randint(1, classes, (batch, size)), *lengths)
+
+    def ours(hidden, weight, bias, cond_weight=None, cond_bias=None):
+        if cond_weight is None:
+            return fastctc.linear_ctc_loss(hidden, weight, *labels, linear_bias=bias)
+        loss, conditioning = fastctc.self_conditioned_ctc(
+            hidden, weight, cond_weight, *labels, linear_bias=bias, cond_bias=cond_bias
+        )
+        return loss + conditioning.sum()
+
+    def eager(hidden, weight, bias, *conditioning):
+        loss = F.ctc_loss(F.linear(hidden, weight, bias).log_softmax(-1).transpose(0, 1), *labels)
+        if not conditioning:
+            return loss
+        # ESPnet projects the states again for the softmax.
+        return loss + F.linear(F.linear(hidden, weight, bias).softmax(-1), *conditioning).sum()
+
+    race(benchmark, report, row, ours, eager, [torch.randn(shape) / 2 for shape in shapes])

@@ -1,0 +1,125 @@
+// Cross-entropy on the rows primitive; token.h has the derivation.
+//
+// Both kernels are bound by memory: the first reads a row once, the second reads and writes it
+// once. A token that does not count is never read. The options have kernels of their own,
+// `General`, so that plain logits do not pay for their registers.
+#include "cuda/rows.cuh"
+#include "token.h"
+
+namespace fastctc::cuda {
+namespace {
+
+using namespace rows;
+
+struct Logit {
+  float z, slope;  // dz/dx
+};
+
+// Adding zero rounds a product at once. Fused into the later z - top, it would miss top itself.
+struct Transform {
+  float scale, softcap, ratio;
+
+  __device__ explicit Transform(const TokenOptions& o)
+      : scale(o.scale), softcap(o.softcap), ratio(o.softcap == 0 ? 0.0f : o.scale / o.softcap) {}
+  __device__ Logit operator()(float x) const {
+    if (softcap == 0) return {fmaf(x, scale, 0.0f), scale};
+    const float t = tanhf(x * ratio);
+    return {fmaf(t, softcap, 0.0f), (1 - t * t) * scale};
+  }
+};
+
+template <class T, int Size, bool General>
+__global__ void __launch_bounds__(kThreads, 2) token_loss_kernel(const TokenLossParams p) {
+  using Us = Team<Size>;
+  const int64_t i = Us::row(), b = i / p.x.time, t = i % p.x.time;
+  if (b >= p.x.batch) return;
+  const Token token(p.tokens, p.x.width, i);
+  if (!token.counts || !token.valid) {
+    if (Us::rank() == 0) token.skip().store(p, i);
+    return;
+  }
+  const Transform transform(p.options);
+  const float at_label = widen(row_at<T>(p.x, b, t)[token.label * p.x.stride_v]);
+  const Logit label = General ? transform(at_label) : Logit{at_label, 1.0f};
+  const bool smooth = General && p.options.smoothing != 0;
+
+  RunningSum sum;
+  float spread = 0, weights = 0;
+  scan_row<T, Size>(p.x, b, t, [&](auto& values, [[maybe_unused]] auto column) {
+    constexpr int kCount = sizeof values / sizeof(float);
+    if constexpr (General) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        if (column(j) >= 0) values[j] = transform(values[j]).z;
+      }
+    }
+    const float before = sum.top;
+    sum.add(values);
+    if (!smooth) return;
+    float spreads = 0, ws = 0;
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      const int v = column(j);
+      if (v < 0) continue;
+      const float w = p.tokens.class_weight ? p.tokens.class_weight[v] : 1.0f;
+      spreads += w * (sum.top - values[j]);
+      ws += w;
+    }
+    spread = raised_spread(spread, weights, sum.top - before) + spreads;
+    weights += ws;
+  });
+  const float own_top = sum.top;
+  sum.merge<Size>();
+  if (General) {
+    spread = Us::reduce(raised_spread(spread, weights, sum.top - own_top), Sum{});
+    weights = Us::reduce(weights, Sum{});
+  }
+  if (Us::rank() > 0) return;
+  token.finish(p, {sum.top, sum.log_sum(), label.z, label.slope, weights, spread}).store(p, i);
+}
+
+template <class T, int Size, bool General>
+__global__ void __launch_bounds__(kThreads, 2) token_gradient_kernel(const TokenGradientParams p) {
+  using Us = Team<Size>;
+  const int64_t i = Us::row(), b = i / p.x.time, t = i % p.x.time;
+  if (b >= p.x.batch) return;
+  const float g = token_factor(p.upstream, p.divisor, p.labels[i], i);
+  const bool live = g != 0;
+  const TokenTerms terms = p.terms[i];
+  const float dense = g * terms.dense, smooth = g * terms.smooth;
+  const Transform transform(p.options);
+  map_row<T, Size>(p.x, p.grad, b, t, live, [&](float x, int v) {
+    const Logit logit = General ? transform(x) : Logit{x, 1.0f};
+    const float w = General && p.class_weight && v >= 0 ? p.class_weight[v] : 1.0f;
+    return live ? (__expf(logit.z - terms.top) * dense - smooth * w) * logit.slope : 0.0f;
+  });
+  if (!live) return;
+  Us::sync();  // another thread has written the label's column
+  if (Us::rank() > 0) return;
+  assign(row_at<T>(p.grad, b, t)[p.labels[i] * p.grad.stride_v], g * terms.label);
+}
+
+bool is_plain(const TokenOptions& o) { return o.scale == 1 && o.softcap == 0; }
+
+}  // namespace
+
+void token_loss(const TokenLossParams& p, Queue queue) {
+  use_device(queue.device);
+  const bool plain = is_plain(p.options) && p.options.smoothing == 0;
+  launch_rows("cross-entropy", p.x, p, queue, [plain](auto element, auto size) {
+    using T = decltype(element);
+    return plain ? &token_loss_kernel<T, size(), false> : &token_loss_kernel<T, size(), true>;
+  });
+}
+
+void token_gradient(const TokenGradientParams& p, Queue queue) {
+  use_device(queue.device);
+  const bool plain = is_plain(p.options) && !p.class_weight;
+  launch_rows("cross-entropy gradient", p.x, p, queue, [plain](auto element, auto size) {
+    using T = decltype(element);
+    return plain ? &token_gradient_kernel<T, size(), false>
+                 : &token_gradient_kernel<T, size(), true>;
+  });
+}
+
+}  // namespace fastctc::cuda

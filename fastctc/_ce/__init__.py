@@ -1,1 +1,0 @@
-"""`cross_entropy`, and the divisors that go with it."""

@@ -1,1 +1,0 @@
-"""`depthwise_conv1d` and `conv_gate`. Calls go api -> function (with arguments) -> library."""

@@ -1,0 +1,1 @@
+"""The description of an op, and what follows from it. op.py is the place to start."""

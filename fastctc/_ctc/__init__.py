@@ -1,1 +1,0 @@
-"""`ctc_loss`. Calls go api -> function (with arguments) -> library (with values) -> a backend."""

@@ -1,0 +1,25 @@
+"""Dropout's random numbers, which every backend computes in the same way.
+
+A draw is a hash of the seed and of an element's sample, frame and channel. So no mask is stored,
+and none depends on strides, tiles or threads. Arithmetic is modulo 2^32.
+"""
+
+import torch
+from torch import Tensor
+
+DRAW_BITS = 24
+_WORD = (1 << 32) - 1
+
+
+def _mix(x: Tensor) -> Tensor:
+    """The two multiplying rounds of MurmurHash3's finaliser. The high bits are the good ones."""
+    x = x & _WORD
+    x = (x ^ x >> 16) * (0x85EBCA6B - (1 << 32)) & _WORD  # negative, to stay within int64
+    return (x ^ x >> 13) * (0xC2B2AE35 - (1 << 32)) & _WORD
+
+
+def draws(seed: Tensor, shape: torch.Size) -> Tensor:
+    """`(B, T, C)` integers, uniform below `2 ** DRAW_BITS`."""
+    b, t, c = (torch.arange(size, device=seed.device) for size in shape)
+    key = _mix(_mix(c ^ seed) + _mix(b ^ seed >> 32)[:, None, None])
+    return _mix(key ^ t[:, None] * 0x9E3779B9) >> (32 - DRAW_BITS)

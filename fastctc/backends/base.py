@@ -1,0 +1,98 @@
+"""What a backend provides. fastctc/_primitives says what each of these computes."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastctc._primitives import lattice, result_dtype
+from fastctc._primitives.chunks import CtcChunk
+from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
+from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem, LabelColumns
+from fastctc._primitives.rows import RowGradient
+from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
+
+
+class KernelLoadError(RuntimeError):
+    """A kernel cannot be compiled or loaded. It has not changed its inputs, so another backend may
+    run it. Running out of memory, and a fault inside a kernel, are other errors."""
+
+
+class Backend:
+    """A backend declares a kernel by defining it. The methods below are made of those kernels and
+    torch's ops; the C++ backend has each as one call. Whatever returns a flag says by it whether it
+    saw that all lengths and labels are valid, which saves checking them."""
+
+    conv_forward: Callable[[ConvProblem, ConvResults], None]
+    conv_backward: Callable[[ConvProblem, Tensor | None, Tensor, ConvGradients], None]
+    ctc_forward: Callable[[CtcProblem, lattice.CtcResults], bool]
+    ctc_labels: Callable[[ColumnsProblem, CtcColumns], None]
+    ctc_chunk: Callable[[CtcChunk], None]
+    row_gradient: Callable[[RowGradient], None]
+    token_loss: Callable[[TokenProblem, TokenResults], None]
+    token_gradient: Callable[[TokenGradient], None]
+    rescale: Callable[[Tensor, Tensor, Tensor], None]
+
+    takes_one_sample = False  # whether the token kernels take (N, V) for (1, N, V), saving a view
+
+    def token_total(
+        self, p: TokenProblem, normalizer: Tensor | None, reduction: str
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, bool]:
+        """`token_loss`, reduced: the loss, its divisor if it has one, the labels and the terms."""
+        count, real = p.tokens.target.shape[0], result_dtype(p.x)
+        loss, weights = p.x.new_empty(count, dtype=real), p.x.new_empty(count, dtype=real)
+        labels, terms = torch.empty_like(loss, dtype=torch.int32), loss.new_empty(count, 4)
+        self.token_loss(p, TokenResults(loss, weights, labels, terms))
+        # torch's sums are in a fixed order and use the whole device, for millions of tokens too.
+        divisor = weights.sum() if reduction == "mean" and normalizer is None else None
+        divisor = divisor if normalizer is None else normalizer.clone()
+        loss = loss if reduction == "none" else self.total(loss, divisor)
+        return loss, divisor, labels, terms, self is SHAPES_ONLY
+
+    def total(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
+        """Their sum over the divisor, or zero where that is."""
+        total = losses.sum()
+        return total if divisor is None else total.div_(divisor).masked_fill_(divisor == 0, 0)
+
+    def token_chunk(self, p: TokenProblem, losses: Tensor, upstream: Any, divisor: Any) -> None:
+        """Fills the losses of `(n, V)` logits. These then become their gradient, unless `upstream`
+        is False. True stands for 1."""
+        x, labels = p.x[None], torch.empty_like(losses, dtype=torch.int32)
+        out = TokenResults(losses, torch.empty_like(losses), labels, losses.new_empty(len(p.x), 4))
+        self.token_loss(p._replace(x=x), out)
+        if upstream is not False:
+            weight = p.tokens.weight if p.options.smoothing else None
+            factor = None if upstream is True else upstream
+            saved = (labels, out.terms, weight)
+            self.token_gradient(TokenGradient(x, x, *saved, factor, divisor, p.options))
+
+    def count_tokens(
+        self, tokens: Tokens, ignore_index: int, classes: int, total_as: torch.dtype | None
+    ) -> tuple[Tensor | None, Tensor | None, bool]:
+        """Which tokens count, or None if it saw that all do, and if asked their total weight."""
+        live = tokens.counting(ignore_index)
+        return live, None if total_as is None else tokens.total_weight(live, total_as), False
+
+    def label_columns(
+        self, p: ColumnsProblem, hidden: Tensor, bias: Tensor | None
+    ) -> tuple[LabelColumns, bool]:
+        (batch, time, width), longest = p.shape, p.options.longest
+        most = lattice.max_columns(time, width, longest)
+        shapes = [(), (), (most,), (lattice.PLANES, longest + 1)]
+        out = CtcColumns(*(hidden.new_empty(batch, *shape, dtype=torch.int32) for shape in shapes))
+        self.ctc_labels(p, out)
+        columns, real = out.columns[:, None], result_dtype(hidden)
+        offsets = columns.new_zeros(columns.shape, dtype=real) if bias is None else bias[columns]
+        # The places of a target that has no alignment are undefined, and any valid label will do.
+        targets = out.places[:, 0, 1:].clamp(0, columns.shape[2] - 1).long().contiguous()
+        offsets.masked_fill_(columns < 0, -inf)
+        return LabelColumns(out.columns, offsets, targets, out.sizes.long()), False
+
+
+KERNELS = tuple(Backend.__annotations__)
+
+# An op on this backend only allocates, which gives the shapes of its results.
+SHAPES_ONLY = Backend()
+vars(SHAPES_ONLY).update(dict.fromkeys(KERNELS, lambda *_: True))

@@ -1,0 +1,22 @@
+"""CTC's forward pass: all of its launches, in order."""
+
+import torch
+
+from fastctc._core.internals import allocator
+from fastctc._primitives.lattice import PLANES, ColumnsProblem, CtcColumns, CtcProblem, CtcResults
+from fastctc.kernels.ctc_labels import ctc_labels
+from fastctc.kernels.ctc_lattice import ctc_lattice
+from fastctc.kernels.ctc_reduce import ctc_reduce
+from fastctc.kernels.rows import row_stats
+
+
+def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
+    shape, frames, new, span = p.x.shape, out.frames, allocator(p.x), p.options.longest + 1
+    places = new((shape[0], PLANES, span), (PLANES * span, span, 1), torch.int32)
+    columns = CtcColumns(frames, new((shape[0],), (1,), torch.int32), out.columns, places)
+    ctc_labels(ColumnsProblem(shape, p.labels, p.options), columns)
+    if out.stats is not None:
+        row_stats(p.x, frames, out.stats)
+    nll = ctc_lattice(p.x, columns, out, p.options.longest, new)
+    ctc_reduce(p, nll, columns.sizes, out)
+    return False

@@ -1,0 +1,91 @@
+"""What is particular to Triton: long targets' tiles, and compiling for real GPUs."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import fastctc
+from ctc_cases import assert_matches, by_hand, expected, run
+from subprocesses import environment
+
+pytest.importorskip("triton")
+from fastctc.backends.triton import why_unavailable
+from fastctc.kernels import ctc_lattice, launch
+
+KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
+KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale"}
+KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_targets_that_take_several_tiles(device, monkeypatch):
+    monkeypatch.setattr(ctc_lattice, "MAX_SLOTS", 32)
+    first = [1 + i % 4 for i in range(65)]
+    second = [*first[:31], 2, 2]  # a repeat across the edge of a tile
+    case = by_hand(torch.randn(71, 3, 5), [first, second, first[:32]], [71, 40, 35])
+    options = dict(reduction="none", from_logits=True)
+    loss, grad = run(case, device, **options)
+    assert_matches((loss, grad), expected(case, **options))
+    assert torch.equal(fastctc.ctc_loss(*case.to(device), **options).cpu(), loss)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("target", ["cuda:80", "cuda:90", "cuda:100", "hip:gfx942"])
+def test_every_launch_compiles_for_a_real_gpu(target):
+    command = [sys.executable, "-m", "compile_triton", target]
+    output = subprocess.check_output(command, env=environment(TRITON_INTERPRET=None), text=True)
+    records = json.loads(output.splitlines()[-1])
+    assert {record["kernel"] for record in records} == {f"_{name}_kernel" for name in KERNELS}
+    for record in records:
+        assert record["spilled"] == 0, record
+        assert not record["atomics"], record
+        assert record["threads"] <= 1024, record
+        assert record["shared"] <= 48 << 10, record
+    if target.startswith("cuda"):
+        # V = 50,002 in bfloat16: most rows start off a 16-byte boundary.
+        owsm = {record["kernel"]: record for record in records if record["case"] == "owsm"}
+        assert owsm["_stats_kernel"]["wide_loads"]
+        assert owsm["_gradient_kernel"]["wide_loads"]
+        assert owsm["_gradient_kernel"]["wide_stores"]
+        for record in records:
+            if (
+                record["case"] in ("gpt", "capped", "owsm head")
+                and "rescale" not in record["kernel"]
+            ):
+                assert record["wide_loads"], record
+                assert record["wide_stores"] or "gradient" not in record["kernel"], record
+            if record["case"] in ("conv-gate", "conv-merge"):
+                assert record["wide_loads"], record
+                assert record["wide_stores"] or "ward" not in record["kernel"], record
+                assert record["registers"] * record["threads"] <= 1 << 15, record  # two fit an SM
+
+
+@pytest.mark.parametrize(("hip", "wanted"), [(None, {"maxnreg": 128}), ("7.0", {})])
+def test_rocm_gets_no_register_limit(monkeypatch, hip, wanted):
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "_shortcut", None)  # as in a Triton that allows no shortcut
+    monkeypatch.setattr(launch, "current_device", lambda: -1)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    seen = []
+    kernel = {(1,): lambda x, **settings: seen.append(settings)}
+    for _ in range(2):
+        launch.launch(kernel, (1,), torch.ones(1), maxnreg=128)
+    assert seen == [wanted | {"enable_fp_fusion": True}] * 2
+
+
+def test_triton_that_cannot_launch_says_so(monkeypatch):
+    def no_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    driver = SimpleNamespace(get_current_target=no_compiler)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
+    assert "Failed to find C compiler" in why_unavailable(torch.device("cuda"))
+    driver.get_current_target = lambda: SimpleNamespace(backend="cuda", arch=61)
+    assert "sm_61" in why_unavailable(torch.device("cuda"))

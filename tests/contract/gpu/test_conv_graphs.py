@@ -1,0 +1,90 @@
+"""What test_graphs.py leaves out of the convolutions: dropout, many tiles and bad lengths."""
+
+import pytest
+import torch
+
+import simulated_gpu
+from conv_cases import (
+    assert_matches,
+    assert_same_bits,
+    depthwise_case,
+    expected,
+    gate_case,
+    ours,
+    run,
+    torchs,
+    upstream_for,
+)
+from gpu_cases import capture, never_waiting, on_both_backends
+
+CASE = gate_case(3, 200, 64, 31)
+
+
+def leaves(case, device):
+    return {k: v.to(device).requires_grad_() for k, v in case.items()}
+
+
+def step(tensors, upstream, lengths):
+    out = ours(**tensors, lengths=lengths, activation="gelu", dropout_p=0.5)
+    grads = torch.autograd.grad(out, list(tensors.values()), upstream)
+    return dict(zip(["out", *tensors], [out.detach(), *grads], strict=True))
+
+
+def check_step(results, case, lengths):
+    results = {name: result.cpu() for name, result in results.items()}
+    factor = 2 * (results["out"] != 0)
+    options = dict(lengths=lengths, activation="gelu")
+    assert_matches(results, expected(case, op=lambda **kw: torchs(**kw) * factor, **options))
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@on_both_backends
+def test_no_synchronisation(device, on_host):
+    lengths, place = [200, 130, 7], "cpu" if on_host else device
+    arguments = (
+        leaves(CASE, device),
+        upstream_for(CASE).to(device),
+        torch.tensor(lengths, device=place),
+    )
+    step(*arguments)
+    with never_waiting():
+        results = step(*arguments)
+    check_step(results, CASE, lengths)
+
+
+@on_both_backends
+def test_a_captured_graph_follows_its_inputs_and_draws_fresh_masks(device):
+    tensors, lengths = leaves(CASE, device), torch.tensor([200, 130, 7], device=device)
+    arguments = (tensors, upstream_for(CASE).to(device), lengths)
+    graph, results = capture(lambda: step(*arguments), device)
+    second, masks = gate_case(3, 200, 64, 31, seed=1), []
+    for name, value in second.items():
+        tensors[name].detach().copy_(value)
+    lengths.copy_(torch.tensor([64, 0, 199]))
+    for _ in range(2):
+        graph.replay()
+        check_step(results, second, [64, 0, 199])
+        masks.append(results["out"] == 0)
+    assert not torch.equal(*masks)
+
+
+@pytest.mark.parametrize("make", [depthwise_case, gate_case])
+@on_both_backends
+def test_a_full_gpu_gives_the_right_bits_every_time(device, make):
+    """Enough tiles that each block takes several, where a missing barrier would show."""
+    batch, channels = (2, 16) if simulated_gpu.is_active() else (24, 2048)
+    case = make(batch, 376, channels, 31, dtype=torch.bfloat16)
+    lengths = [376 - 9 * b for b in range(batch)]
+    first = run(case, device, lengths=lengths)
+    assert_matches(first, expected(case, device=device, lengths=lengths), tolerance=1e-5)
+    for _ in range(3):
+        assert_same_bits(run(case, device, lengths=lengths), first)
+
+
+@on_both_backends
+def test_a_bad_length_gives_nan_or_with_debugging_an_error(device, monkeypatch):
+    tensors, lengths = leaves(CASE, device), torch.tensor([200, 10**8, 7], device=device)
+    assert ours(**tensors, lengths=lengths).isnan().any(2).any(1).tolist() == [False, True, False]
+    monkeypatch.setenv("FASTCTC_DEBUG", "1")
+    with pytest.raises(ValueError, match="lengths is 100000000 for sample 1"):
+        ours(**tensors, lengths=lengths)

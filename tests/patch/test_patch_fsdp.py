@@ -1,0 +1,88 @@
+"""Patched models under FSDP2 and DDP. Run as a script, this file is one of two ranks."""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fastctc
+import ranks
+from fastctc.backends import cpu
+from patch_cases import (
+    assert_same_step,
+    language_model,
+    owsm_batch,
+    owsm_model,
+    small_wav2vec2,
+    step,
+    text_batch,
+    with_lora,
+)
+
+
+def shard(model, names):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    for name, module in reversed(list(model.named_modules())):
+        if name == "" or name.endswith(names):
+            fully_shard(module, mesh=mesh)
+    return model
+
+
+def check(title, build, batch, groups, function):
+    """Patched before and after sharding, for two steps, and unpatched again."""
+    wanted, real, seen = step(shard(build(), groups), batch), getattr(cpu.backend, function), []
+    setattr(cpu.backend, function, lambda *args: seen.append(function) or real(*args))
+    for patch_first in (True, False):
+        print(title, groups, patch_first, flush=True)
+        model = build()
+        if patch_first:
+            fastctc.patch(model)
+        shard(model, groups)
+        fastctc.patch(model)
+        for _ in range(2):
+            assert_same_step(step(model, batch), wanted, 1e-4)
+        assert seen
+        seen.clear()
+        fastctc.unpatch(model)
+        assert_same_step(step(model, batch), wanted, 1e-4)
+        assert not seen
+    setattr(cpu.backend, function, real)
+
+
+def main():
+    rank = dist.get_rank()
+    batch = text_batch(2, 9 + 4 * rank, seed=rank)
+    for groups in (("layers.0",), ("layers.0", "lm_head")):
+        check("mixtral", lambda: language_model("mixtral"), batch, groups, "rescale")
+        untied = lambda: language_model("gemma2", tie_word_embeddings=False)  # noqa: E731
+        check("gemma2", untied, batch, groups, "rescale")
+        for head, function in ((None, "rescale"), ("save", "rescale"), ("lora", "token_total")):
+            check(head, lambda h=head: with_lora(language_model(), h), batch, groups, function)
+        speech = small_wav2vec2()[1]
+        check("wav2vec2", lambda: small_wav2vec2()[0], speech, groups, "ctc_forward")
+    check("tied", lambda: language_model("qwen3"), batch, ("layers.0",), "rescale")
+
+    stock, model = language_model("qwen3"), language_model("qwen3")
+    fastctc.patch(model)
+    wrapped = [torch.nn.parallel.DistributedDataParallel(m) for m in (model, stock)]
+    assert_same_step(*(step(m, batch) for m in wrapped))
+
+    if importlib.util.find_spec("espnet2"):
+        layers = tuple(f"encoder.encoders.{i}" for i in range(3))
+        speech = owsm_batch((150, 110 + 20 * rank))
+        for groups in (layers, (*layers, "encoder"), (*layers, "ctc_lo", "conditioning_layer")):
+            check("owsm", owsm_model, speech, groups, "ctc_forward")
+
+
+@pytest.mark.release
+def test_the_head_in_the_root_group_or_its_own(tmp_path):
+    pytest.importorskip("peft")
+    ranks.launch(__file__, tmp_path)
+
+
+if __name__ == "__main__":
+    ranks.join(main)

@@ -1,0 +1,113 @@
+"""What earlier releases stored still works. store_release.py makes each release's folder."""
+
+import gzip
+import io
+import json
+import pickletools
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from store_release import signatures, step
+
+import fastctc
+from ce_cases import assert_all_close
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/signatures.json"))
+PICKLES = [path for release in RELEASES for path in sorted(release.glob("*.pt.gz"))]
+each_pickle = pytest.mark.parametrize("path", PICKLES, ids=lambda p: f"{p.parent.name}/{p.name}")
+
+
+def load(path):
+    for library in ("espnet2", "transformers"):
+        if library in path.name:
+            pytest.importorskip(library)
+    return torch.load(io.BytesIO(gzip.decompress(path.read_bytes())), weights_only=False)
+
+
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    file.seek(0)
+    return file
+
+
+def assert_stored_step(model, stored):
+    assert_all_close(step(model, stored["batch"]), [x.double() for x in stored["step"]], 1e-4)
+
+
+@each_pickle
+def test_a_pickle_gives_its_stored_step_on_our_ops(path, calls):
+    stored = load(path)
+    model, report = stored["model"], stored["report"]
+    assert_stored_step(model, stored)
+    assert {backend for backend, _ in calls} == {"cpu"}
+    if report is None:
+        assert type(model) is getattr(fastctc, path.name.partition(".")[0])
+        return
+
+    assert type(report) is fastctc.PatchReport
+    ours = calls.copy()
+    fastctc.unpatch(model)
+    calls.clear()
+    assert_stored_step(model, stored)
+    assert not calls
+    assert b"fastctc" not in saved(model).getvalue()
+    assert report.swapped.keys() <= fastctc.patch(model).swapped.keys()
+    assert_stored_step(model, stored)
+    assert calls == ours
+
+
+@each_pickle
+def test_a_new_pickle_names_only_public_paths(path, calls):
+    stored = load(path)
+    step(stored["model"], stored["batch"])
+    file = saved(stored)
+    data = zipfile.ZipFile(file).read("archive/data.pkl")
+    words = {word for _, word, _ in pickletools.genops(data) if "fastctc" in str(word)}
+    named = {word for word in words if word.startswith("fastctc")}
+    assert named
+    assert named <= {f"fastctc {name}" for name in (*fastctc.__all__, "restore_swap")}
+    file.seek(0)
+    calls.clear()
+    assert_stored_step(torch.load(file, weights_only=False)["model"], stored)
+    assert calls
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_a_class_that_was_allowed_still_loads_with_weights_only(release):
+    data = gzip.decompress((release / "CTCLoss.pt.gz").read_bytes())
+    with torch.serialization.safe_globals([fastctc.CTCLoss]):
+        stored = torch.load(io.BytesIO(data), weights_only=True)
+        assert torch.load(saved(stored["model"]), weights_only=True).blank == 5
+    assert_stored_step(stored["model"], stored)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["ConvGate", "patched-Conv1d"])
+@pytest.mark.parametrize("again", [False, True], ids=["stored", "new"])
+def test_a_pickle_loads_before_fastctc_is_imported(name, again):
+    path = RELEASES[0] / f"{name}.pt.gz"
+    data = saved(load(path)).getvalue() if again else gzip.decompress(path.read_bytes())
+    script = """if True:
+        import io, sys, torch
+        stored = torch.load(io.BytesIO(sys.stdin.buffer.read()), weights_only=False)
+        torch.manual_seed(0)
+        print(stored["model"](**stored["batch"]).square().sum().item())
+    """
+    loss = float(subprocess.check_output([sys.executable, "-c", script], input=data))
+    assert loss == pytest.approx(load(path)["step"][0].item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_every_call_that_a_release_took_still_means_the_same(release):
+    """A later release may add parameters that have defaults, but not move a positional one."""
+    current = signatures()
+    for name, before in json.loads((release / "signatures.json").read_text()).items():
+        positional = [p for p in before if p[1] != "KEYWORD_ONLY"]
+        assert current[name][: len(positional)] == positional, name
+        assert all(parameter in current[name] for parameter in before), name
+        added = [parameter for parameter in current[name] if parameter not in before]
+        assert all(default is not None for _, _, default in added), name

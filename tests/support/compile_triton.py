@@ -1,0 +1,182 @@
+"""Compiles what the Triton launchers launch, for a GPU that need not be there.
+
+    python tests/support/compile_triton.py cuda:90 [case ...]
+
+prints a JSON record of each launch. Nothing runs: the tensors are on the CPU, and Triton
+specialises on them exactly as it would in a launch.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import fastctc
+from conv_cases import depthwise_case, gate_case, run
+from fastctc import backends
+from fastctc._primitives import empty_gradient
+from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
+from fastctc._primitives.lattice import CtcOptions, CtcProblem, Labels, empty_ctc_results
+from fastctc._primitives.rows import RowGradient
+from fastctc._primitives.tokens import (
+    TokenGradient,
+    TokenOptions,
+    TokenProblem,
+    TokenResults,
+    Tokens,
+)
+from fastctc.backends.triton import backend
+from fastctc.kernels.launch import options_for
+from gpu_cases import kernel_modules
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+# B, T, V, L, and how the call differs from a padded float32 "mean" from logits
+CASES = {
+    "char": (2, 300, 32, 200, {}),
+    "owsm": (2, 9, 50_002, 5, {"dtype": BF16, "padded": False, "weighted": True}),
+    "ones": (1, 1, 1, 1, {"dtype": F16, "reduction": "none", "from_logits": False}),
+    "tiled": (2, 5_001, 5, 5_000, {"dense": False, "from_logits": False, "reduction": "sum"}),
+    "widest": (2, 1_600, 500, 1_500, {"dtype": F16, "normalized": True}),
+    "strided": (2, 40, 77, 9, {"strides": (1 << 31, 1, 40), "grad": False}),
+}
+
+
+def call(
+    batch,
+    time,
+    width,
+    size,
+    *,
+    dtype=F32,
+    padded=True,
+    weighted=False,
+    normalized=False,
+    reduction="mean",
+    from_logits=True,
+    dense=True,
+    grad=True,
+    strides=None,
+):
+    x = torch.empty(time, batch, width, dtype=dtype).transpose(0, 1)
+    if strides:
+        x = torch.empty_strided(x.shape, strides, dtype=dtype)
+    targets = torch.empty((batch, size) if padded else (batch * size,), dtype=torch.int64)
+    lengths = torch.empty(batch, dtype=torch.int64)
+    weight = torch.empty(batch) if weighted else None
+    normalizer = torch.empty(()) if normalized else None
+    labels = Labels(targets, lengths, lengths, weight, normalizer)
+    problem = CtcProblem(x, labels, CtcOptions(0, size, reduction, weighted), from_logits, grad)
+    loss, scale, frames, stats, columns, posterior = results = empty_ctc_results(problem)
+    backend.ctc_forward(problem, results)
+    saved = (frames, scale, loss, columns, posterior if grad else scale)
+    backend.row_gradient(RowGradient(x, empty_gradient(x), stats, *saved, dense))
+
+
+def call_tokens(shape, dtype, *, options=(1.0, 0.0, 0.0, 0.0), weighted=False, transposed=False):
+    x = torch.empty(shape, dtype=dtype)
+    x = x.transpose(1, 2) if transposed else x
+    real, options = torch.empty(x.shape[0] * x.shape[1]), TokenOptions(*options)
+    out = TokenResults(real, real, real.int(), torch.empty(len(real), 4))
+    weights = (real.bool(), real, torch.empty(x.shape[2])) if weighted else [None] * 3
+    backend.token_loss(TokenProblem(x, Tokens(real.long(), *weights), -100, options), out)
+    grad, divisor = x if transposed else empty_gradient(x), None if weighted else torch.empty(())
+    for upstream in (real, None):
+        saved = (out.labels, out.terms, weights[2], upstream, divisor)
+        backend.token_gradient(TokenGradient(x, grad, *saved, options))
+
+
+def call_head(width, dtype, modes):
+    logits = torch.empty(3, width + -width % 32, dtype=dtype)[:, :width]
+    real, columns = torch.empty(2, 5, 4), torch.empty(2, 4, dtype=torch.int32)
+    for mode in modes:
+        feedback, scratch = (logits, real) if mode == "feedback" else (None, None)
+        stats = real if feedback is None else None
+        lattice = Lattice(columns, real, columns, real, real if mode in CHUNK_MODES[2:] else None)
+        for upstream in (real, None) if mode == "gradient" else [real]:
+            rest = (upstream, stats, stats, feedback, scratch)
+            backend.ctc_chunk(CtcChunk(logits, mode, columns.long(), lattice, *rest))
+    grad = torch.empty(width, 16, dtype=dtype)
+    backend.rescale(grad.float(), real, grad)
+    backend.rescale(grad[:1, :1], real, grad[:1, :1])
+    backend.rescale(grad, real, grad)
+
+
+EVERYTHING = dict(options=(0.5, 30.0, 0.1, 1e-4), weighted=True)
+HEAD_CASES = {
+    "gpt": lambda: call_tokens((1, 9, 50_257), BF16),
+    "capped": lambda: call_tokens((2, 3, 50_257), BF16, **EVERYTHING),
+    "pixels": lambda: call_tokens((2, 21, 64), F32, transposed=True, **EVERYTHING),
+    "one token": lambda: call_tokens((1, 1, 1), F16, options=(2.0, 0.0, 0.1, 0.0)),
+    "owsm head": lambda: call_head(50_002, BF16, CHUNK_MODES),
+    "char head": lambda: call_head(32, F32, ["feedback"]),
+    "one class": lambda: call_head(1, F16, ["gradient"]),
+}
+GELU = {"activation": "gelu", "dropout_p": 0.1}
+CONV_CASES = {
+    "conv-gate": lambda: run(gate_case(2, 9, 2048, 31, dtype=BF16), lengths=[9, 4], **GELU),
+    "conv-float32": lambda: run(gate_case(2, 9, 2048, 31), lengths=[9, 4], **GELU),
+    "conv-merge": lambda: run(depthwise_case(2, 9, 2048, 31, dtype=F16), residual=True),
+    "conv-ones": lambda: run(gate_case(1, 1, 1, 1), activation="silu", frozen=["x", "bias"]),
+    "conv-longest": lambda: run(depthwise_case(2, 9, 77, 255, gate=True), lengths=[9, 4]),
+}
+
+
+def describe(kernel):
+    if "ptx" not in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        return {
+            "spilled": int(re.search(r"vgpr_spill_count:\s*(\d+)", code)[1]),
+            "atomics": "atomic" in code,
+        }
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = kernel.asm["ptx"]
+    return {
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
+        "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v4\.b32", ptx)),
+        "wide_stores": bool(re.search(r"st\.global\S*\.v4\.b32", ptx)),
+    }
+
+
+def main(target, *cases):
+    vendor, arch = target.split(":")
+    gpu = GPUTarget("cuda", int(arch), 32) if vendor == "cuda" else GPUTarget("hip", arch, 64)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: gpu
+    )
+    triton.runtime.driver.set_active(driver)
+    records = []
+
+    def compile_only(kernel, grid, *args, **settings):
+        compiled = kernel.warmup(*args, grid=grid, **options_for(settings, rocm=vendor == "hip"))
+        threads = compiled.metadata.num_warps * gpu.warp_size
+        launch = {"threads": threads, "shared": compiled.metadata.shared}
+        records.append({"case": case, "kernel": compiled.name, **launch, **describe(compiled)})
+
+    for module in kernel_modules():
+        module.launch = compile_only
+    backends.why_unavailable = lambda *_: None
+    # A convolution takes seconds to compile, so by default only one GPU gets all of them.
+    for case in cases or [*CASES, *HEAD_CASES, *(CONV_CASES if arch == "90" else ["conv-gate"])]:
+        if case in HEAD_CASES | CONV_CASES:
+            with fastctc.use_backend("triton"):
+                (HEAD_CASES | CONV_CASES)[case]()
+            continue
+        *shape, options = CASES[case]
+        call(*shape, **options)
+    print(json.dumps(records))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,144 @@
+"""Calls of every op in the table, each with its answer in float64, for the contract tests."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pytest
+import torch
+
+import fastctc
+from ce_cases import assert_all_close, differentiate
+from fastctc._core.examples import Maker
+from fastctc._core.op import TABLE
+
+
+def _parameters(name):
+    return inspect.signature(getattr(fastctc, name)).parameters
+
+
+def _options(arguments):
+    """Values for options by their names, of which an op takes those that it has."""
+    found = dict(label_smoothing=0.1, z_loss=0.01, softcap=4.0, logit_scale=0.7, normalizer=2.5)
+    found |= dict(residual=True, padding="causal", eps=1e-3, zero_infinity=True)
+    if "target" in arguments:
+        count, logits = len(arguments["target"]), arguments.get("linear_weight")
+        classes = arguments["input"].shape[1] if logits is None else len(logits)
+        found["weight"] = torch.linspace(0.5, 2, classes)
+        found["token_weight"] = torch.linspace(0, 2, count)
+        found["mask"] = torch.arange(count) % 5 != 3
+    if "targets" in arguments:
+        found["sample_weight"] = torch.linspace(0.5, 2, len(arguments["targets"]))
+    return found
+
+
+@dataclass(frozen=True)
+class Example:
+    name: str
+    inputs: dict[str, torch.Tensor]  # which get gradients
+    others: dict[str, Any]
+
+    @property
+    def tensors(self):
+        return tuple(self.inputs.values())
+
+    @property
+    def constants(self):
+        return {k: v for k, v in self.others.items() if torch.is_tensor(v)}
+
+    def leaves(self):
+        return [x.clone().requires_grad_() for x in self.tensors]
+
+    def mapped(self, change):
+        """With `change` applied to every tensor."""
+        inputs = {k: change(v) for k, v in self.inputs.items()}
+        constants = {k: change(v) for k, v in self.constants.items()}
+        return replace(self, inputs=inputs, others=self.others | constants)
+
+    def with_inputs(self, tensors):
+        return replace(self, inputs=dict(zip(self.inputs, tensors, strict=True)))
+
+    def function(self, way="function"):
+        """Takes the inputs, and any of the others by name, and gives a tuple of results. `way` is
+        "function", "plain" or "apply"."""
+        op, names, others = TABLE[self.name], list(self.inputs), self.others
+        function = op.plain if way == "plain" else getattr(fastctc, self.name)
+        positional, apply = (
+            [*inspect.signature(op.Function.forward).parameters.values()][1:],
+            op.Function,
+        )
+        defaults = {p.name: None if p.default is p.empty else p.default for p in positional}
+
+        def call(*inputs, **changes):
+            given = {**others, **changes, **{k: inputs[i] for i, k in enumerate(names)}}
+            if way == "apply":
+                results = apply.apply(*[given.get(k, v) for k, v in defaults.items()])
+            else:
+                results = function(**given)
+            return results if isinstance(results, tuple) else (results,)
+
+        return call
+
+    def loss(self, way="function"):
+        """As `function`, but it gives one number. The op is in a residual branch, where a missing
+        gradient raises no error."""
+        function = self.function(way)
+
+        def loss(*inputs, **changes):
+            total = sum((result + 1).square().sum() for result in function(*inputs, **changes))
+            return total + sum(x.sum() for x in inputs) / 64
+
+        return loss
+
+    def exact(self):
+        """The loss, and then its gradients."""
+        return differentiate(self.loss("plain"), [x.double() for x in self.tensors])
+
+    def check(self, loss, *grads):
+        assert_right([loss, *grads], self.exact())
+
+
+def assert_right(actual, wanted):
+    assert_all_close([x.detach().cpu() for x in actual], wanted, 1e-5)
+
+
+def example(label, scale=1, dtype=torch.float32, seed=0):
+    """`label` is an op's name, or one of `variants`. `scale` multiplies its tiny sizes."""
+    name, _, variant = label.partition("-")
+    op, parameters = TABLE[name], _parameters(name)
+    arguments = op.example(Maker("cpu", dtype, seed), *(scale * n for n in op.sizes[0].values()))
+    if variant == "none":
+        arguments["reduction"] = "none"
+    elif variant == "options":
+        arguments = {k: v for k, v in _options(arguments).items() if k in parameters} | arguments
+    elif variant == "bare":
+        arguments = {k: v for k, v in arguments.items() if parameters[k].default is not None}
+    inputs = {k: arguments.pop(k) for k in op.differentiable if k in arguments}
+    return Example(name, inputs, arguments)
+
+
+def variants(name):
+    """Unreduced, with many options, and without the tensors that are optional."""
+    optional = any(_parameters(name)[k].default is None for k in TABLE[name].differentiable if k)
+    kinds = ["none"] * ("reduction" in _parameters(name)) + ["options"] + ["bare"] * optional
+    return [f"{name}-{kind}" for kind in kinds]
+
+
+LABELS = [label for name in TABLE for label in (name, *variants(name))]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.release)
+
+
+def each_example(quick=LABELS, labels=LABELS):
+    """Gives a test each `label`. Those that are not `quick` wait for a release."""
+    return pytest.mark.parametrize("label", [x if x in quick else slow(x) for x in labels])
+
+
+def each_way(ways, quick, varied=(), labels=TABLE):
+    """Gives a test each `label` in each `way`, and the variants too in those that are `varied`.
+    The `quick` ways take turns with the ops."""
+    turns = {(list(TABLE)[i % len(TABLE)], way) for i, way in enumerate(quick)}
+    pairs = [(label, way) for way in ways for label in (LABELS if way in varied else labels)]
+    return pytest.mark.parametrize(("label", "way"), [p if p in turns else slow(*p) for p in pairs])

@@ -1,0 +1,200 @@
+"""`python -m gpu_check`, as far as it can be tried without a GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from filelock import FileLock
+
+import simulated_gpu
+from gpu_check import __main__ as command
+from gpu_check import session as sessions
+from gpu_check import stages
+from gpu_check.session import ROOT, Failure, OutOfTime, Session
+from subprocesses import environment
+
+NO_GPU = environment(CUDA_VISIBLE_DEVICES="")
+needs_simulation = pytest.mark.skipif(
+    bool(simulated_gpu.why_unavailable()), reason=str(simulated_gpu.why_unavailable())
+)
+
+
+def python(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=NO_GPU, capture_output=True, text=True)
+
+
+@pytest.fixture
+def session(tmp_path):
+    return Session(tmp_path, tmp_path, 600)
+
+
+@pytest.mark.release
+@needs_simulation
+def test_a_dry_run_tries_every_stage_and_claims_no_gpu(tmp_path):
+    done = python("gpu_check", "--dry-run", "--timeout", 1800, "--out", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    summary = json.loads((tmp_path / "stages.json").read_text())
+    assert "nothing here ran on a GPU" in summary["device"]
+    assert list(summary["stages"]) == list(stages.STAGES)
+    assert {stage["status"] for stage in summary["stages"].values()} == {"rehearsed"}
+    assert "passed" not in [line.split()[1] for line in done.stdout.splitlines()]
+    assert "not benchmark results" in (tmp_path / "results.md").read_text().splitlines()[0]
+
+    records = json.loads((tmp_path / "results.json").read_text())["records"]
+    rows = python("pytest", "benchmarks", "--tiny=gpu", "--collect-only", "-q").stdout.splitlines()
+    assert {r["id"] for r in records} == {row.partition("::")[2] for row in rows if "::" in row}
+    contenders = {r["workload"]: r["contenders"].keys() for r in records}
+    assert contenders["ctc-bpe"] >= {"eager", "cuDNN", "copy"}
+    assert contenders["ce-llama"] >= {"eager", "compile", "Liger", "copy"}
+    assert contenders["conv-gate"] >= {"eager", "compile", "conv2d", "copy"}
+    assert contenders["linear-ce"] >= {"Liger, large chunks", "Cut Cross-Entropy", "products"}
+    entries = [entry for record in records for entry in record["contenders"].items()]
+    assert any("graph" in entry for _, entry in entries)
+    for name, entry in entries:
+        absent = "No module named" in entry.get("missing", "") or name in ("cuDNN", "torch chunked")
+        assert absent or "missing" not in entry, name
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("stage", "error"), [("build", "torch finds no GPU"), ("bench", "no stage matches 'bench'")]
+)
+def test_it_refuses_to_start(tmp_path, stage, error):
+    done = python("gpu_check", stage, "--out", tmp_path)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert error in done.stderr
+
+
+@needs_simulation
+def test_no_stage_starts_once_the_budget_is_spent(tmp_path):
+    done = python("gpu_check", "--dry-run", "--budget", 0, "--out", tmp_path)
+    assert (done.returncode, done.stdout.count("not started")) == (1, len(stages.STAGES))
+
+
+@pytest.mark.release
+def test_tests_that_all_skip_are_a_failure(session):
+    with pytest.raises(Failure, match=r"(\d+) of \1 tests were skipped"):
+        session.tests(["tests/contract/gpu/test_graphs.py"], workers=0, CUDA_VISIBLE_DEVICES="")
+
+
+def test_the_time_limit_ends_all_that_a_stage_started(tmp_path, monkeypatch):
+    """The lock is held for as long as the command's child lives."""
+    monkeypatch.setattr(sessions, "_GRACE_SECONDS", 1)
+    lock = tmp_path / "lock"
+    script = f"exec 9>'{lock}'; flock 9; echo started; sleep 900 & wait"
+    session = Session(tmp_path, tmp_path, 2)
+    with pytest.raises(Failure, match="ran out of time"):
+        session.run(["sh", "-c", script])
+    FileLock(lock).acquire(timeout=60).lock.release()
+
+
+CLEAN = "echo '========= ERROR SUMMARY: 0 errors'"
+
+
+def fake_sanitizer(folder, monkeypatch, script):
+    monkeypatch.setenv("PATH", str(folder))
+    if script is not None:
+        Path(folder, "compute-sanitizer").write_text(f"#!/bin/sh\n{script}\n")
+        Path(folder, "compute-sanitizer").chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("ending", "error"),
+    [
+        (CLEAN, None),
+        ("echo '========= ERROR SUMMARY: 10 errors'", "did not say"),
+        ("exit 86", "status 86"),
+    ],
+)
+def test_the_sanitizer_must_report_no_errors(session, tmp_path, monkeypatch, ending, error):
+    fake_sanitizer(tmp_path, monkeypatch, f'[ "$1" = --tool ] || {{ {CLEAN}; exit; }}\n{ending}')
+    (tmp_path / "tests.xml").write_text('<testsuite tests="5" skipped="1"/>')
+    if error is None:
+        assert stages.STAGES["memcheck-cuda"](session) == "4 tests passed, 1 skipped"
+    else:
+        with pytest.raises(Failure, match=error):
+            stages.STAGES["memcheck-cuda"](session)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """The command, as if there were a GPU. It gives its status and the saved stages."""
+    monkeypatch.setattr(command, "_gpu_name", lambda: "a stand-in")
+    monkeypatch.setattr(command.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.chdir(ROOT)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["gpu_check", *arguments, f"--out={tmp_path / 'out'}"])
+        return command.main(), json.loads((tmp_path / "out/stages.json").read_text())["stages"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "script",
+    [None, "echo 'Error: Device not supported'; exit 1", "echo 'ERROR SUMMARY: 1 error'"],
+    ids=["missing", "refuses", "complains"],
+)
+def test_a_sanitizer_that_cannot_run_stops_nothing(run, tmp_path, monkeypatch, script):
+    fake_sanitizer(tmp_path, monkeypatch, script)
+    monkeypatch.setitem(stages.STAGES, "bench-ctc", lambda session: "it ran")
+    status, saved = run("memcheck-cuda", "bench-ctc")
+    assert (status, [stage["status"] for stage in saved.values()]) == (0, ["unavailable", "passed"])
+
+
+def test_a_first_run_reaches_the_timings_even_if_every_check_hangs(run, tmp_path, monkeypatch):
+    clock, given = SimpleNamespace(now=0), {}
+
+    def stage(name, session):
+        before = json.loads((tmp_path / "out/stages.json").read_text())["stages"]
+        assert list(before) == [*given, name]  # saved as it goes
+        given[name] = session._deadline - clock.now
+        clock.now += 90 if name == "build" else given[name]
+        if name != "build":
+            raise OutOfTime("it ran out of time")
+        return "built"
+
+    for module in (command, sessions):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for name in stages.STAGES:
+        monkeypatch.setitem(stages.STAGES, name, partial(stage, name))
+    status, saved = run("--first-run")
+    checks = ["kernels", "conformance-cuda", "conformance-triton"]
+    assert list(saved) == ["build", *checks, "bench-headline"]
+    assert given["bench-headline"] > 150
+    assert clock.now + sessions._GRACE_SECONDS < 590
+    assert (status, saved["kernels"]["status"]) == (1, "unfinished")
+    assert stages.FIRST_RUN.keys() <= stages.STAGES.keys()
+
+
+@pytest.mark.parametrize(("failures", "status"), [(0, "unfinished"), (1, "FAILED")])
+def test_tests_that_are_cut_short_are_counted(session, tmp_path, monkeypatch, failures, status):
+    def cut_short(*_, **__):
+        (tmp_path / "tests.xml").write_text(
+            f'<testsuite tests="9" skipped="0" failures="{failures}"/>'
+        )
+        raise OutOfTime("it ran out of time")
+
+    monkeypatch.setattr(session, "run", cut_short)
+    with pytest.raises(Failure, match=f"{9 - failures} tests passed, {failures} failed") as raised:
+        session.tests([], workers=0)
+    assert raised.value.status == status
+
+
+@pytest.mark.release
+def test_the_headline_timings_have_a_row_for_each_op():
+    arguments = [name for name in stages.BENCHMARKS["headline"] if name != "--no-plots"]
+    *patterns, _, expression = arguments
+    names = [f"--workload={pattern}" for pattern in patterns]
+    done = python("pytest", "benchmarks", "--tiny=gpu", *names, "-k", expression, "--co", "-q")
+    rows = re.findall(r"\[([a-z-]+)-gpu-", done.stdout)
+    ops = ["ce-llama", "conv-merge", "conv-gate", "linear-ctc", "linear-ce", "self-conditioned"]
+    assert rows == ["ctc-char", "ctc-owsm", *ops]
