@@ -172,6 +172,9 @@ def _token_gradient_kernel(
 
 
 def token_loss(p: TokenProblem, out: TokenResults) -> None:
+    # Left alone, ptxas spills with an address for each element, or with all the options at once.
+    everything = p.options.softcap and p.options.smoothing
+    registers = 255 if p.x.stride(2) != 1 else 128 if everything else None
     grid, tile = tiling(*p.x.shape)
     launch(
         _token_loss_kernel,
@@ -182,7 +185,7 @@ def token_loss(p: TokenProblem, out: TokenResults) -> None:
         CAPPED=p.options.softcap != 0,
         SMOOTH=p.options.smoothing != 0,
         LAYOUT=layout_of(p.x),
-        maxnreg=None if p.x.stride(2) == 1 else 255,  # for an address to each element
+        maxnreg=registers,
         **tile,
     )
 

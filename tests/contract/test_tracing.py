@@ -84,7 +84,8 @@ class Model(nn.Module):
         self.weights = nn.ParameterList(x.clone() for x in case.tensors[1:])
 
     def forward(self, x, *constants):
-        return self.loss(x, *self.weights, **{k: constants[i] for i, k in enumerate(self.names)})
+        weights = [self.weights[i] for i in range(len(self.weights))]  # torch 2.11 cannot unpack it
+        return self.loss(x, *weights, **{k: constants[i] for i, k in enumerate(self.names)})
 
 
 def decoys(case):

@@ -76,7 +76,8 @@ def test_a_kernel_that_is_given_the_hosts_memory(gpu, name):
 
 def test_the_ops_take_their_eager_path_unless_a_mode_watches(gpu):
     def node():
-        return fastctc.cross_entropy(x, torch.arange(2, device=gpu)).grad_fn.name()
+        loss = fastctc.cross_entropy(x, torch.arange(2, device=gpu))
+        return type(loss.grad_fn).__name__
 
     x = torch.ones(2, 3, device=gpu, requires_grad=True)
     assert node() == "CrossEntropyFunctionBackward"
