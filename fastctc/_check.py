@@ -32,6 +32,11 @@ class Trial(NamedTuple):
     rounds_inside: bool
 
 
+def _size(x: Tensor) -> Tensor:
+    """The root mean square, whose relative error is at most that of the elements."""
+    return x.to(result_dtype(x)).square().mean().sqrt()
+
+
 def _trial(op: Op, make: Maker, sizes: dict[str, int]) -> Trial:
     arguments = op.example(make, *sizes.values())
     names = [name for name in op.differentiable if name in arguments]
@@ -40,7 +45,7 @@ def _trial(op: Op, make: Maker, sizes: dict[str, int]) -> Trial:
         def run(*inputs: Tensor) -> Any:
             results = function(**arguments | dict(zip(names, inputs, strict=True)))
             results = results if isinstance(results, tuple) else [results]
-            return sum(x.to(result_dtype(x)).square().mean() if x.dim() else x for x in results)
+            return sum(_size(x) if x.dim() else x for x in results)
 
         return run
 
