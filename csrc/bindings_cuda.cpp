@@ -69,5 +69,7 @@ PYBIND11_MODULE(_cuda, m) {
   m.def("token_loss", function(cuda::token_loss));
   m.def("token_gradient", function(cuda::token_gradient));
   m.def("ctc_chunk", function(cuda::ctc_chunk));
+  m.def("label_layer", function(cuda::label_layer));
+  m.def("dead_frames", function(cuda::dead_frames));
   m.def("rescale", function(cuda::rescale));
 }

@@ -13,7 +13,9 @@ struct Frame {
   float g;  // the factor of its gradient
 
   FASTCTC_SCALAR Frame(const CtcChunkParams& p, int64_t row)
-      : index(p.rows[row]), sample(index / p.time), scale(p.scale[sample]) {
+      : index(p.rows ? p.rows[row] : p.first_row + row),
+        sample(index / p.time),
+        scale(p.scale[sample]) {
     const float upstream = p.upstream.data ? p.upstream.data[sample * p.upstream.stride] : 1.0f;
     counts = index - sample * p.time < p.frames[sample] && upstream != 0;
     g = counts && scale != 0 ? scale * upstream : 0.0f;
@@ -22,12 +24,11 @@ struct Frame {
   // Takes the sum over its row. NaN there comes out even if the lattice dropped the sample.
   FASTCTC_SCALAR void see(float sum) { g = counts && sum != sum ? NAN : g; }
 
-  // What the classes outside its label columns add to the loss. A scale of NaN goes with a loss
-  // that is infinite or NaN already.
-  FASTCTC_SCALAR float excess(const CtcChunkParams& p, float top, float log_sum) const {
-    if (log_sum != log_sum) return NAN;
-    if (scale == 0 || scale != scale) return 0.0f;
-    return scale * ((top - p.label_stats[2 * index]) + (log_sum - p.label_stats[2 * index + 1]));
+  // What the classes outside its label columns add to the loss, if they add `more` to the
+  // log-sum-exp. A scale of NaN goes with a loss that is infinite or NaN already.
+  FASTCTC_SCALAR float excess(float sum, float more) const {
+    if (counts && sum != sum) return NAN;
+    return counts && fabsf(scale) > 0 ? scale * more : 0.0f;
   }
 };
 

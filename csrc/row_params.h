@@ -51,20 +51,42 @@ enum class ChunkMode : int { loss, softmax, gradient, feedback };
 
 // A chunk's rows are aligned to 16 elements, and so is their padding, which may be overwritten.
 struct CtcChunkParams {
-  Rows logits;     // (1, n, V)
-  void* feedback;  // laid out as logits, or null
+  Rows logits;       // (1, n, V)
+  const void* bias;  // (V) of the same dtype, or null
+  void* feedback;    // laid out as logits, or null
   ChunkMode mode;
-  const int64_t* rows;        // (n): each row's b * T + t
+  const int64_t* rows;  // (n): each row's b * T + t, or null if they follow `first_row`
+  int64_t first_row;
   const int32_t* frames;      // (B)
   const float* scale;         // (B)
   const int32_t* columns;     // (B, U)
   const float* label_logits;  // (B, T, U)
+  const float* label_stats;   // (B, T, 2)
   const float* posterior;     // (B, T, U)
   Upstream upstream;          // (B)
-  const float* label_stats;   // (B, T, 2), or null
   float* excess;              // (B, T), or null
   float* scratch;             // (n, U), with feedback
   int64_t time, max_columns;  // T and U
+};
+
+struct LabelLayerParams {
+  const int32_t* columns;  // (B, U)
+  const int32_t* places;   // (B, ..., longest + 1)
+  const int32_t* sizes;    // (B)
+  Rows weight, bias;       // (1, V, D), and (1, 1, V) or null
+  Rows weight_out;         // (B, U, D)
+  void* offsets;           // (B, U), of that dtype
+  int64_t* targets;        // (B, longest)
+  int64_t* sizes_out;      // (B)
+  int64_t longest, places_stride;
+};
+
+struct DeadFramesParams {
+  const int32_t* frames;  // (B)
+  Upstream upstream;      // (B)
+  Rows fed;               // (B, T, D), or null
+  bool* dead;             // (B, T)
+  int64_t batch, time;
 };
 
 struct RescaleParams {

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults
 from fastctc.kernels.launch import launch
-from fastctc.kernels.row_scan import layout_of, scan
+from fastctc.kernels.row_math import exp, log1p, transform
+from fastctc.kernels.row_scan import scan
 from fastctc.kernels.row_tools import (
     VARYING,
     aligned,
@@ -19,7 +20,6 @@ from fastctc.kernels.row_tools import (
     read,
     step_of,
     tiling,
-    transform,
     weights_at,
 )
 
@@ -53,7 +53,7 @@ def _token_loss_kernel(
     SCALED: tl.constexpr,
     CAPPED: tl.constexpr,
     SMOOTH: tl.constexpr,
-    LAYOUT: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -70,14 +70,13 @@ def _token_loss_kernel(
     start = b * stride_b + t * stride_t
     at_label = read(x + start + label * stride_v, live)
     z_label, slope = transform(at_label, scale, softcap, SCALED, CAPPED)
-    top, total, spread, weights, _ = scan(
-        x, start, stride_v, width, live, LAYOUT, BLOCK, scale, softcap, SCALED, CAPPED, SMOOTH,
+    top, rest, spread, weights = scan(
+        x, start, stride_v, width, live, CONTIGUOUS, BLOCK, scale, softcap, SCALED, CAPPED, SMOOTH,
         class_weight,
     )  # fmt: skip
 
-    # float64 keeps the digits of softmax - 1 for a confident model.
     w = weights_at(class_weight, label, live)
-    log_sum, each = tl.log(total), smoothing / width
+    log_sum, share, each = log1p(rest), 1 / (1 + rest), smoothing / width
     nll, lse = (top - z_label) + log_sum, top + log_sum
     hard, pull = (1 - smoothing) * w, z_loss * lse
     loss, soft = hard * nll + pull * lse, 2 * pull
@@ -86,15 +85,17 @@ def _token_loss_kernel(
             weights = width
         loss += each * (weights * log_sum + spread)
         soft += each * weights
-    softmax = tl.exp(-nll)
-    label_term = (hard * (softmax - 1) + soft * softmax - each * w) * slope
+    term = exp(
+        z_label - top
+    )  # exactly 1 for a confident model, so that softmax - 1 keeps its digits
+    label_term = ((hard * ((term - 1) - rest) + soft * term) * share - each * w) * slope
 
     factor = tl.where(live, weight, float("nan"))  # NaN for a label that is out of range
     tl.store(loss_out + row, tl.where(counts, factor * loss, 0.0), mask=exists)
     tl.store(weight_out + row, tl.where(counts, weight * w, 0.0), mask=exists)
     tl.store(labels + row, tl.where(live, label, tl.where(counts, 0, -1)), mask=exists)
     tl.store(terms + 4 * row, top, mask=exists)
-    tl.store(terms + 4 * row + 1, factor * (hard + soft) / total, mask=exists)
+    tl.store(terms + 4 * row + 1, factor * (hard + soft) * share, mask=exists)
     tl.store(terms + 4 * row + 2, factor * each, mask=exists)
     tl.store(terms + 4 * row + 3, factor * label_term, mask=exists)
 
@@ -149,7 +150,7 @@ def _token_gradient_kernel(
     head, body, edge, on_edge = cut(sink, width)
     x_edge = read(x + source + edge * stride_v, live & on_edge)
     z_edge, edge_slope = transform(x_edge, scale, softcap, SCALED, CAPPED)
-    ends = tl.exp(z_edge - top) * dense - smooth * weights_at(class_weight, edge, live & on_edge)
+    ends = exp(z_edge - top) * dense - smooth * weights_at(class_weight, edge, live & on_edge)
     x_body = x + aligned(source + head.to(tl.int64) * stride_v, ALIGNED)
     grad_body = grad + aligned(sink + head.to(tl.int64) * grad_v, GRAD_ALIGNED)
     for first in range(0, width, BLOCK):
@@ -157,7 +158,7 @@ def _token_gradient_kernel(
         wanted = live & (v < body)
         block = read(x_body + v.to(tl.int64) * stride_v, wanted)
         z, slope = transform(block, scale, softcap, SCALED, CAPPED)
-        block = tl.exp(z - top) * dense - smooth * weights_at(class_weight, head + v, wanted)
+        block = exp(z - top) * dense - smooth * weights_at(class_weight, head + v, wanted)
         block = tl.where(live, block * slope, 0.0)
         tl.store(grad_body + v.to(tl.int64) * grad_v, block, mask=exists & (v < body))
 
@@ -184,7 +185,7 @@ def token_loss(p: TokenProblem, out: TokenResults) -> None:
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,
         SMOOTH=p.options.smoothing != 0,
-        LAYOUT=layout_of(p.x),
+        CONTIGUOUS=p.x.stride(2) == 1,
         maxnreg=registers,
         **tile,
     )

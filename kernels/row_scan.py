@@ -1,24 +1,32 @@
-"""The one scan of a row, which reads each element once and leaves a summary."""
+"""The one scan of a row, which reads each element once and leaves a summary.
 
-import torch
+Each slot of a tile keeps the maximum `top` of its own elements, and the sum of exp(z - top) as
+1 + `rest`. In float32 the maximum's term of 1 would swallow the small ones, which are all that the
+loss of a confident model is made of. One exponential serves an element whether or not it raises the
+maximum. An empty slot has a rest of -1 and the lowest finite top, so that z - top is never
+-inf + inf. NaN passes the maximum by, and the rest catches it.
+"""
+
 import triton
 import triton.language as tl
 
-from fastctc.kernels.row_tools import aligned, cut, read, transform, weights_at
-
-_INF = tl.constexpr(float("inf"))
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+from fastctc.kernels.row_math import LOWEST, exp, transform
+from fastctc.kernels.row_tools import aligned, by_pack, cut, read, row_sum, weights_at
 
 
 @triton.jit
-def _by_pack(block: tl.tensor) -> tl.tensor:
-    """(rows, packs, 8). A pack is in one or two threads, so reducing it needs no barrier."""
-    return tl.reshape(block, (block.shape[0], block.shape[1] // 8, 8))
+def _add(tops: tl.tensor, rests: tl.tensor, z: tl.tensor) -> tuple[tl.tensor, ...]:
+    gap = z - tops
+    term = exp(-tl.abs(gap))
+    return tl.maximum(z, tops), tl.where(gap > 0, rests * term + term, rests + term)
 
 
 @triton.jit
-def _total(values: tl.tensor) -> tl.tensor:
-    return tl.sum(values, 1, keep_dims=True)
+def _merge(tops: tl.tensor, rests: tl.tensor, top: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The slots' sum of exp(z - top), as a whole number and a rest."""
+    gap = tops - top
+    ones = row_sum(tl.where(gap == 0, 1.0, 0.0))
+    return ones, row_sum(tl.where(gap == 0, rests, (rests + 1) * exp(gap)))
 
 
 @triton.jit
@@ -34,7 +42,7 @@ def scan(
     stride_v: tl.tensor,
     width: tl.tensor,
     live: tl.tensor,
-    LAYOUT: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
     BLOCK: tl.constexpr,
     scale: tl.tensor = 1.0,
     softcap: tl.tensor = 0.0,
@@ -42,74 +50,40 @@ def scan(
     CAPPED: tl.constexpr = False,
     SMOOTH: tl.constexpr = False,
     class_weight: tl.tensor = None,
-    other: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:
-    """Of the transformed logits z in the `live` rows at `x + start`, as columns:
+    """Of the transformed logits z in the `live` rows at `x + start`, as columns: their top and
+    rest, and with SMOOTH the sums of w (top - z) and of the class weights w."""
+    head, body, edge, on_edge = cut(start if CONTIGUOUS else start * 0, width)
+    on_edge &= live
+    z_edge = read(x + start + edge * stride_v, on_edge)
+    z_edge = transform(z_edge, scale, softcap, SCALED, CAPPED, on_edge)[0]
+    x_body = x + aligned(start + head.to(tl.int64) * stride_v, CONTIGUOUS)
+    body = tl.where(live, body // 8, 0) * 8
 
-    - top, their maximum, and in float64 the sum of exp(z - top);
-    - with SMOOTH, the sums of w (top - z) and of the class weights w;
-    - with `other`, which is laid out as x, the sum of exp(z - top) times that.
-
-    LAYOUT is "strided", "contiguous", or "padded" for aligned rows that may be read to a pack's
-    end. Each place of a pack keeps its sum as `ones` plus `rests`: in float32 the maximum's term of
-    1 would swallow the small ones, which are all that the loss of a confident model is made of. The
-    lowest finite number keeps z - top from being -inf + inf, and `rests` catches NaN.
-    """
-    if LAYOUT == "padded":  # a mask that ends inside a pack would split every load
-        head, body, offset = 0, tl.cdiv(width, 8) * 8, start
-    else:
-        head, body, edge, on_edge = cut(start if LAYOUT == "contiguous" else start * 0, width)
-        on_edge &= live
-        z_edge = read(x + start + edge * stride_v, on_edge)
-        if SCALED or CAPPED:
-            z_edge = tl.where(on_edge, transform(z_edge, scale, softcap, SCALED, CAPPED)[0], -_INF)
-        offset = aligned(start + head.to(tl.int64) * stride_v, LAYOUT == "contiguous")
-    ones = tl.zeros((live.shape[0], BLOCK // 8), tl.float32)
-    tops, rests, spreads, ws, weighed = ones + _LOWEST, ones, ones, ones, ones
-    x_body = x + offset
-    for first in range(0, width, BLOCK):
+    tops = tl.full((live.shape[0], BLOCK), LOWEST, tl.float32)
+    rests = tl.full(tops.shape, -1, tl.float32)
+    spreads = tl.zeros((live.shape[0], BLOCK // 8), tl.float32)  # for each pack, below its peak
+    ws, peaks = spreads, spreads + LOWEST
+    for first in range(0, tl.max(body) if live.shape[0] == 1 else width, BLOCK):
         v = first + tl.arange(0, BLOCK)[None, :]
-        wanted = live & (v < body)
+        wanted = v < body
         z = read(x_body + v.to(tl.int64) * stride_v, wanted)
-        if LAYOUT == "padded":
-            z = tl.where(v < width, z, -_INF)
-        if SCALED or CAPPED:
-            z = tl.where(wanted, transform(z, scale, softcap, SCALED, CAPPED)[0], -_INF)
-        packs = _by_pack(z)
-        higher = tl.maximum(tl.max(packs, 2), tops)
-        gap, same, shrink = packs - higher[:, :, None], higher == tops, tl.exp(tops - higher)
-        terms = tl.exp(gap)
-        rests = tl.where(same, rests, (rests + ones) * shrink)
-        rests += tl.sum(tl.where(gap == 0, 0.0, terms), 2)
-        ones = tl.where(same, ones, 0.0) + tl.sum(tl.where(gap == 0, 1.0, 0.0), 2)
+        z = transform(z, scale, softcap, SCALED, CAPPED, wanted)[0]
+        tops, rests = _add(tops, rests, z)
         if SMOOTH:
-            w = _by_pack(tl.where(wanted, weights_at(class_weight, head + v, wanted), 0.0))
-            more = tl.sum(tl.where(_by_pack(wanted), w * gap, 0.0), 2)
-            spreads = _raised(spreads, ws, higher - tops) - more
-            ws += tl.sum(w, 2)
-        if other is not None:
-            d = tl.where(v < width, read(other + offset + v, wanted), 0.0)
-            weighed = weighed * shrink + tl.sum(terms * _by_pack(d), 2)
-        tops = higher
+            w = by_pack(tl.where(wanted, weights_at(class_weight, head + v, wanted), 0.0))
+            higher = tl.maximum(tl.max(by_pack(z), 2), peaks)
+            more = tl.where(by_pack(wanted), w * (higher[:, :, None] - by_pack(z)), 0.0)
+            spreads = _raised(spreads, ws, higher - peaks) + tl.sum(more, 2)
+            ws, peaks = ws + tl.sum(w, 2), higher
 
-    top = tl.max(tops, 1, keep_dims=True)
-    if LAYOUT != "padded":
-        top = tl.maximum(tl.max(z_edge, 1, keep_dims=True), top)
-    shrinks = tl.exp(tops - top)
-    one = _total(tl.where(tops == top, ones, 0.0))
-    rest = _total(tl.where(tops == top, rests, (rests + ones) * shrinks))
-    spread, weights = _total(_raised(spreads, ws, top - tops)), _total(ws)
-    if LAYOUT != "padded":
-        edge_gap = z_edge - top
-        one += _total(tl.where(edge_gap == 0, 1.0, 0.0))
-        rest += _total(tl.where(edge_gap == 0, 0.0, tl.exp(edge_gap)))
-        if SMOOTH:
-            edge_w = tl.where(on_edge, weights_at(class_weight, edge, on_edge), 0.0)
-            spread -= _total(tl.where(on_edge, edge_w * edge_gap, 0.0))
-            weights += _total(edge_w)
-    total = one.to(tl.float64) + rest.to(tl.float64)
-    return top, total, spread, weights, _total(weighed * shrinks)
-
-
-def layout_of(x: torch.Tensor) -> str:
-    return "contiguous" if x.stride(2) == 1 else "strided"
+    top = tl.maximum(tl.max(tops, 1, keep_dims=True), tl.max(z_edge, 1, keep_dims=True))
+    ones, rest = _merge(tops, rests, top)
+    edge_ones, edge_rest = _merge(z_edge, tl.zeros_like(z_edge), top)
+    rest = (ones + edge_ones - 1) + (rest + edge_rest)
+    spread, weights = row_sum(_raised(spreads, ws, top - peaks)), row_sum(ws)
+    if SMOOTH:
+        edge_w = tl.where(on_edge, weights_at(class_weight, edge, on_edge), 0.0)
+        spread += row_sum(tl.where(on_edge, edge_w * (top - z_edge), 0.0))
+        weights += row_sum(edge_w)
+    return top, rest, spread, weights

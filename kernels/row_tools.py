@@ -49,29 +49,14 @@ def read(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero 1 - e would cancel, so a minimax fit takes over there."""
-    size, s = tl.abs(x), x * x
-    e = tl.exp(-2 * size)
-    far = (1 - e) / (1 + e)
-    near = x + x * s * (((0.017241486 * s - 0.053045492) * s + 0.133258789) * s - 0.333331439)
-    return tl.where(size < 0.5, near, tl.where(x < 0, -far, far))
+def by_pack(block: tl.tensor) -> tl.tensor:
+    """(rows, packs, 8). A pack is in one or two threads, so reducing it needs no barrier."""
+    return tl.reshape(block, (block.shape[0], block.shape[1] // 8, 8))
 
 
 @triton.jit
-def transform(
-    x: tl.tensor, scale: tl.tensor, softcap: tl.tensor, SCALED: tl.constexpr, CAPPED: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """z and dz/dx. Adding zero rounds a product at once: fused into the later z - top, it would
-    miss top itself."""
-    if CAPPED:
-        t = _tanh(x * (scale / softcap))
-        z, slope = t * softcap + 0.0, (1 - t * t) * scale
-    elif SCALED:
-        z, slope = x * scale + 0.0, tl.zeros_like(x) + scale
-    else:
-        z, slope = x, tl.full(x.shape, 1, tl.float32)
-    return z, slope
+def row_sum(values: tl.tensor) -> tl.tensor:
+    return tl.sum(values, 1, keep_dims=True)
 
 
 @triton.jit

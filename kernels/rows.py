@@ -12,11 +12,12 @@ from torch import Tensor
 
 from fastctc._primitives.rows import RowGradient
 from fastctc.kernels.launch import launch
-from fastctc.kernels.row_scan import layout_of, scan
+from fastctc.kernels.row_math import exp, log1p
+from fastctc.kernels.row_scan import scan
 from fastctc.kernels.row_tools import VARYING, aligned, cut, in_step, locate, read, step_of, tiling
 
 
-@triton.jit(do_not_specialize=VARYING)
+@triton.jit(do_not_specialize=[*VARYING, "width"])
 def _stats_kernel(
     x: tl.tensor,
     frames: tl.tensor,
@@ -27,22 +28,22 @@ def _stats_kernel(
     stride_b: tl.tensor,
     stride_t: tl.tensor,
     stride_v: tl.tensor,
-    LAYOUT: tl.constexpr,
+    CONTIGUOUS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, b, t = locate(time, ROWS)
     live = t < tl.load(frames + b, mask=b < batch, other=0)
     start = b * stride_b + t * stride_t
-    top, total, _, _, _ = scan(x, start, stride_v, width, live, LAYOUT, BLOCK)
+    top, rest, _, _ = scan(x, start, stride_v, width, live, CONTIGUOUS, BLOCK)
     tl.store(stats + 2 * row, top, mask=live)
-    tl.store(stats + 2 * row + 1, tl.log(total), mask=live)
+    tl.store(stats + 2 * row + 1, log1p(rest), mask=live)
 
 
 @triton.jit
 def _exp(at: tl.tensor, mask: tl.tensor, top: tl.tensor, DENSE: tl.constexpr) -> tl.tensor:
     """exp(x - top), or zero where masked."""
-    return tl.exp(read(at, mask) - top) if DENSE else tl.zeros(at.shape, tl.float32)
+    return exp(read(at, mask) - top) if DENSE else tl.zeros(at.shape, tl.float32)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "grad_b", "grad_t", "upstream_stride", "max_columns"])
@@ -108,8 +109,11 @@ def _gradient_kernel(
 
 
 def row_stats(x: Tensor, frames: Tensor, stats: Tensor) -> None:
-    grid, tile = tiling(*(shape := x.shape))
-    launch(_stats_kernel, grid, x, frames, stats, *shape, *x.stride(), LAYOUT=layout_of(x), **tile)
+    (batch, time, width), strides = x.shape, x.stride()
+    # A fused head's label columns are as many as its longest target, so a range shares one variant.
+    grid, tile = tiling(batch, time, 128 if width <= 512 else width)
+    arguments = (x, frames, stats, batch, time, width, *strides)
+    launch(_stats_kernel, grid, *arguments, CONTIGUOUS=strides[2] == 1, **tile)
 
 
 def row_gradient(p: RowGradient) -> None:

@@ -30,7 +30,12 @@ template <class Format>
 FASTCTC_INLINE void frame_row(const CtcChunkParams& p, int64_t i) {
   const Row<Format> x(p.logits, 0, i);
   Frame frame(p, i);
+  if (p.excess) p.excess[frame.index] = 0;
   if (!frame.counts && p.mode == ChunkMode::gradient) return clear_row(x);
+  if (p.bias) {
+    const Row<Format> bias(static_cast<const typename Format::Element*>(p.bias), x.width);
+    map_row(x, [](Floats v, Floats term) { return v + term; }, x, bias);
+  }
   const int32_t* columns = p.columns + frame.sample * p.max_columns;
   const int64_t count = frame.g == 0 ? 0 : count_columns(columns, p.max_columns);
   const Row<Float32> labels(p.label_logits + frame.index * p.max_columns, count);
@@ -45,7 +50,10 @@ FASTCTC_INLINE void frame_row(const CtcChunkParams& p, int64_t i) {
   const float top = sum.top, share = float(1 / sum.sum);
   frame.see(float(sum.sum));
   const float g = frame.g;
-  if (p.excess && frame.counts) p.excess[frame.index] = frame.excess(p, top, sum.log_sum());
+  if (p.excess && frame.counts) {
+    const float* stats = p.label_stats + 2 * frame.index;
+    p.excess[frame.index] = frame.excess(share, (top - stats[0]) + (sum.log_sum() - stats[1]));
+  }
   if (p.mode == ChunkMode::loss) return;
   if (p.mode == ChunkMode::gradient && g == 0) return clear_row(x);
   const auto softmax = [top, share](Floats v) { return exp(v - top) * share; };

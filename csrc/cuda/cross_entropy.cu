@@ -15,17 +15,28 @@ struct Logit {
   float z, slope;  // dz/dx
 };
 
-// Adding zero rounds a product at once. Fused into the later z - top, it would miss top itself.
 struct Transform {
   float scale, softcap, ratio;
 
   __device__ explicit Transform(const TokenOptions& o)
-      : scale(o.scale), softcap(o.softcap), ratio(o.softcap == 0 ? 0.0f : o.scale / o.softcap) {}
-  __device__ Logit operator()(float x) const {
-    if (softcap == 0) return {fmaf(x, scale, 0.0f), scale};
-    const float t = tanhf(x * ratio);
-    return {fmaf(t, softcap, 0.0f), (1 - t * t) * scale};
+      : scale(o.scale),
+        softcap(o.softcap),
+        ratio(o.softcap == 0 ? 0.0f : 2 * kLog2e * o.scale / o.softcap) {}
+
+  // tanh(u) = 1 - 2 r for r = 1 / (1 + exp(2 u)). That cancels below |u| = 1/2, where a minimax fit
+  // takes over. With y = 2 u log2(e), its variable is y^2, and its bound log2(e). A logit that is
+  // not `present` must be -inf, and stays that.
+  __device__ Logit capped(float x, bool present = true) const {
+    const float y = x * (present ? ratio : 1.0f);
+    const float r = reciprocal_flushed(1 + exp2_flushed(y)), s = y * y;
+    float fit = scale * 3.58871043e-06f * s - scale * 9.19223829e-05f;
+    fit = ((fit * s + scale * 1.92255036e-03f) * s - scale * 4.00375236e-02f) * s + scale;
+    const float far = (present ? softcap : -INFINITY) - 2 * softcap * r;
+    return {fabsf(y) < kLog2e ? x * fit : far, 4 * scale * r * (1 - r)};
   }
+  // Adding zero rounds the product at once. Fused into z - top, it would miss top itself.
+  __device__ Logit scaled(float x) const { return {fmaf(x, scale, 0.0f), scale}; }
+  __device__ Logit operator()(float x) const { return softcap == 0 ? scaled(x) : capped(x); }
 };
 
 template <class T, int Size, bool General>
@@ -47,10 +58,15 @@ __global__ void __launch_bounds__(kThreads, 2) token_loss_kernel(const TokenLoss
   float spread = 0, weights = 0;
   scan_row<T, Size>(p.x, b, t, [&](auto& values, [[maybe_unused]] auto column) {
     constexpr int kCount = sizeof values / sizeof(float);
-    if constexpr (General) {
+    if (General && transform.softcap != 0) {
 #pragma unroll
       for (int j = 0; j < kCount; ++j) {
-        if (column(j) >= 0) values[j] = transform(values[j]).z;
+        values[j] = transform.capped(values[j], column(j - j % kPack<T>) >= 0).z;
+      }
+    } else if (General) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j) {
+        if (column(j - j % kPack<T>) >= 0) values[j] = transform.scaled(values[j]).z;
       }
     }
     const float before = sum.top;
@@ -91,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 2) token_gradient_kernel(const Token
   map_row<T, Size>(p.x, p.grad, b, t, live, [&](float x, int v) {
     const Logit logit = General ? transform(x) : Logit{x, 1.0f};
     const float w = General && p.class_weight && v >= 0 ? p.class_weight[v] : 1.0f;
-    return live ? (__expf(logit.z - terms.top) * dense - smooth * w) * logit.slope : 0.0f;
+    return live ? (exp_flushed(logit.z - terms.top) * dense - smooth * w) * logit.slope : 0.0f;
   });
   if (!live) return;
   Us::sync();  // another thread has written the label's column

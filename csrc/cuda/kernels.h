@@ -31,6 +31,8 @@ void ctc_labels(const CtcForwardParams&, const CtcLabels& out, Queue);
 void token_loss(const TokenLossParams&, Queue);
 void token_gradient(const TokenGradientParams&, Queue);
 void ctc_chunk(const CtcChunkParams&, Queue);
+void label_layer(const LabelLayerParams&, Queue);
+void dead_frames(const DeadFramesParams&, Queue);
 void rescale(const RescaleParams&, Queue);
 void conv_forward(const ConvForwardParams&, Queue);
 void conv_backward(const ConvBackwardParams&, Queue, const std::function<void*(int64_t)>& allocate);

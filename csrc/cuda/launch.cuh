@@ -37,6 +37,20 @@ void load(const char* name, void (*kernel)(Params)) {
 // The runtime is linked statically, so it has to be told the device even where torch has set it.
 inline void use_device(int device) { check(cudaSetDevice(device), "choice of device"); }
 
+// The shared memory that each of `blocks` blocks on one SM can have. CUDA keeps 1 KiB for each.
+inline int shared_room(int device, int blocks) {
+  int bytes = 0;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+        "question about shared memory");
+  return bytes / blocks - 1024;
+}
+
+// A launch with more than 48 KiB needs this first.
+template <class Params>
+void allow_shared(const char* name, void (*kernel)(Params), int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
+}
+
 struct Shape {
   int64_t blocks;
   int threads;

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(const RowGradientPar
   const float share = read && p.stats ? expf(-p.stats[2 * row + 1]) : 1.0f;
   const float factor = g * share, constant = computed ? 0.0f : g;
   map_row<T, Size>(p.x, p.grad, b, t, read, [&](float value, int) {
-    return read ? __expf(value - top) * factor : constant;
+    return read ? exp_flushed(value - top) * factor : constant;
   });
   if (!computed) return;
 

@@ -13,6 +13,7 @@
 
 namespace fastctc::cuda::rows {
 
+constexpr float kLog2e = 1.44269504f;
 constexpr int kThreads = 256;
 constexpr int kInFlight = 4;
 constexpr int kPackBytes = sizeof(uint4);
@@ -20,6 +21,26 @@ constexpr int64_t kWidestForWarp = 4 * kWarp * kInFlight * kPackBytes;  // in by
 
 template <class T>
 constexpr int kPack = kPackBytes / sizeof(T);
+
+// 2^x and 1 / x in one instruction each, which takes denormal numbers for zero. `__expf` and a
+// division spend three more on those.
+__device__ __forceinline__ float exp2_flushed(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return x < -126 ? 0.0f : exp2f(x);
+#endif
+}
+__device__ __forceinline__ float reciprocal_flushed(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+__device__ __forceinline__ float exp_flushed(float x) { return exp2_flushed(x * kLog2e); }
 
 // The `Size` threads that share a row.
 template <int Size>
@@ -122,7 +143,7 @@ struct RunningSum {
 
   __device__ void raise(float higher) {
     if (higher <= top) return;
-    rest = (rest + ones) * __expf(top - higher);
+    rest = (rest + ones) * exp_flushed(top - higher);
     ones = 0;
     top = higher;
   }
@@ -135,8 +156,12 @@ struct RunningSum {
 #pragma unroll
     for (float value : values) {
       const float gap = value - top;
-      ones += gap == 0 ? 1.0f : 0.0f;
-      small += gap == 0 ? 0.0f : __expf(gap);
+      const float term = exp_flushed(gap);
+      if (gap == 0) {
+        ones += 1;
+      } else {
+        small += term;
+      }
     }
     rest += small;
   }
@@ -206,19 +231,26 @@ __device__ __forceinline__ void map_row(const Rows& x_rows, const Rows& out_rows
   }
 }
 
-// Launches kernel(element, size) for x's element type, and for the size of team that suits its
-// rows.
-template <class Params, class F>
-void launch_rows(const char* name, const Rows& x, const Params& p, Queue queue, F kernel) {
+// Calls f(element, size, shape) with x's element type, the size of team that suits its rows, and
+// the launch that gives each row a team.
+template <class F>
+void with_teams(const Rows& x, F f) {
   const int64_t rows = x.batch * x.time;
   with_element(x.dtype, [&](auto element) {
     if (x.width * int64_t{sizeof element} <= kWidestForWarp) {
       const Shape shape{ceil_div(rows, kThreads / kWarp), kThreads};
-      launch(name, kernel(element, std::integral_constant<int, kWarp>{}), shape, queue, p);
+      f(element, std::integral_constant<int, kWarp>{}, shape);
     } else {
-      const Shape shape{rows, kThreads, kReduceBytes};
-      launch(name, kernel(element, std::integral_constant<int, kThreads>{}), shape, queue, p);
+      f(element, std::integral_constant<int, kThreads>{}, Shape{rows, kThreads, kReduceBytes});
     }
+  });
+}
+
+// Launches kernel(element, size) on x's rows.
+template <class Params, class F>
+void launch_rows(const char* name, const Rows& x, const Params& p, Queue queue, F kernel) {
+  with_teams(x, [&](auto element, auto size, Shape shape) {
+    launch(name, kernel(element, size), shape, queue, p);
   });
 }
 

@@ -28,6 +28,7 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 is_jit_tracing = vars(torch.jit)["is_tracing"]
 backward_may_repeat = torch._C._autograd._get_current_graph_task_keep_graph
+backward_number = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 
 def is_plain(values: Iterable[Any], saved: Iterable[Any] = ()) -> bool:
@@ -101,6 +102,21 @@ def hidden_from_jit(forward: Callable[..., Any]) -> Callable[..., Any]:
 def no_autocast(like: Tensor) -> Any:
     idle = (like.is_cpu or like.is_cuda) and not torch._C._is_any_autocast_enabled()
     return _NOTHING if idle else torch._C._DisableAutocast()
+
+
+def keep_through_backward(value: object) -> None:
+    """Holds `value` until the running backward pass ends, or fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
+
+
+def keep_through_autocast(value: object) -> None:
+    """Holds `value` for as long as autocast keeps its own copies of weights, which is until the
+    outermost region ends. It hangs on a tiny weight, which the graph of such a copy refers to."""
+    unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.enable_grad(), torch.autocast("cpu"), _NOTHING if has_version_check() else unseen:
+        weight = torch.zeros(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+        vars(weight)["kept"] = value
+        torch.mm(weight, weight)
 
 
 def pin_dtype(x: Tensor) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastctc._core import internals
 from fastctc._core.op import Backend, Needs, Op, Tensors
+from fastctc._linear import copies
 from fastctc._linear.arguments import Dtypes
 from fastctc._linear.layer import Wanted
 from fastctc._linear.products import Method, Products, method_for
@@ -70,6 +71,7 @@ class Head(Op):
     three tensors, or their early gradients, and the unit; the other fields default to None."""
 
     rounds_inside = True
+    repeats = False  # whether a model usually calls it several times a step, with the same weights
 
     def is_early(self, o: Any) -> bool:
         return bool(o.reduction != "none")
@@ -83,7 +85,8 @@ class Head(Op):
 
     def forward(self, backend: Backend, t: Any, o: Any, needs: Needs) -> Any:
         x = t.layer.input
-        products = Products(backend, x.device, o.dtypes.operand_dtype)
+        shared = None if x.is_cpu or not any(needs) else copies.current(x.device, self.repeats)
+        products = Products(backend, x.device, o.dtypes.operand_dtype, shared)
         with internals.no_autocast(x):
             if not self.is_early(o):
                 return self.late(products, t, o, needs)
@@ -103,8 +106,10 @@ class Head(Op):
     def backward(
         self, backend: Backend, s: Any, o: Any, needs: Needs, upstream: Any, owned: bool
     ) -> Tensors:
+        copies.end_autocast_regions()
         if not self.is_early(o):
-            products = Products(backend, s.input.device, o.dtypes.operand_dtype)
+            shared = None if s.input.is_cpu else copies.current(s.input.device, self.repeats)
+            products = Products(backend, s.input.device, o.dtypes.operand_dtype, shared)
             with internals.no_autocast(s.input):
                 return self.recompute(products, s, o, needs, upstream)
         factor = upstream[0] if s.unit is None else upstream[0] / s.unit

@@ -26,39 +26,51 @@ class Chunk(NamedTuple):
     logits: Tensor  # (n, V), in memory that the next chunk reuses; a lone chunk's is its own
 
 
-class OutputLayer:
-    """`F.linear(*layer)` and its gradients, for the rows where `live` is true or None.
+class Rows(NamedTuple):
+    """Which of a layer's rows matter. The gradient by the logits of the others must be zero."""
 
-    The other rows are skipped. Finding them makes the host wait for a GPU, so unless `may_wait`,
-    and during graph capture, they are zeroed instead, and their gradient must be zero.
+    picked: Tensor | None = None  # int64 (n,): the numbers of those that are not skipped
+    dead: Tensor | None = None  # bool (n, 1): those among them that are zeroed instead
+
+
+def rows_where(live: Tensor | None) -> Rows:
+    """Skips the rows that are not `live`. Finding them makes the host wait for a GPU, so during
+    graph capture they are zeroed."""
+    if live is None:
+        return Rows()
+    if not can_skip(live.device):
+        return Rows(None, ~live.reshape(-1, 1))
+    picked, dead, total = live.flatten().nonzero()[:, 0], None, live.numel()
+    if total and not (len(picked) or live.is_cpu):
+        # This may be a capture's warm-up, so one zeroed row loads the kernels and cuBLAS.
+        picked, dead = picked.new_zeros(1), live.new_ones(1, 1)
+    return Rows(picked if picked.shape[0] < total else None, dead)
+
+
+def can_skip(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type != "meta" and not is_capturing(device))
+
+
+class OutputLayer:
+    """`F.linear(*layer)` and its gradients, for some `rows`. With `defer_bias`, the caller adds
+    `deferred_bias` to each chunk, since a product would fill the chunk with it and read that back.
     """
 
     def __init__(
-        self,
-        products: Products,
-        layer: Layer,
-        dtypes: Wanted,
-        live: Tensor | None,
-        may_wait: bool = True,
+        self, products: Products, layer: Layer, dtypes: Wanted, rows: Rows, defer_bias: bool = False
     ) -> None:
         x, weight, bias = layer
         self.products, self._shape = products, x.shape
         self._x_dtype, self._weight_dtype, self._bias_dtype = dtypes
-        self.size = total = math.prod(self._shape[:-1])  # the rows that are not skipped
+        total = math.prod(self._shape[:-1])
         self._x = x if x.dim() == 2 else x.reshape(total, self._shape[-1])
         self.matrix = products.matrix(weight)
         self._bias = None if bias is None else products.operand(bias).contiguous()
-        self.picked: Tensor | None = None  # int64 (size,): their numbers, if any row is skipped
-        self._dead = None
-        if live is not None and can_skip(x.device, may_wait):
-            rows = live.flatten().nonzero()[:, 0]
-            if total and not (len(rows) or x.is_cpu):
-                # This may be a capture's warm-up, so one zeroed row loads the kernels and cuBLAS.
-                rows, self._dead = rows.new_zeros(1), live.new_ones(1, 1)
-            self.size = rows.shape[0]
-            self.picked = rows if self.size < total else None
-        elif live is not None:
-            self._dead = ~live.reshape(-1, 1)
+        self.deferred_bias = None
+        if defer_bias and not products.overreads:  # oneDNN adds it for free, before rounding
+            self._bias, self.deferred_bias = None, self._bias
+        self.picked, self._dead = rows
+        self.size = total if self.picked is None else self.picked.shape[0]
 
         self._classes = weight.shape[0]
         self._stride = padded_stride(self._classes)
@@ -84,9 +96,9 @@ class OutputLayer:
         even = -(-rows // -(-rows // limit))
         return min(even + -even % 64, limit)
 
-    def row_numbers(self) -> Tensor:
-        picked = self.picked
-        return torch.arange(self.size, device=self._x.device) if picked is None else picked
+    def row_numbers(self, span: slice) -> Tensor | int:
+        """Of a chunk's rows, or only the first if none are skipped."""
+        return span.start or 0 if self.picked is None else part(self.picked, span)
 
     def empty_chunk(self) -> Tensor:
         padded = large_empty(self._x, self._step, self._stride, dtype=self.products.working)
@@ -96,13 +108,13 @@ class OutputLayer:
             padded[:, self._classes :].zero_()
         return padded.narrow(1, 0, self._classes)
 
-    def gather(self, source: Tensor, span: slice) -> Tensor:
+    def gather(self, source: Tensor, span: slice, dead: Tensor | None = None) -> Tensor:
         """A chunk's rows of a two-dimensional tensor, ready for a product."""
         if self.picked is None:
             rows = self.products.operand(part(source, span))
         else:
             rows = self.products.operand(source.index_select(0, part(self.picked, span)))
-        rows = rows if self._dead is None else rows.masked_fill(part(self._dead, span), 0)
+        rows = rows if dead is None else rows.masked_fill(part(dead, span), 0)
         padded = self.products.zero_padded(rows).contiguous()
         return padded[:, : rows.shape[1]] if self.products.overreads else padded
 
@@ -115,7 +127,7 @@ class OutputLayer:
                 yield self._project(slice(start, start + self._step), room[: self.size - start])
 
     def _project(self, span: slice, logits: Tensor) -> Chunk:
-        x = self.gather(self._x, span)
+        x = self.gather(self._x, span, self._dead)
         self.products.widen(x, self.matrix, self._bias, logits)
         return Chunk(span, x, logits)
 
@@ -127,7 +139,7 @@ class OutputLayer:
         if self._weight_grad is not None:
             self._weight_grad.add(grad.t(), chunk.x)
         if self._bias_dtype is not None:
-            sums = self.products.column_sums(grad)
+            sums = self.products.column_sums(grad, self._bias_dtype, self.chunk_count)
             self._bias_grad = sums if self._bias_grad is None else self._bias_grad.add_(sums)
 
     def _fill_rows(self, x_grad: Tensor, chunk: Chunk) -> None:
@@ -149,7 +161,3 @@ class OutputLayer:
             None if weight is None else weight.result(),
             bias if bias is None or bias.dtype is self._bias_dtype else bias.to(self._bias_dtype),
         )
-
-
-def can_skip(device: torch.device, may_wait: bool) -> bool:
-    return device.type == "cpu" or (may_wait and device.type != "meta" and not is_capturing(device))

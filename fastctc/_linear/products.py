@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc import backends
+from fastctc._linear.copies import Copies
 from fastctc.backends.base import Backend
 
 _TILE_ELEMENTS = 1 << 21
@@ -102,7 +103,14 @@ class Products:
     """Products whose operands are rounded to `dtype`, and the backend of the kernels between them.
     A "matrix" is `(V, D)`, from `matrix`."""
 
-    def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        device: torch.device,
+        dtype: torch.dtype,
+        copies: Copies | None = None,
+    ) -> None:
+        self.copies = copies
         self.backend, self.dtype, method = backend, dtype, method_for(device, dtype)
         self.wide, self.upcasts = method is _WIDE, method is _UPCAST
         self.real = torch.float64 if dtype is torch.float64 else torch.float32
@@ -120,15 +128,26 @@ class Products:
         surplus = -x.shape[-1] % 32 if self.overreads else 0
         return F.pad(x, (0, surplus)) if surplus else x
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        if self.upcasts or weight.dtype is self.real is self.dtype:
-            return weight
-        rows, width = weight.shape
-        if self.wide and weight.stride(0) == 1 and weight.stride(1) % 8:
-            # A transposed (D, 50,002), say, would cost cuBLAS its aligned kernels.
-            padded = weight.new_empty(width, rows + -rows % 8, dtype=self.dtype)
-            return padded[:, :rows].t().copy_(weight)
-        return weight.to(self.dtype)
+    def matrix(self, weight: Tensor, transposed: bool = False) -> Tensor:
+        view = weight.t() if transposed else weight
+        # A transposed (D, 50,002), say, would cost cuBLAS its aligned kernels.
+        pads = self.wide and view.stride(0) == 1 and view.stride(1) % 8
+        if self.upcasts or (weight.dtype is self.dtype and not pads):
+            return view
+
+        def copy() -> Tensor:
+            if not pads:
+                return view.to(self.dtype)
+            rows, width = view.shape
+            return (
+                view.new_empty(width, rows + -rows % 8, dtype=self.dtype)[:, :rows].t().copy_(view)
+            )
+
+        return (
+            copy()
+            if self.copies is None
+            else self.copies.get(weight, (self.dtype, transposed), copy)
+        )
 
     def _aligned(self, size: int) -> list[slice]:
         """cuBLAS documents its fastest kernels for contiguous extents of whole 16 bytes, not only
@@ -178,10 +197,14 @@ class Products:
                     pieces = (part(total, rows, columns), part(a, rows), part(b, WHOLE, columns))
                     (_product if total.dtype is a.dtype else wide_product)(*pieces, add)
 
-    def column_sums(self, chunk: Tensor) -> Tensor:
-        if self.overreads:  # asking for float32 would copy it
-            return chunk.sum(0).float()
-        return chunk.sum(0, dtype=self.real)
+    def column_sums(self, rows: Tensor, dtype: torch.dtype, terms: int = 1) -> Tensor:
+        """One of the `terms` of a sum that is wanted in `dtype`. torch adds in float32 even where
+        the result is in half precision."""
+        if terms == 1 and dtype is rows.dtype:
+            return rows.sum(0)
+        if self.overreads:  # asking for float32 would copy them
+            return rows.sum(0).float()
+        return rows.sum(0, dtype=self.real)
 
 
 class Accumulator:

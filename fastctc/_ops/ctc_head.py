@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastctc._core.devices import is_capturing, to_device
 from fastctc._core.examples import Maker
 from fastctc._linear.arguments import Dtypes, Layer, check_layer
-from fastctc._linear.layer import OutputLayer
-from fastctc._linear.products import Products, part
+from fastctc._linear.layer import OutputLayer, Rows, rows_where
+from fastctc._linear.products import Products
 from fastctc._ops.label_values import check_values, labels_on, load_for_capture
 from fastctc._ops.labels import MAX_TARGET_LENGTH, Names, as_labels, example_labels
 from fastctc._primitives import contiguous, counts, result_dtype
 from fastctc._primitives import lattice as primitive
 from fastctc._primitives.chunks import CtcChunk, Lattice
 from fastctc._primitives.lattice import ColumnsProblem, CtcOptions, CtcProblem, CtcResults, Labels
+from fastctc.backends.base import Backend
 
 _NAMES = Names("hidden", "linear_weight", "B comes first")
 
@@ -32,7 +34,7 @@ class Options(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What `Head` asks for, a `Lattice`, and the conditioning's layer."""
+    """What `Head` asks for, a `Lattice`, what `host_lengths` gave, and the conditioning's layer."""
 
     input: Tensor
     linear_weight: Tensor
@@ -42,7 +44,9 @@ class Saved(NamedTuple):
     scale: Tensor | None = None
     columns: Tensor | None = None
     label_logits: Tensor | None = None
+    stats: Tensor | None = None
     posterior: Tensor | None = None
+    host_lengths: Tensor | None = None
     cond_weight: Tensor | None = None
     cond_bias: Tensor | None = None
 
@@ -50,8 +54,7 @@ class Saved(NamedTuple):
         return Layer(self.input, self.linear_weight, self.linear_bias)
 
     def lattice(self) -> Lattice:
-        fields = (self.frames, self.scale, self.columns, self.label_logits, self.posterior)
-        return Lattice._make(map(contiguous, fields))
+        return Lattice._make(map(contiguous, self[4:10]))
 
 
 def check_hidden(layer: Layer, **others: Tensor | None) -> Dtypes:
@@ -81,12 +84,12 @@ def run_lattice(
     labels = labels_on(x.device, given)
     if o.longest == MAX_TARGET_LENGTH:  # refuse a longer one before allocating for it
         check_values(given, x, shape, _NAMES)
-    found, valid = products.backend.label_columns(ColumnsProblem(shape, labels, o), x, bias)
+    columns = ColumnsProblem(shape, labels, o)
+    found, valid = products.backend.label_columns(columns, weight, bias, products.dtype)
     if not valid:
         check_values(given, x, shape, _NAMES)
 
-    picked = weight[found.columns]  # an unused column's -1 picks the last class, which is masked
-    a, b = products.zero_padded(products.operand(x)), products.zero_padded(products.operand(picked))
+    a, b = map(products.zero_padded, map(products.operand, (x, found.weight)))
     label_logits = torch.baddbmm(products.operand(found.offsets), a, b.mT)
     label_logits = label_logits if products.working is products.real else label_logits.float()
     labels = labels._replace(targets=found.targets, target_lengths=found.sizes)
@@ -96,7 +99,7 @@ def run_lattice(
     products.backend.ctc_forward(problem, out)
     if given.target_lengths.is_cuda:
         load_for_capture(products.backend, problem, given.targets.shape[-1], shape[2])
-    return Lattice(out.frames, out.scale, found.columns, label_logits, out.posterior), out
+    return _lattice(out, found.columns, label_logits), out
 
 
 def lattice_shapes(layer: Layer, o: CtcOptions, need_grad: bool) -> tuple[Lattice, Tensor]:
@@ -106,16 +109,49 @@ def lattice_shapes(layer: Layer, o: CtcOptions, need_grad: bool) -> tuple[Lattic
     label_logits = layer.input.new_empty(batch, time, width, dtype=real)
     unused: Any = None
     out = primitive.empty_ctc_results(CtcProblem(label_logits, unused, o, True, need_grad))
-    return Lattice(out.frames, out.scale, out.columns, label_logits, out.posterior), out.loss
+    return _lattice(out, out.columns, label_logits), out.loss
 
 
-def live_frames(lattice: Lattice, upstream: Tensor | None = None) -> Tensor | None:
-    """`(B, T)`: which frames count, or None where it is cheap to see that all do."""
-    frames = lattice.frames if upstream is None else lattice.frames * upstream.bool()
-    time = lattice.label_logits.shape[1]
-    if frames.is_cpu and min(frames.tolist(), default=time) == time:
-        return None
-    return counts(frames, time)
+def _lattice(out: Any, columns: Tensor, label_logits: Tensor) -> Lattice:
+    return Lattice(out.frames, out.scale, columns, label_logits, out.stats, out.posterior)
+
+
+def host_lengths(x: Tensor, labels: Labels) -> Tensor | None:
+    """The input lengths, if the host has them while `x` is elsewhere."""
+    return labels.input_lengths if labels.input_lengths.is_cpu and not x.is_cpu else None
+
+
+def frame_rows(
+    backend: Backend,
+    lattice: Lattice,
+    upstream: Tensor | None = None,
+    fed: Tensor | None = None,
+    lengths: Tensor | None = None,
+    only_padding: bool = False,
+    may_wait: bool = True,
+) -> Rows:
+    """The frames that get a gradient: those that count, and those that are `fed` one.
+
+    `lengths` on the host say which to skip, without a wait. The other dead frames are then zeroed,
+    unless there is `only_padding`. Without lengths all are skipped, or zeroed unless it `may_wait`.
+    """
+    frames, (batch, time, _) = lattice.frames, lattice.label_logits.shape
+    if frames.is_cpu:
+        counting = frames if upstream is None else frames * upstream.bool()
+        if min(counting.tolist(), default=time) == time:
+            return Rows()
+    picked, known = None, lengths is not None and not is_capturing(frames.device)
+    if known and lengths is not None and min(lengths.tolist(), default=time) < time:
+        picked = to_device("rows", counts(lengths, time).flatten().nonzero()[:, 0], frames.device)
+    if known and only_padding:
+        return Rows(picked)
+    backend.dead_frames(
+        frames, upstream, fed, dead := frames.new_empty(batch, time, dtype=torch.bool)
+    )
+    if frames.is_cpu or (may_wait and not known):
+        return rows_where(~dead)
+    dead = dead.view(-1, 1)
+    return Rows(picked, dead if picked is None else dead.index_select(0, picked))
 
 
 def run_chunks(
@@ -128,11 +164,16 @@ def run_chunks(
 ) -> None:
     """Rewrites each chunk, and hands it to `visit`, or else backpropagates it. It completes the
     loss that the lattice has `found`, if that is given."""
-    rows, stats = layer.row_numbers(), None if found is None else found.stats
-    excess = None if stats is None else stats.new_zeros(*stats.shape[:2])
+    excess, scale = None, lattice.scale
+    if found is not None:
+        excess = (scale.new_empty if layer.picked is None else scale.new_zeros)(
+            lattice.stats.shape[:2]
+        )
     for chunk in layer.chunks():
-        p = CtcChunk(chunk.logits, mode, part(rows, chunk.span), lattice, upstream, stats, excess)
-        layer.products.backend.ctc_chunk(p)
+        rows = (layer.row_numbers(chunk.span), layer.deferred_bias)
+        layer.products.backend.ctc_chunk(
+            CtcChunk(chunk.logits, mode, *rows, lattice, upstream, excess)
+        )
         (visit or layer.backpropagate)(chunk)
     if found is not None and excess is not None:
         found.loss.add_(excess.sum(1) if found.loss.dim() else excess.sum())

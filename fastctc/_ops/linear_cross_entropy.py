@@ -13,7 +13,7 @@ from fastctc._core.modules import describe, settings
 from fastctc._core.op import Backend, Maker, Needs, entry
 from fastctc._linear.arguments import Dtypes, Layer, check_layer, is_plain_linear
 from fastctc._linear.head import Early, Head, chunk_unit, largest_size, own_dtypes
-from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted
+from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted, rows_where
 from fastctc._linear.products import WHOLE, Products
 from fastctc._ops.cross_entropy import cross_entropy, plain_cross_entropy
 from fastctc._ops.tokens import as_options, as_settings, as_tokens, check_labels, flat_on
@@ -244,13 +244,13 @@ class _Op(
             tokens = tokens._replace(mask=live.logical_and_(divisor))
         trains, bound = any(dtypes), (t.layer, tokens, o.logits, divisor)
         unit = chunk_unit(products, x, _largest_gradient, *bound) if trains else None
-        layer = OutputLayer(products, t.layer, dtypes, tokens.mask)
+        layer = OutputLayer(products, t.layer, dtypes, rows_where(tokens.mask))
         losses = _run(layer, tokens, o, trains if unit is None else unit, divisor)
         return products.backend.total(losses, divisor), unit, layer.gradients()
 
     def late(self, products: Products, t: Inputs, o: Options, needs: Needs) -> Any:
         tokens, _ = _counted(products.backend, t, o, None)
-        layer = OutputLayer(products, t.layer, NO_GRADIENTS, tokens.mask)
+        layer = OutputLayer(products, t.layer, NO_GRADIENTS, rows_where(tokens.mask))
         losses = _run(layer, tokens, o, False, None)
         if layer.picked is not None:
             losses = losses.new_zeros(tokens.target.shape).index_copy_(0, layer.picked, losses)
@@ -266,6 +266,6 @@ class _Op(
         factor = upstream[0].reshape(-1)
         live = tokens.counting(o.ignore_index).logical_and_(factor)
         given = Layer(s.input, s.linear_weight, s.linear_bias)
-        layer = OutputLayer(products, given, own_dtypes(o.dtypes, needs), live)
+        layer = OutputLayer(products, given, own_dtypes(o.dtypes, needs), rows_where(live))
         _run(layer, tokens._replace(mask=live), o, factor, None)
         return layer.gradients()

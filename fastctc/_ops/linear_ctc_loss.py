@@ -13,9 +13,10 @@ from fastctc._linear.head import Early, Head, chunk_unit, largest_size, own_dtyp
 from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted
 from fastctc._linear.products import Products
 from fastctc._ops import ctc_head
-from fastctc._ops.ctc_head import Options, Saved, live_frames, run_chunks, run_lattice
+from fastctc._ops.ctc_head import Options, Saved, frame_rows, host_lengths, run_chunks, run_lattice
 from fastctc._ops.ctc_loss import ctc_loss, plain_ctc_loss
 from fastctc._ops.labels import Lengths
+from fastctc._primitives.chunks import Lattice
 from fastctc._primitives.lattice import Labels
 
 _SETTINGS = "blank reduction zero_infinity"
@@ -114,6 +115,19 @@ class Inputs(NamedTuple):
     labels: Labels
 
 
+def _counting_layer(products: Products, t: Inputs, dtypes: Wanted, lattice: Lattice) -> OutputLayer:
+    # Without gradients, a frame that does not count can spoil nothing.
+    plain = not any(dtypes) or (t.labels.sample_weight is None and t.labels.normalizer is None)
+    lengths = host_lengths(t.layer.input, t.labels)
+    rows = frame_rows(products.backend, lattice, lengths=lengths, only_padding=plain)
+    return OutputLayer(products, t.layer, dtypes, rows, defer_bias=True)
+
+
+def _saved(t: Inputs, lattice: Lattice) -> Saved:
+    lengths = host_lengths(t.layer.input, t.labels)  # which the caller is free to change
+    return Saved(*t.layer, None, *lattice, None if lengths is None else lengths.clone())
+
+
 class _Op(Head, of=linear_ctc_loss, plain=plain_linear_ctc_loss, named="LinearCTCLoss"):
     types, differentiable = (Inputs, Options, Saved), ("hidden", "linear_weight", "linear_bias")
     sizes = (dict(B=2, T=7, D=4, V=29, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
@@ -128,22 +142,23 @@ class _Op(Head, of=linear_ctc_loss, plain=plain_linear_ctc_loss, named="LinearCT
         trains = any(dtypes)
         lattice, found = run_lattice(products, t.layer, t.labels, o.ctc, trains)
         unit = chunk_unit(products, found.scale, largest_size, found.scale) if trains else None
-        layer = OutputLayer(products, t.layer, dtypes, live_frames(lattice))
+        layer = _counting_layer(products, t, dtypes, lattice)
         run_chunks(layer, lattice, "gradient" if trains else "loss", unit, found)
         return found.loss, unit, layer.gradients()
 
     def late(self, products: Products, t: Inputs, o: Options, needs: Needs) -> Any:
         lattice, found = run_lattice(products, t.layer, t.labels, o.ctc, any(needs))
-        layer = OutputLayer(products, t.layer, NO_GRADIENTS, live_frames(lattice))
+        layer = _counting_layer(products, t, NO_GRADIENTS, lattice)
         run_chunks(layer, lattice, "loss", None, found)
-        return (found.loss,), Saved(*t.layer, None, *lattice)
+        return (found.loss,), _saved(t, lattice)
 
     def late_shapes(self, t: Inputs, o: Options, needs: Needs) -> Any:
         lattice, loss = ctc_head.lattice_shapes(t.layer, o.ctc, any(needs))
-        return (loss,), Saved(*t.layer, None, *lattice)
+        return (loss,), _saved(t, lattice)
 
     def recompute(self, products: Products, s: Any, o: Options, needs: Needs, upstream: Any) -> Any:
         lattice, dtypes = s.lattice(), own_dtypes(o.dtypes, needs)
-        layer = OutputLayer(products, s.layer(), dtypes, live_frames(lattice, upstream[0]))
+        rows = frame_rows(products.backend, lattice, upstream[0], lengths=s.host_lengths)
+        layer = OutputLayer(products, s.layer(), dtypes, rows, defer_bias=True)
         run_chunks(layer, lattice, "gradient", upstream[0])
         return layer.gradients()

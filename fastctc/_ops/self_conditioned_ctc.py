@@ -10,10 +10,10 @@ from fastctc._core.checks import require_floats
 from fastctc._core.op import Maker, Needs, Tensors, entry
 from fastctc._linear.arguments import Layer, check_bias
 from fastctc._linear.head import Head, own_dtypes
-from fastctc._linear.layer import NO_GRADIENTS, Chunk, OutputLayer
+from fastctc._linear.layer import NO_GRADIENTS, Chunk, OutputLayer, Rows
 from fastctc._linear.products import Accumulator, Products, part
 from fastctc._ops import ctc_head
-from fastctc._ops.ctc_head import Options, Saved, live_frames, run_chunks, run_lattice
+from fastctc._ops.ctc_head import Options, Saved, frame_rows, run_chunks, run_lattice
 from fastctc._ops.ctc_loss import plain_ctc_loss
 from fastctc._ops.labels import Lengths
 from fastctc._primitives import result_dtype
@@ -95,8 +95,8 @@ def _no_lattice(x: Tensor) -> Lattice:
     """In which no frame counts."""
     batch, time, _ = x.shape
     frames, scale = (x.new_zeros(batch, dtype=dtype) for dtype in (torch.int32, result_dtype(x)))
-    label_logits, posterior = (scale.new_empty(batch, time, 0) for _ in range(2))
-    return Lattice(frames, scale, frames.new_empty(batch, 0), label_logits, posterior)
+    label_logits, stats, posterior = (scale.new_empty(batch, time, 0) for _ in range(3))
+    return Lattice(frames, scale, frames.new_empty(batch, 0), label_logits, stats, posterior)
 
 
 def _empty_conditioning(t: Inputs, o: Options) -> Tensor:
@@ -119,11 +119,12 @@ def _through_conditioning(
     into_layer: bool,
 ) -> None:
     of_loss, of_conditioning = upstream[0], upstream[1].flatten(0, 1)
-    matrix, numbers = layer.products.matrix(cond_weight.t()), layer.row_numbers()
+    matrix = layer.products.matrix(cond_weight, transposed=True)
     room = layer.empty_chunk() if into_layer else None
     for chunk in layer.chunks():
         rows = layer.gather(of_conditioning, chunk.span)
-        problem = CtcChunk(chunk.logits, "softmax", part(numbers, chunk.span), lattice, of_loss)
+        numbers = layer.row_numbers(chunk.span)
+        problem = CtcChunk(chunk.logits, "softmax", numbers, layer.deferred_bias, lattice, of_loss)
         if room is not None:
             feedback = room if layer.chunk_count == 1 else room[: rows.shape[0]]
             layer.products.widen(rows, matrix, None, feedback)
@@ -141,7 +142,7 @@ def _through_conditioning(
 class _Op(
     Head, of=self_conditioned_ctc, plain=plain_self_conditioned_ctc, named="SelfConditionedCTC"
 ):
-    types, results = (Inputs, Options, Saved), 2
+    types, results, repeats = (Inputs, Options, Saved), 2, True
     differentiable = ("hidden", "linear_weight", "linear_bias", "cond_weight", "cond_bias")
     sizes = (dict(B=2, T=7, D=4, V=29, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
 
@@ -159,7 +160,8 @@ class _Op(
         else:
             need_grad, _, _ = _needed(needs, None)
             lattice, found = run_lattice(products, t.layer, t.labels, o.ctc, need_grad)
-        conditioning, matrix = _empty_conditioning(t, o), products.matrix(t.cond_weight.t())
+        conditioning = _empty_conditioning(t, o)
+        matrix = products.matrix(t.cond_weight, transposed=True)
 
         def project(chunk: Chunk) -> None:
             out = part(conditioning.flatten(0, 1), chunk.span)
@@ -169,16 +171,16 @@ class _Op(
             elif rows is not out:
                 out.copy_(rows)
 
-        layer = OutputLayer(products, t.layer, NO_GRADIENTS, None)
+        layer = OutputLayer(products, t.layer, NO_GRADIENTS, Rows(), defer_bias=True)
         run_chunks(layer, lattice, "softmax", None, found, project)
-        saved = Saved(*t.layer, None, *lattice, t.cond_weight, t.cond_bias)
+        saved = Saved(*t.layer, None, *lattice, None, t.cond_weight, t.cond_bias)
         return (None if found is None else found.loss, conditioning), saved
 
     def late_shapes(self, t: Inputs, o: Options, needs: Needs) -> Any:
         lattice, loss = _no_lattice(t.layer.input), None
         if isinstance(t.labels.targets, Tensor):
             lattice, loss = ctc_head.lattice_shapes(t.layer, o.ctc, _needed(needs, None)[0])
-        saved = Saved(*t.layer, None, *lattice, t.cond_weight, t.cond_bias)
+        saved = Saved(*t.layer, None, *lattice, None, t.cond_weight, t.cond_bias)
         return (loss, _empty_conditioning(t, o)), saved
 
     def recompute(self, products: Products, s: Any, o: Options, needs: Needs, upstream: Any) -> Any:
@@ -186,14 +188,14 @@ class _Op(
         into_layer, into_weight, into_bias = _needed(needs, of_conditioning)
         bias_grad = None
         if into_bias:
-            bias_grad = of_conditioning.sum((0, 1), dtype=products.real).to(s.cond_bias.dtype)
+            dtype = s.cond_bias.dtype
+            summed_as = dtype if dtype is of_conditioning.dtype else products.real
+            bias_grad = of_conditioning.sum((0, 1), dtype=summed_as).to(dtype)
         if not (into_layer or into_weight):
             return [*NO_GRADIENTS, None, bias_grad]
         of_loss = lattice.scale.new_zeros(()) if of_loss is None else of_loss
-        live = live_frames(lattice, of_loss)
-        if live is not None and of_conditioning is not None:
-            live.logical_or_(of_conditioning.any(-1))
-        layer = OutputLayer(products, s.layer(), own_dtypes(o.dtypes, needs), live, may_wait=False)
+        rows = frame_rows(products.backend, lattice, of_loss, of_conditioning, may_wait=False)
+        layer = OutputLayer(products, s.layer(), own_dtypes(o.dtypes, needs), rows, defer_bias=True)
         if of_conditioning is None:
             run_chunks(layer, lattice, "gradient", of_loss)
             return [*layer.gradients(), None, None]

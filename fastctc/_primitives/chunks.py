@@ -18,6 +18,7 @@ class Lattice(NamedTuple):
     scale: Tensor
     columns: Tensor
     label_logits: Tensor  # real (B, T, U), of values that the dtype of a chunk holds exactly
+    stats: Tensor  # of those
     posterior: Tensor | None
 
 
@@ -25,8 +26,9 @@ class CtcChunk(NamedTuple):
     """Some frames' logits, to be rewritten in place.
 
     A frame counts if it is among its sample's `frames` and `upstream` is not zero. Its factor g is
-    then `scale * upstream`, or NaN if its softmax p is, and otherwise zero. Where g is not zero,
-    the label columns first get `label_logits`, so that the lattice and p see the same rounding.
+    then `scale * upstream`, or NaN if its softmax p is, and otherwise zero. The logits first get
+    their `bias`. Where g is not zero, `label_logits` stand in for the label columns, so that the
+    lattice and p see the same rounding.
 
     - "loss": only `excess` is filled.
     - "softmax": logits become p.
@@ -37,23 +39,27 @@ class CtcChunk(NamedTuple):
 
     logits: Tensor  # (n, V), whose rows are aligned and padded to 16 elements
     mode: str
-    rows: Tensor  # int64 (n,): each row's b * T + t
+    rows: Tensor | int  # int64 (n,): each row's b * T + t; or the first, if they are consecutive
+    bias: Tensor | None  # (V,), of the logits' dtype
     lattice: Lattice
     upstream: Tensor | None = None  # real (), or (B,) with any stride; None is 1
-    label_stats: Tensor | None = None  # real (B, T, 2): the stats of label_logits, with excess
-    # Real (B, T), filled where a frame counts: `scale` times the log-sum-exp of all classes less
-    # that of the label columns. It is NaN if p is, and otherwise zero unless `scale` is a number.
+    # Real (B, T), filled for these rows: `scale` times the log-sum-exp of all classes less that of
+    # the label columns. That is for a frame that counts, NaN if its p is, and a `scale` that is a
+    # number. The rest is zero.
     excess: Tensor | None = None
     feedback: Tensor | None = None  # laid out as logits
     scratch: Tensor | None = None  # real (n, U), with feedback
 
 
 def ctc_chunk(p: CtcChunk) -> None:
-    frames, scales, all_columns, label_logits, posteriors = p.lattice
+    frames, scales, all_columns, label_logits, stats, posteriors = p.lattice
     (batch, time, _), width = label_logits.shape, p.logits.shape[1]
     upstream = (scales.new_ones(()) if p.upstream is None else p.upstream).expand(batch)
+    rows, bias = p.rows, 0 if p.bias is None else p.bias
+    if isinstance(rows, int):
+        rows = torch.arange(rows, rows + len(p.logits), device=frames.device)
     for run in frame_runs(p.logits[None]):
-        b, t = p.rows[run] // time, p.rows[run] % time
+        b, t = rows[run] // time, rows[run] % time
         counts, scale = (t < frames[b]) & (upstream[b] != 0), widen(scales[b])
         g = (scale * upstream[b]).where(counts & (scale != 0), 0)[:, None]
         # Unused columns go to one past the last class, which is then dropped.
@@ -62,11 +68,11 @@ def ctc_chunk(p: CtcChunk) -> None:
         def spread(x: Tensor, values: Tensor, columns: Tensor = columns) -> Tensor:
             return torch.cat([x, x[:, :1]], 1).scatter_(1, columns, widen(values))[:, :width]
 
-        x = spread(widen(p.logits[run]), label_logits[b, t])
+        x = spread(widen(p.logits[run]) + bias, label_logits[b, t])
         softmax, spoilt = x.softmax(1), counts & ~(x < torch.inf).all(1)
         g = g.masked_fill(spoilt[:, None], nan)
-        if p.excess is not None and p.label_stats is not None:
-            label_top, label_sum = widen(p.label_stats[b, t]).unbind(1)
+        if p.excess is not None:
+            label_top, label_sum = widen(stats[b, t]).unbind(1)
             excess = scale * (x.logsumexp(1) - label_top - label_sum)
             excess = excess.where(counts & (scale.abs() > 0), 0).masked_fill(spoilt, nan)
             p.excess[b, t] = excess.to(p.excess.dtype)

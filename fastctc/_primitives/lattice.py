@@ -79,15 +79,6 @@ class CtcColumns(NamedTuple):
     places: Tensor
 
 
-class LabelColumns(NamedTuple):
-    """What a fused head needs to pose a `CtcProblem` on the label columns alone."""
-
-    columns: Tensor  # as in CtcResults
-    offsets: Tensor  # (B, 1, U): each column's bias, and -inf for one that is unused
-    targets: Tensor  # int64 (B, longest): each label's column
-    sizes: Tensor  # as in CtcColumns, but int64
-
-
 def max_columns(time: int, width: int, longest: int) -> int:
     sizes = (width, longest + 1, time + 1)
     if torch.SymInt not in map(type, sizes):

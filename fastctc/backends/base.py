@@ -1,7 +1,6 @@
 """What a backend provides. fastctc/_primitives says what each of these computes."""
 
 from collections.abc import Callable
-from math import inf
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor
 from fastctc._primitives import lattice, result_dtype
 from fastctc._primitives.chunks import CtcChunk
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
-from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem, LabelColumns
+from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem
 from fastctc._primitives.rows import RowGradient
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
 
@@ -29,6 +29,8 @@ class Backend:
     conv_backward: Callable[[ConvProblem, Tensor | None, Tensor, ConvGradients], None]
     ctc_forward: Callable[[CtcProblem, lattice.CtcResults], bool]
     ctc_labels: Callable[[ColumnsProblem, CtcColumns], None]
+    label_layer: Callable[[CtcColumns, Tensor, Tensor | None, LabelLayer], None]
+    dead_frames: Callable[[Tensor, Tensor | None, Tensor | None, Tensor], None]
     ctc_chunk: Callable[[CtcChunk], None]
     row_gradient: Callable[[RowGradient], None]
     token_loss: Callable[[TokenProblem, TokenResults], None]
@@ -76,19 +78,18 @@ class Backend:
         return live, None if total_as is None else tokens.total_weight(live, total_as), False
 
     def label_columns(
-        self, p: ColumnsProblem, hidden: Tensor, bias: Tensor | None
-    ) -> tuple[LabelColumns, bool]:
-        (batch, time, width), longest = p.shape, p.options.longest
+        self, p: ColumnsProblem, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> tuple[LabelLayer, bool]:
+        """Its weight and offsets are then to be rounded to `dtype`, unless they have it."""
+        (batch, time, width), longest, new = p.shape, p.options.longest, weight.new_empty
         most = lattice.max_columns(time, width, longest)
         shapes = [(), (), (most,), (lattice.PLANES, longest + 1)]
-        out = CtcColumns(*(hidden.new_empty(batch, *shape, dtype=torch.int32) for shape in shapes))
-        self.ctc_labels(p, out)
-        columns, real = out.columns[:, None], result_dtype(hidden)
-        offsets = columns.new_zeros(columns.shape, dtype=real) if bias is None else bias[columns]
-        # The places of a target that has no alignment are undefined, and any valid label will do.
-        targets = out.places[:, 0, 1:].clamp(0, columns.shape[2] - 1).long().contiguous()
-        offsets.masked_fill_(columns < 0, -inf)
-        return LabelColumns(out.columns, offsets, targets, out.sizes.long()), False
+        found = CtcColumns(*(new(batch, *shape, dtype=torch.int32) for shape in shapes))
+        self.ctc_labels(p, found)
+        layer = new(batch, most, weight.shape[1], dtype=dtype), new(batch, 1, most, dtype=dtype)
+        labels = new(batch, longest, dtype=torch.int64), new(batch, dtype=torch.int64)
+        self.label_layer(found, weight, bias, out := LabelLayer(found.columns, *layer, *labels))
+        return out, False
 
 
 KERNELS = tuple(Backend.__annotations__)

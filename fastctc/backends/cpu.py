@@ -10,12 +10,13 @@ from torch import get_num_threads as _threads
 
 from fastctc import _cpu
 from fastctc._core.internals import allocator
-from fastctc._primitives.lattice import ColumnsProblem, LabelColumns, max_columns
+from fastctc._primitives import ctc_head
+from fastctc._primitives.lattice import ColumnsProblem, max_columns
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
 from fastctc.backends.native import Native, columns_fields, token_fields
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-_REAL = torch.float32
+_REAL, _LONG = torch.float32, torch.int64
 SUPPORTED = _cpu.supported_kernels()
 _DEFAULT = next(name for name in reversed(INSTRUCTION_SETS) if name in SUPPORTED)
 
@@ -32,6 +33,7 @@ def kernels() -> Any:
 
 class Cpu(Native):
     takes_one_sample = True
+    label_layer, dead_frames = map(staticmethod, (ctc_head.label_layer, ctc_head.dead_frames))
 
     def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
         return getattr(kernels(), kernel)(_threads(), *arguments)
@@ -71,18 +73,15 @@ class Cpu(Native):
         found = self.call("count_tokens", live, fields)
         return None if found == count else live, total, found >= 0
 
-    def label_columns(self, p: ColumnsProblem, hidden: Tensor, bias: Tensor | None) -> Any:
+    def label_columns(self, p: ColumnsProblem, weight: Tensor, bias: Any, dtype: Any) -> Any:
         (batch, time, classes), longest = p.shape, p.options.longest
-        new, width = allocator(hidden), max_columns(time, classes, longest)
-        out = LabelColumns(
-            new((batch, width), (width, 1), torch.int32),
-            new((batch, 1, width), (width, width, 1), _REAL),
-            new((batch, longest), (longest, 1), torch.int64),
-            new((batch,), (1,), torch.int64),
-        )
-        bias = None if bias is None else bias.float().contiguous()
-        results = (bias, out.offsets, out.targets, out.sizes)
-        return out, self.call("label_columns", hidden, columns_fields(p, out.columns), results)
+        new, width = allocator(weight), max_columns(time, classes, longest)
+        columns, sizes = new((batch, width), (width, 1), torch.int32), new((batch,), (1,), _LONG)
+        offsets = new((batch, 1, width), (width, width, 1), _REAL)
+        targets = new((batch, longest), (longest, 1), _LONG)
+        results = (None if bias is None else bias.float().contiguous(), offsets, targets, sizes)
+        valid = self.call("label_columns", weight, columns_fields(p, columns), results)
+        return ctc_head.LabelLayer(columns, weight[columns], offsets, targets, sizes), valid
 
 
 backend = Cpu()

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fastctc._core.internals import current_device, current_stream
+from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.lattice import CtcColumns
 from fastctc.backends.base import KernelLoadError
 from fastctc.backends.native import Native
 
@@ -50,6 +52,14 @@ class Cuda(Native):
             return getattr(module, kernel)((index, current_stream(index)), *arguments)
         except module.LoadError as error:
             raise KernelLoadError(str(error)) from None
+
+    def label_layer(self, found: CtcColumns, weight: Tensor, bias: Any, out: LabelLayer) -> None:
+        inputs = (found.columns, found.places, found.sizes, weight, bias)
+        sizes = (out.targets.shape[1], found.places.stride(0))
+        self.call("label_layer", weight, (*inputs, *out[1:], *sizes))
+
+    def dead_frames(self, frames: Tensor, upstream: Any, fed: Any, dead: Tensor) -> None:
+        self.call("dead_frames", dead, (frames, upstream, fed, dead, *dead.shape))
 
 
 backend = Cuda()

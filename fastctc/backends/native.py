@@ -59,8 +59,9 @@ class Native(Backend):
 
     def ctc_chunk(self, p: CtcChunk) -> None:
         _, time, width = p.lattice.label_logits.shape
-        inputs = (p.logits, p.feedback, CHUNK_MODES.index(p.mode), p.rows, *p.lattice, p.upstream)
-        self.call("ctc_chunk", p.logits, (*inputs, p.label_stats, p.excess, p.scratch, time, width))
+        rows = (None, p.rows) if isinstance(p.rows, int) else (p.rows, 0)
+        inputs = (p.logits, p.bias, p.feedback, CHUNK_MODES.index(p.mode), *rows, *p.lattice)
+        self.call("ctc_chunk", p.logits, (*inputs, p.upstream, p.excess, p.scratch, time, width))
 
     def row_gradient(self, p: RowGradient) -> None:
         x, grad, *others, time_major = p  # csrc/bindings.h swaps a tensor that is alone in a tuple

@@ -4,7 +4,17 @@ import torch
 import triton
 
 from fastctc.backends.base import Backend, KernelLoadError
-from fastctc.kernels import conv, cross_entropy, ctc, ctc_chunk, ctc_labels, launch, rescale, rows
+from fastctc.kernels import (
+    conv,
+    cross_entropy,
+    ctc,
+    ctc_chunk,
+    ctc_head,
+    ctc_labels,
+    launch,
+    rescale,
+    rows,
+)
 
 _OLDEST = (3, 6)
 
@@ -14,6 +24,8 @@ class Triton(Backend):
     conv_backward = staticmethod(conv.conv_backward)
     ctc_forward = staticmethod(ctc.ctc_forward)
     ctc_labels = staticmethod(ctc_labels.ctc_labels)
+    label_layer = staticmethod(ctc_head.label_layer)
+    dead_frames = staticmethod(ctc_head.dead_frames)
     ctc_chunk = staticmethod(ctc_chunk.ctc_chunk)
     row_gradient = staticmethod(rows.row_gradient)
     token_loss = staticmethod(cross_entropy.token_loss)

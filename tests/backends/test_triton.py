@@ -18,7 +18,7 @@ from fastctc.backends.triton import why_unavailable
 from fastctc.kernels import ctc_lattice, launch
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
-KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale"}
+KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
 
 
@@ -56,6 +56,8 @@ def test_every_launch_compiles_for_a_real_gpu(target):
             if (
                 record["case"] in ("gpt", "capped", "owsm head")
                 and "rescale" not in record["kernel"]
+                and "label_layer" not in record["kernel"]
+                and "dead" not in record["kernel"]
             ):
                 assert record["wide_loads"], record
                 assert record["wide_stores"] or "gradient" not in record["kernel"], record

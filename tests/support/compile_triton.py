@@ -22,7 +22,14 @@ from conv_cases import depthwise_case, gate_case, run
 from fastctc import backends
 from fastctc._primitives import empty_gradient
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
-from fastctc._primitives.lattice import CtcOptions, CtcProblem, Labels, empty_ctc_results
+from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.lattice import (
+    CtcColumns,
+    CtcOptions,
+    CtcProblem,
+    Labels,
+    empty_ctc_results,
+)
 from fastctc._primitives.rows import RowGradient
 from fastctc._primitives.tokens import (
     TokenGradient,
@@ -96,11 +103,18 @@ def call_head(width, dtype, modes):
     real, columns = torch.empty(2, 5, 4), torch.empty(2, 4, dtype=torch.int32)
     for mode in modes:
         feedback, scratch = (logits, real) if mode == "feedback" else (None, None)
-        stats = real if feedback is None else None
-        lattice = Lattice(columns, real, columns, real, real if mode in CHUNK_MODES[2:] else None)
-        for upstream in (real, None) if mode == "gradient" else [real]:
-            rest = (upstream, stats, stats, feedback, scratch)
-            backend.ctc_chunk(CtcChunk(logits, mode, columns.long(), lattice, *rest))
+        excess, posterior = (
+            real if feedback is None else None,
+            real if mode in CHUNK_MODES[2:] else None,
+        )
+        lattice = Lattice(columns, real, columns, real, real, posterior)
+        for upstream, bias in [(real, logits[0]), *[(None, None)] * (mode == "gradient")]:
+            rest = (upstream, excess, feedback, scratch)
+            backend.ctc_chunk(CtcChunk(logits, mode, 0, bias, lattice, *rest))
+    hidden, sizes = torch.empty(2, 5, 64, dtype=dtype), columns.long()
+    out = LabelLayer(columns, hidden, hidden, sizes, sizes)
+    backend.label_layer(CtcColumns(*[columns] * 4), torch.empty(width, 64), logits[0], out)
+    backend.dead_frames(columns, real, hidden, columns.bool())
     grad = torch.empty(width, 16, dtype=dtype)
     backend.rescale(grad.float(), real, grad)
     backend.rescale(grad[:1, :1], real, grad[:1, :1])
@@ -114,6 +128,9 @@ HEAD_CASES = {
     "pixels": lambda: call_tokens((2, 21, 64), F32, transposed=True, **EVERYTHING),
     "one token": lambda: call_tokens((1, 1, 1), F16, options=(2.0, 0.0, 0.1, 0.0)),
     "owsm head": lambda: call_head(50_002, BF16, CHUNK_MODES),
+    "widest held": lambda: call_head(65_536, F16, ["gradient", "feedback"]),
+    "wide head": lambda: call_head(128_256, F16, ["gradient", "feedback"]),
+    "bpe head": lambda: call_head(16_001, BF16, ["gradient", "feedback"]),
     "char head": lambda: call_head(32, F32, ["feedback"]),
     "one class": lambda: call_head(1, F16, ["gradient"]),
 }

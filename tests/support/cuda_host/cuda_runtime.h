@@ -45,10 +45,13 @@ enum cudaError_t {
 };
 using cudaStream_t = struct CUstream_st*;
 struct cudaFuncAttributes {};
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerMultiprocessor = 81 };
 
 namespace cuda_host {
 
 cudaError_t load(const void* kernel);
+size_t& shared_limit(const void* kernel);  // on the current device
 cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t,
                 const std::function<void()>& thread);
 // These return once every thread of the block, or of the warp, has called from the same line.
@@ -74,6 +77,13 @@ T from_lane(unsigned mask, T value, int source, int line) {
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device);
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  cuda_host::shared_limit(reinterpret_cast<const void*>(kernel)) = bytes;
+  return cuda_host::load(reinterpret_cast<const void*>(kernel));
+}
 
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel* kernel) {
@@ -86,6 +96,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void
   static_assert(sizeof(Params) <= 4096);
   const auto* code = reinterpret_cast<const unsigned char*>(kernel);
   if (const cudaError_t error = cuda_host::load(code)) return error;
+  if (shared_bytes > cuda_host::shared_limit(code)) return cudaErrorInvalidConfiguration;
   unsigned warps = 0;
   while (code[warps] == 0x90) ++warps;
   if (warps > 0 && block.x * block.y * block.z > 32 * warps) return cudaErrorInvalidConfiguration;

@@ -8,6 +8,7 @@
 // the limits of a GPU, writes past its shared memory, or has threads that wait in different places.
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <mutex>
 #include <set>
 #include <string>
@@ -16,7 +17,7 @@
 #include "fiber.h"
 
 constexpr int kWarp = 32, kMaxThreads = 1024, kDevices = 2;
-constexpr size_t kMaxShared = 48 << 10, kGuard = 1024;
+constexpr size_t kUsualShared = 48 << 10, kMaxShared = 227 << 10, kGuard = 1024;  // an H100's
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 alignas(16) unsigned char fastctc_shared[kMaxShared + kGuard];
@@ -134,6 +135,13 @@ cudaError_t load(const void* code) {
   return loaded.count({device, code}) ? cudaSuccess : cudaError_t(cuda_host_load_error);
 }
 
+size_t& shared_limit(const void* code) {
+  static std::mutex one_at_a_time;
+  static std::map<std::pair<int, const void*>, size_t> limits;
+  const std::lock_guard<std::mutex> lock(one_at_a_time);
+  return limits.try_emplace({device, code}, kUsualShared).first->second;
+}
+
 cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
                 const std::function<void()>& thread) {
   if (!within(grid, {INT32_MAX, 65535, 65535}) || !within(block, {1024, 1024, 64}) ||
@@ -168,6 +176,11 @@ cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= kDevices) return cudaErrorInvalidDevice;
   cuda_host::device = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = kMaxShared + 1024;
   return cudaSuccess;
 }
 
