@@ -31,67 +31,58 @@ def _labels(
 
 
 @triton.jit
-def _words(row: tl.tensor, first: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """A block as it is in memory, which takes the fewest registers. It stops at `end`, if given."""
-    EACH: tl.constexpr = 32 // row.dtype.element_ty.primitive_bitwidth
-    w = tl.arange(0, BLOCK // EACH)[None, :]
-    at = (row + first).to(tl.pointer_type(tl.int32)) + w
-    return tl.load(at, mask=None if end is None else w < (end - first) // 8 * (8 // EACH))
+def _again(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """x, in a form that the compiler cannot recognise. Otherwise it would keep the float32 values
+    that it made of x before, which need twice the registers."""
+    if x.dtype != tl.float32:
+        x = (x.to(tl.int16, bitcast=True) ^ zero.to(tl.int16)).to(x.dtype, bitcast=True)
+    return x
 
 
 @triton.jit
-def _values(
-    words: tl.tensor, row: tl.tensor, bias: tl.tensor, first: tl.tensor, width: tl.tensor
-) -> tl.tensor:
-    """Those words in float32, plus the bias, which stops at `width` if that is given."""
-    if row.dtype.element_ty != tl.float32:
-        words = tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16))
-    values = words.to(row.dtype.element_ty, bitcast=True).to(tl.float32)
+def _biased(x: tl.tensor, bias: tl.tensor, v: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
+    z = x.to(tl.float32)
     if bias is not None:
-        v = first + tl.arange(0, values.shape[1])[None, :]
-        values += tl.load(bias + v, mask=None if width is None else v < width).to(tl.float32)
-    return values
+        z += tl.load(bias + v, mask=mask).to(tl.float32)
+    return z
 
 
 @triton.jit
 def _add(
     state: tl.tuple,
     z: tl.tensor,
-    feedback: tl.tensor,
-    first: tl.tensor,
-    width: tl.tensor,
-    end: tl.tensor,
+    d: tl.tensor,
+    v: tl.tensor,
+    stored: tl.tensor = None,
+    real: tl.tensor = None,
 ) -> tuple[tl.tensor, ...]:
     """Each pack keeps its maximum, and its sums of exp(z - that) and of that times d."""
     tops, sums, weighed = state
-    v = first + tl.arange(0, z.shape[1])[None, :]
-    packs = by_pack(z if width is None else tl.where(v < width, z, float("-inf")))
+    packs = by_pack(z if real is None else tl.where(real, z, float("-inf")))
     higher = tl.maximum(tl.max(packs, 2), tops)
     terms, shrink = exp(packs - higher[:, :, None]), exp(tops - higher)
-    if feedback is not None:
-        d = _values(_words(feedback, first, end, z.shape[1]), feedback, None, first, None)
-        d = d if width is None else tl.where(v < width, d, 0.0)
-        weighed = weighed * shrink + tl.sum(terms * by_pack(d), 2)
+    if d is not None:
+        ds = tl.load(d + v, mask=stored).to(tl.float32)
+        ds = ds if real is None else tl.where(real, ds, 0.0)
+        weighed = weighed * shrink + tl.sum(terms * by_pack(ds), 2)
     return higher, sums * shrink + tl.sum(terms, 2), weighed
 
 
 @triton.jit
 def _write(
     x: tl.tensor,
-    z: tl.tensor,
-    feedback: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
     found: tl.tuple,
+    z: tl.tensor,
+    d: tl.tensor,
+    v: tl.tensor,
     MODE: tl.constexpr,
+    stored: tl.tensor = None,
 ) -> None:
-    top, share, g, mean = found
-    v = first + tl.arange(0, z.shape[1])[None, :]
-    mask, p = None if end is None else v < end, exp(z - top) * share
-    if feedback is not None:
-        d = _values(_words(feedback, first, end, z.shape[1]), feedback, None, first, None)
-        tl.store(feedback + v, p * (d + (g - mean)), mask=mask)
-    tl.store(x + v, tl.where(g != 0, p * g, 0.0) if MODE == "gradient" else p, mask=mask)
+    top, factor, g, mean = found
+    p = exp(z - top) * factor
+    if d is not None:
+        tl.store(d + v, p * (tl.load(d + v, mask=stored).to(tl.float32) + (g - mean)), mask=stored)
+    tl.store(x + v, tl.where(g != 0, p, 0.0) if MODE == "gradient" else p, mask=stored)
 
 
 @triton.jit(
@@ -160,23 +151,23 @@ def _ctc_chunk_kernel(
     labels_fed = row_sum(fed)
     tl.debug_barrier()
 
-    # Only the last block needs masks. One that ended inside a pack would split every access.
-    end = tl.where(exists, tl.cdiv(width, 8), 0) * 8
-    last = (tl.cdiv(width, BLOCK) - 1) * BLOCK if STREAMS else HELD * BLOCK
-    held = ()
+    held, within = (), tl.arange(0, BLOCK)[None, :]
     for k in tl.static_range(HELD):
-        held += (_words(x, k * BLOCK, None, BLOCK),)
-    last_words = _words(x, last, end, BLOCK)
+        held += (tl.load(x + k * BLOCK + within),)
+    # Only the last block needs masks. One that ended inside a pack would split every access.
+    last = (tl.cdiv(width, BLOCK) - 1) * BLOCK if STREAMS else HELD * BLOCK
+    stored, real = exists & (last + within < tl.cdiv(width, 8) * 8), last + within < width
+    last_z = _biased(tl.load(x + last + within, mask=stored), bias, last + within, real)
 
     zeros = tl.zeros((ROWS, BLOCK // 8), tl.float32)
     state = (zeros + label_top, zeros, zeros)
     for k in tl.static_range(HELD):
-        state = _add(state, _values(held[k], x, bias, k * BLOCK, None), d, k * BLOCK, None, None)
+        v = k * BLOCK + within
+        state = _add(state, _biased(held[k], bias, v), d, v)
     for first in range(HELD * BLOCK, last, BLOCK):
-        z = _values(_words(x, first, None, BLOCK), x, bias, first, None)
-        state = _add(state, z, d, first, None, None)
-    last_z = _values(last_words, x, bias, last, width)
-    tops, sums, weighed = _add(state, last_z, d, last, width, end)
+        v = first + within
+        state = _add(state, _biased(tl.load(x + v), bias, v), d, v)
+    tops, sums, weighed = _add(state, last_z, d, last + within, stored, real)
 
     top = tl.max(tops, 1, keep_dims=True)
     others, labels = row_sum(sums * exp(tops - top)), exp((label_top - top) + label_sum)
@@ -191,16 +182,16 @@ def _ctc_chunk_kernel(
         tl.store(excess + frame, tl.where(spoilt, float("nan"), more), mask=exists)
 
     if MODE != "loss":
-        found = (top, share, g, mean)
-        # Zero, but the compiler cannot know. Otherwise it would keep the float32 values, and spill.
-        unknown = (top != top).to(tl.int32)
+        if ROWS == 1:  # as columns, their layout would send held blocks through shared memory
+            top, share, g, mean = tl.sum(top), tl.sum(share), tl.sum(g), tl.sum(mean)
+        found = (top, share * g if MODE == "gradient" else share, g, mean)
+        _write(x, found, last_z, d, last + within, MODE, stored)
         for k in tl.static_range(HELD):
-            z = _values(held[k] ^ unknown, x, bias, k * BLOCK, None)
-            _write(x, z, d, k * BLOCK, None, found, MODE)
-        _write(x, last_z, d, last, end, found, MODE)
+            v = k * BLOCK + within
+            _write(x, found, _biased(_again(held[k], top != top), bias, v), d, v, MODE)
         for first in range(HELD * BLOCK, last, BLOCK):
-            z = _values(_words(x, first, None, BLOCK), x, bias, first, None)
-            _write(x, z, d, first, None, found, MODE)
+            v = first + within
+            _write(x, found, _biased(tl.load(x + v), bias, v), d, v, MODE)
 
         tl.debug_barrier()  # other threads write the label columns again
         for first in range(0, max_columns, COLUMNS):
