@@ -50,6 +50,41 @@ def test_a_wide_vocabulary_strided_arguments_and_concatenated_targets(device, ou
 
 
 @both_heads
+@pytest.mark.parametrize("shift", [0, 1], ids=["aligned", "misaligned"])
+@pytest.mark.parametrize("classes", [8_192, 8_203, 33_001])  # a GPU holds all but the last on chip
+def test_rows_of_several_blocks_with_a_bias_that_starts_anywhere(device, out, classes, shift):
+    head, labels = make_head(1, 3, 2, classes, 2, out, ragged=False)
+    labels["targets"][0] = torch.tensor([classes - 1, 4_096])
+
+    def op(hidden, weight, bias, *rest, **options):
+        return fused(hidden, weight, torch.cat([bias[:shift], bias])[shift:], *rest, **options)
+
+    labels["upstream"] = upstream_for(head)
+    assert_all_close(run_head(head, device, op, **labels), expected_head(head, **labels))
+
+
+@both_heads
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("half_products", ["WIDE"], indirect=True)
+def test_half_precision_rows_of_several_blocks(device, half_products, out, dtype):
+    head, labels = make_head(1, 3, 2, 8_203, 2, out, ragged=False, dtype=dtype)
+    labels["upstream"] = upstream_for(head)
+    pairs = zip(run_head(head, device, **labels), expected_head(head, **labels), strict=True)
+    for actual, wanted in pairs:
+        assert (actual - wanted).norm() <= 4 * torch.finfo(dtype).eps * wanted.norm()
+
+
+@pytest.mark.parametrize("lead", [25.0, -200.0], ids=["confident", "hopeless"])
+def test_labels_far_from_the_other_classes(device, lead):
+    head, labels = make_head(1, 4, 4, 40, 0, ragged=False, reduction="sum")
+    head[2][0] += lead
+    wanted = -(head[0].double() @ head[1].double().T + head[2]).log_softmax(-1)[..., 0].sum()
+    assert run_head(head, device, **labels)[0].item() == pytest.approx(
+        wanted.item(), rel=1e-4, abs=0
+    )
+
+
+@both_heads
 def test_every_class_is_a_label(device, out):
     head, labels = make_head(2, 9, 4, 3, 5, out, ragged=False)
     check(device, head, **labels | dict(targets=torch.tensor([[1, 2, 1, 1, 2], [2, 2, 2, 1, 2]])))

@@ -1,5 +1,7 @@
 """The ops do not make the host wait, and CUDA graphs can capture them."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -20,8 +22,13 @@ from gpu_cases import (
 )
 from head_cases import make_call
 
-# Outside a capture, these wait once to learn which rows they can skip.
-SKIPPING = {"linear_cross_entropy", "linear_ctc_loss"}
+# Outside a capture, these wait once to learn which rows they can skip. The flag says whether the
+# labels and lengths are on the host.
+SKIPPING = {
+    ("linear_cross_entropy", False),
+    ("linear_cross_entropy", True),
+    ("linear_ctc_loss", False),
+}
 
 
 @for_every_op
@@ -30,8 +37,9 @@ def test_triton_is_the_automatic_choice(gpu, calls, op):
     assert {backend for backend, _ in calls} == {"triton"}
 
 
-@pytest.mark.parametrize("on_host", [False, True])
-@pytest.mark.parametrize("op", [op for op in TABLE if op not in SKIPPING])
+@pytest.mark.parametrize(
+    ("op", "on_host"), sorted(set(itertools.product(TABLE, [False, True])) - SKIPPING)
+)
 @on_both_backends
 def test_no_synchronisation(device, op, on_host):
     call = example(op)
