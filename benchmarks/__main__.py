@@ -1,4 +1,5 @@
-"""Runs the benchmarks on this machine's best device, and writes JSON, a table and plots."""
+"""Runs the benchmarks on this machine's best device, and writes JSON, a table and plots.
+`python -m benchmarks counts` is a command of its own, for what can be counted without a GPU."""
 
 import argparse
 import importlib.util
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import results, table
+from benchmarks.counts import command as counts
 
 HERE = Path(__file__).parent
 
@@ -39,6 +41,8 @@ def _draw(folder, with_plots):
 
 
 def main():
+    if sys.argv[1:2] == ["counts"]:
+        return counts.main(sys.argv[2:])
     parser = _parser()
     args = parser.parse_args()
     default = "benchmarks" + (f"-tiny-{args.tiny}" if args.tiny else "")

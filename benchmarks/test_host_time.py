@@ -13,18 +13,25 @@ import simulated_gpu
 from benchmarks.record import Target
 from benchmarks.workloads import cpu, on_rows
 
+OPS = ["ctc_loss", "conv_gate", "depthwise_conv1d"]
 
-@pytest.mark.parametrize("op", ["ctc_loss", "conv_gate", "depthwise_conv1d"])
+
+def medians(op, seconds):
+    """Our seconds, eager's, and our launches."""
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), str(simulated_gpu.HERE.parent)])
+    env = os.environ | dict(PYTHONPATH=paths, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
+    command = [sys.executable, "-m", "benchmarks.stub_host", op, str(seconds)]
+    found = json.loads(subprocess.check_output(command, env=env))
+    assert found["launches"] >= 2, "Triton's kernels were not launched"
+    return *map(statistics.median, found["times"].values()), found["launches"]
+
+
+@pytest.mark.parametrize("op", OPS)
 @on_rows(cpu("host-time"))
 def test_host_time(report, row, op):
     if reason := simulated_gpu.why_unavailable():
         pytest.skip(reason)
     report.title = f"host time of {op}, on a stub driver"
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), str(simulated_gpu.HERE.parent)])
-    env = os.environ | dict(PYTHONPATH=paths, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
-    command = [sys.executable, "-m", "benchmarks.stub_host", op, "0" if row.tiny else "3"]
-    found = json.loads(subprocess.check_output(command, env=env))
-    assert found["launches"] >= 2, "Triton's kernels were not launched"
-    ours, eager = map(statistics.median, found["times"].values())
+    ours, eager, launches = medians(op, 0 if row.tiny else 3)
     report.judge(Target("host time / eager's", ours / eager, 1.6, 1, at_most=True))
-    report(f"{1e6 * ours:.0f} µs for {found['launches']} launches; eager {1e6 * eager:.0f} µs")
+    report(f"{1e6 * ours:.0f} µs for {launches} launches; eager {1e6 * eager:.0f} µs")

@@ -49,7 +49,11 @@ struct cudaFuncAttributes {};
 namespace cuda_host {
 
 cudaError_t load(const void* kernel);
-cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t,
+struct Call {
+  const void *kernel, *params;
+  size_t size;
+};
+cudaError_t run(Call, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t,
                 const std::function<void()>& thread);
 // These return once every thread of the block, or of the warp, has called from the same line.
 void meet_block(int line);
@@ -89,7 +93,7 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void
   unsigned warps = 0;
   while (code[warps] == 0x90) ++warps;
   if (warps > 0 && block.x * block.y * block.z > 32 * warps) return cudaErrorInvalidConfiguration;
-  return cuda_host::run(grid, block, shared_bytes, stream,
+  return cuda_host::run({code, arguments[0], sizeof(Params)}, grid, block, shared_bytes, stream,
                         [&] { kernel(*static_cast<Params*>(arguments[0])); });
 }
 

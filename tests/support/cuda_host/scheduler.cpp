@@ -1,8 +1,7 @@
 // Runs a grid on the calling thread, as unevenly as a GPU may: a thread runs until it has to wait,
 // and a warp runs to the block's next barrier before another warp starts. With
 // CUDA_HOST_ORDER=reverse, blocks, warps and lanes take their turns from the last. A missing
-// barrier therefore gives a stale read in one of the two orders. With CUDA_HOST_ORDER=none, a
-// launch is only checked against the limits and counted.
+// barrier therefore gives a stale read in one of the two orders.
 //
 // Shared memory starts each block full of NaN (in reverse, of 3e38). A launch fails if it is past
 // the limits of a GPU, writes past its shared memory, or has threads that wait in different places.
@@ -28,6 +27,10 @@ __attribute__((visibility("default"))) struct {
 } cuda_host_log;
 // What they write: the error for a kernel that is not loaded yet, and whether to unload them all.
 __attribute__((visibility("default"))) int64_t cuda_host_load_error, cuda_host_unload;
+// And a function that is given each valid launch, which then does not run here.
+__attribute__((visibility("default"))) void (*cuda_host_taker)(const void* kernel, const dim3* grid,
+                                                               const dim3* block, size_t shared,
+                                                               const void* params, size_t size);
 }
 
 namespace cuda_host {
@@ -134,7 +137,7 @@ cudaError_t load(const void* code) {
   return loaded.count({device, code}) ? cudaSuccess : cudaError_t(cuda_host_load_error);
 }
 
-cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
+cudaError_t run(Call call, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
                 const std::function<void()>& thread) {
   if (!within(grid, {INT32_MAX, 65535, 65535}) || !within(block, {1024, 1024, 64}) ||
       block.x * block.y * block.z > kMaxThreads || shared_bytes > kMaxShared) {
@@ -146,8 +149,11 @@ cudaError_t run(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream,
   cuda_host_log.launches_on_queue +=
       device == cuda_host_log.device && reinterpret_cast<int64_t>(stream) == cuda_host_log.stream;
 
+  if (cuda_host_taker) {
+    cuda_host_taker(call.kernel, &grid, &block, shared_bytes, call.params, call.size);
+    return cudaSuccess;
+  }
   const char* order = getenv("CUDA_HOST_ORDER");
-  if (order && order == std::string("none")) return cudaSuccess;
   reversed = order && order == std::string("reverse");
   kernel = &thread, failure = nullptr, gridDim = grid, blockDim = block;
   for (unsigned z = 0; z < grid.z; ++z) {

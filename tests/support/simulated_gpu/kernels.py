@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -17,7 +18,8 @@ class _Idle:
     function = packed_metadata = None
 
     def __init__(self, name):
-        self.run = _checked(self._note, name, state.current)
+        self.name, self.loaded_on = name, state.current
+        self.run = _checked(self._note, self)
 
     def _note(self, x, y, z, stream, function, metadata, details, enter, leave, *args):
         if x * y * z:
@@ -35,8 +37,9 @@ def _plain(value):
     return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
 
-def _checked(run, name, loaded_on):
+def _checked(run, kernel):
     """A loaded kernel's last step, which both Triton's launcher and fastctc's shortcut end in."""
+    name, loaded_on, weak = kernel.name, kernel.loaded_on, weakref.ref(kernel)
 
     def checked(x, y, z, stream, *args):
         if loaded_on != state.current:
@@ -50,6 +53,8 @@ def _checked(run, name, loaded_on):
         if driver.stub().launches > launches:
             state.launch = driver.stub().last_launch()
             assert state.launch["stream"] == stream
+        if x * y * z:
+            state.watcher.triton_launch(weak())
 
     return checked
 
@@ -99,7 +104,7 @@ def _watch_the_launcher():
     def checked_run(compiled):
         launcher = run(compiled)
         if not vars(launcher).get("is_checked"):
-            launcher.launch = _checked(launcher.launch, compiled.name, compiled.loaded_on)
+            launcher.launch = _checked(launcher.launch, compiled)
             launcher.is_checked = True
         return launcher
 

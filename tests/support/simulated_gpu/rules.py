@@ -120,7 +120,7 @@ class Rules(TorchDispatchMode):
         elif None in places:
             place = None
 
-        out = run(*args, **kwargs)
+        out = state.watcher.torch_op(op, run, args, kwargs)
         results = tensors_in(out)
         for result in results:
             if place is not None and place_of(result) is None:

@@ -12,6 +12,19 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 IN_CAPTURE = "operation not permitted when stream is capturing"
 
 
+class Watcher:
+    """Is told of all that the devices do. benchmarks/counts puts its own in `state`."""
+
+    def torch_op(self, op, run, args, kwargs):
+        return run(*args, **kwargs)
+
+    def triton_launch(self, kernel):
+        """After it, so `state.launch` has the rest."""
+
+    def host_wait(self, cause):
+        pass
+
+
 class State:
     on = True
     triton = None  # one of TRITON_MODES
@@ -20,6 +33,7 @@ class State:
     tape = None  # during a capture, the functions that a replay calls
     graphed = False  # whether torch.compile would capture the next of fastctc's inner ops
     launch = None  # the last one of a Triton kernel
+    watcher = Watcher()
 
 
 state = State()
@@ -77,6 +91,7 @@ def tensors_in(value):
 
 def wait(cause):
     """The host waits for a device."""
+    state.watcher.host_wait(cause)
     if state.tape is not None:
         raise RuntimeError(f"CUDA error: {IN_CAPTURE} ({cause})")
     if state.sync_debug_mode == "error":

@@ -1,0 +1,153 @@
+"""The rows that come from executing the kernels' machine code.
+
+An instruction counts once for each warp that reaches it. "An element" divides 32 times that by the
+elements, so idle lanes count too.
+"""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from benchmarks.counts.calls import OWSM, call_of, executed
+from benchmarks.counts.recorder import PRODUCT, Event
+from benchmarks.counts.sass.registers import WARP
+from benchmarks.counts.targets import AHEAD, Counts
+
+_MORE_FRAMES = 128
+_LEAST_STEP = 8  # instructions a frame, of a launch that is serial in time
+_BARE_PRODUCTS = 3
+
+
+def _ours(launches: list[Event]) -> list[tuple[str, Any]]:
+    return [(event.name, event.execution) for event in launches if event.execution]
+
+
+def _mix(opcodes: Counter[str], unit: float) -> str:
+    return "    " + ", ".join(f"{name} {n / unit:.3g}" for name, n in opcodes.most_common(16))
+
+
+def _per_element(launches: list[Event], elements: int) -> tuple[float, list[str]]:
+    total, lines = 0.0, []
+    for name, done in _ours(launches):
+        total += (share := WARP * done.instructions.sum() / elements)
+        shape = f"grid {list(done.launch.grid)} of {done.launch.block[0]} threads"
+        lines += [f"{name}, {shape}: {share:.1f} instructions", _mix(done.opcodes, elements / WARP)]
+    return round(total, 1), lines
+
+
+@functools.cache
+def _sweeps(backend: str, labels: int) -> tuple[list[tuple[float, float, float]], list[str]]:
+    """For each launch that sweeps: instructions and barriers a frame, and its loads' lead."""
+    least = labels + -labels % 64 + 128
+    short, long = (
+        _ours(executed(backend, call_of("ctc_loss", True, B=1, T=time, V=512, L=labels)))
+        for time in (least, least + _MORE_FRAMES)
+    )
+    assert [name for name, _ in short] == [name for name, _ in long], "the launches differ"
+    serial = [
+        (name, before, after, more)
+        for (name, before), (_, after) in zip(short, long, strict=True)
+        if (more := after.instructions.max() - before.instructions.max())
+        > _LEAST_STEP * _MORE_FRAMES
+    ]
+    assert serial, "no launch is serial in time"
+    found, lines, frames = [], [], _MORE_FRAMES / min(len(serial), 2)
+    for name, before, after, more in serial:
+        barriers = (after.barriers.max() - before.barriers.max()) / frames
+        added = Counter(after.leads) - Counter(before.leads)
+        lead = np.quantile([*added.elements()] or [0], 0.1) / (more / frames)
+        found.append((round(more / frames, 1), round(barriers, 2), round(lead, 1)))
+        summary = "{:g} instructions, {:g} barriers, loads {:g} frames ahead".format(*found[-1])
+        lines.append(f"L {labels}, {name}, {after.launch.block[0]} threads: {summary}")
+        lines.append(_mix(after.opcodes - before.opcodes, frames * len(after.instructions)))
+    return found, lines
+
+
+def sweep(backend: str) -> Counts:
+    """Instructions that the busiest warp of a sweep executes for a frame. `ctc_loss` runs at B 1,
+    V 512 and L 100, with T 256 and 384. A sweep is any launch whose busiest warp grows with T. If
+    there are several, each is taken to cover half of the frames."""
+    found, lines = _sweeps(backend, 100)
+    each = {f"instructions a frame, launch {i}": part[0] for i, part in enumerate(found, 1)}
+    return Counts(each | {"instructions a frame, the most of a launch": max(each.values())}, lines)
+
+
+def sweep_barriers(backend: str) -> Counts:
+    """The worst of the sweeps' launches at L 256 and L 600, found as for the row `sweep`. A load's
+    lead is the instructions from its issue until the first warp waits on its scoreboard, in frames.
+    Nine in ten of the loads from global memory have at least the lead that is given."""
+    (small, of_small), (large, of_large) = _sweeps(backend, 256), _sweeps(backend, 600)
+    _, barriers, leads = zip(*small, *large, strict=True)
+    return Counts({"barriers a frame": max(barriers), AHEAD: min(leads)}, of_small + of_large)
+
+
+def conv_gate(backend: str) -> Counts:
+    """All launches of both passes, for an element of the result: B 4, T 376, C 2,048, K 31, with
+    GELU, dropout and lengths. Bytes are the 32-byte sectors that a launch reads, plus those that it
+    writes, each once. Scratch that only one launch writes and reads is taken to stay in cache.
+    The requested bytes leave out nothing: they have that scratch, and each repeated access."""
+    launches = executed(backend, call_of("conv_gate", True))
+    elements = OWSM["B"] * OWSM["T"] * OWSM["C"]
+    instructions, lines = _per_element(launches, elements)
+    users = Counter(b for e in launches for b in {a.buffer for a in e.reads + e.writes})
+    moved = requested = 0.0
+    for event in launches:
+        both = {a.buffer for a in event.reads} & {a.buffer for a in event.writes}
+        read, written = (
+            sum(a.distinct for a in part if a.buffer not in both or users[a.buffer] > 1) / elements
+            for part in (event.reads, event.writes)
+        )
+        asked = sum(a.size for a in event.reads + event.writes) / elements
+        moved, requested = moved + read + written, requested + asked
+        lines.append(f"{event.name}: reads {read:.2f}, writes {written:.2f}, requests {asked:.1f}")
+    values = {"instructions an element": instructions, "bytes an element": round(moved, 1)}
+    return Counts(values | {"requested bytes an element": round(requested, 1)}, lines)
+
+
+def cross_entropy(backend: str) -> Counts:
+    """Our launches in the forward pass of `cross_entropy`, on 16 rows of normal logits, plain and
+    with a softcap of 30. An element's instructions are the difference between V 50,257 and 115,793.
+    "In all" is at the first, with what a row costs once. A row's float64 instructions, conversions
+    included, are those of the warp with the most."""
+    values, lines, doubles, rows, widths = {}, [], 0, 16, (50_257, 115_793)
+    for suffix, options in (("", {}), (", with a softcap", dict(softcap=30.0))):
+        calls = (call_of("cross_entropy", True, options, B=1, T=rows, V=V) for V in widths)
+        narrow, wide = (executed(backend, call._replace(upstream=[])) for call in calls)
+        before, after = (
+            sum((done.opcodes for _, done in _ours(part)), Counter()) for part in (narrow, wide)
+        )
+        added = rows * (widths[1] - widths[0]) / WARP
+        each = (after.total() - before.total()) / added
+        values[f"instructions an element{suffix}"] = round(each, 1)
+        values[f"in all{suffix}"], of_all = _per_element(narrow, rows * widths[0])
+        doubles = max(doubles, sum(done.float64.max() for _, done in _ours(narrow)))
+        lines += [f"an added element{suffix}:", _mix(after - before, added), *of_all]
+    return Counts(values | {"float64 instructions a row": doubles}, lines)
+
+
+def passes(backend: str) -> Counts:
+    """Bytes of the chunk that `linear_ctc_loss` with a bias loads and stores, over its size, less
+    one pass for each of three products: B 2, T 32, V 50,002, D 16, L 10. The chunk is what the
+    products write logits to. cuBLAS adds a bias only to a contiguous result; torch fills any other
+    with the bias, which the product reads back."""
+    batch, time = 2, 32
+    launches = executed(backend, call_of("linear_ctc_loss", True, B=batch, T=time, D=16, L=10))
+    size = 2 * batch * time * OWSM["V"]
+    chunks = {
+        a.buffer for e in launches if e.kind == PRODUCT for a in e.writes if 4 * a.elements > size
+    }
+    total, lines = 0.0, []
+    for event in launches:
+        read, written = (
+            sum(a.size for a in part if a.buffer in chunks) / size
+            for part in (event.reads, event.writes)
+        )
+        if event.name.startswith("addmm") and written and not (read or event.writes[0].contiguous):
+            read, written = written, 2 * written
+        if read + written:
+            total += read + written
+            lines.append(f"{event.name}: reads it {read:.2f} times, writes it {written:.2f}")
+    lines += _per_element(launches, size // 2)[1]
+    return Counts({"passes over a CTC head's chunk": round(total - _BARE_PRODUCTS, 1)}, lines)

@@ -1,0 +1,28 @@
+"""Training steps of the trainer's OWSM-CTC, at its real widths, with one layer before each head."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.counts.recorder import GPU
+from fastctc.train.owsm.config import RATE, Config
+from fastctc.train.owsm.model import Batch, Labels, OwsmCTC
+
+
+def owsm_model(heads: int) -> OwsmCTC:
+    conditioned = tuple(range(1, heads))
+    config = Config(layers=heads, conditioned=conditioned, prompt_layers=0, least_seconds=0)
+    return OwsmCTC(config).to(GPU)
+
+
+def owsm_step(model: OwsmCTC, seconds: Sequence[float], labels: Sequence[int]) -> None:
+    batch = len(seconds)
+    tokens = [torch.randint(1, model.config.classes, (size,)) for size in labels]
+    text = Labels(pad_sequence(tokens, batch_first=True), torch.tensor(labels), torch.ones(batch))
+    audio = [torch.empty(int(length * RATE)) for length in seconds]
+    prompts = torch.ones(batch, 2, dtype=torch.int64)
+    with torch.autocast("cuda", torch.bfloat16):
+        losses, _ = model(Batch(audio, prompts, list(prompts), text, text), [batch, batch])
+    losses.mean().backward()
+    model.zero_grad()

@@ -1,0 +1,214 @@
+"""Takes a launch's threads through its kernel, and counts."""
+
+import math
+import struct
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint32
+
+from benchmarks.counts.sass import floats  # noqa: F401 (it fills the table)
+from benchmarks.counts.sass.code import INSTRUCTION_BYTES, Instruction, Kernel
+from benchmarks.counts.sass.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic
+from benchmarks.counts.sass.registers import LANES, PREDICATE, WARP, ZERO, Array
+from benchmarks.counts.sass.table import OPCODES
+
+_WARPS_AT_ONCE = 512
+_RESERVED_SHARED_BYTES = 1024
+_STACK_POINTER, _ARGUMENTS = 0x28, 0x210  # in the first bank of constants
+_MEETINGS = {"BAR", "BSYNC", "WARPSYNC"}
+_JUMPS = {"BRA", "BRX", "BRXU", "CALL", "RET", "EXIT", "BSSY", "BREAK"}
+_OF_CONTROL = {"SYNC", "DEFER_BLOCKING", "ALL", "DIV", "REL", "NOINC", "NODEC", "U"}
+_FLOAT64 = {"DADD", "DMUL", "DFMA", "DSETP", "F64", "RCP64H", "RSQ64H"}
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    arguments: bytes
+
+
+@dataclass
+class Execution:
+    """An instruction counts once for each warp that reaches it, even if its predicate is false."""
+
+    launch: Launch
+    instructions: Array  # for each warp, as are the next two
+    barriers: Array
+    float64: Array
+    loaded: Traffic  # of global memory
+    stored: Traffic
+    opcodes: Counter[str] = field(default_factory=Counter)
+    # For each global load of the first warp, its instructions from there until it waits for it.
+    leads: list[int] = field(default_factory=list)
+
+
+class _Scoreboards:
+    """Follows the first warp's global loads. A wait on a scoreboard is for all that it counts."""
+
+    def __init__(self, leads: list[int]) -> None:
+        self._leads, self._clock = leads, 0
+        self._latest: list[int] = []  # loads arrive in order, so only the last of a run may signal
+        self._open: dict[int, list[list[int]]] = defaultdict(list)
+
+    def _wait(self, board: int, left: int = 0) -> None:
+        while len(self._open[board]) > left:
+            self._leads += [self._clock - issued for issued in self._open[board].pop(0)]
+
+    def step(self, now: Instruction, r: Threads) -> None:
+        self._clock += 1
+        for board in range(now.awaits.bit_length()):
+            if now.awaits >> board & 1:
+                self._wait(board)
+        if now.opcode == "DEPBAR":
+            self._wait(int(now.operands[0][2:]), int(now.operands[1], 16))
+        elif now.opcode in ("LD", "LDG", "LDGSTS", "LDGDEPBAR"):
+            if now.opcode != "LDGDEPBAR" and r.active()[0].any():
+                self._latest.append(self._clock)
+            if now.signals is not None and now.opcode != "LDGSTS":
+                self._open[now.signals].append(self._latest)
+                self._latest = []
+
+
+class _Blocks:
+    """Threads at the same instruction move together, and those furthest behind go first."""
+
+    def __init__(self, found: Execution, memory: GlobalMemory, first: int, count: int) -> None:
+        kernel, grid, block, dynamic, arguments = found.launch
+        self._each = each = -(-math.prod(block) // WARP)
+        warps = np.arange(first * each, (first + count) * each)[:, None]
+        thread = np.tile(np.arange(each * WARP).reshape(each, WARP), (count, 1))
+        special = {"SR_LANEID": LANES, "SR_CgaCtaId": ZERO, "SR_LTMASK": (1 << LANES) - 1}
+        for name, index, sizes in (("TID", thread, block), ("CTAID", warps // each, grid)):
+            for axis, size in zip("XYZ", sizes, strict=True):
+                special[f"SR_{name}.{axis}"], index = (index % size).astype(uint32), index // size
+        header = struct.pack("6I", *block, *grid).ljust(_STACK_POINTER, b"\0")
+        header += struct.pack("2I", LOCAL_BYTES, dynamic)
+        shared = max(kernel.static_shared_bytes, _RESERVED_SHARED_BYTES) + dynamic
+        self._threads = Threads(
+            kernel.constants | {0: header.ljust(_ARGUMENTS, b"\0") + arguments},
+            special,
+            memory=memory,
+            blocks=warps // each - first,
+            shared_bytes=shared + -shared % 16,
+        )
+        self._found, self._warps = found, slice(first * each, (first + count) * each)
+        self._alive = thread < math.prod(block)
+        self._ready, self._waiting = {0: self._alive}, dict[int, Array]()
+        self._expected: dict[str, Array] = defaultdict(lambda: np.zeros_like(self._alive))
+        self._scoreboards = _Scoreboards(found.leads) if first == 0 else None
+
+    def run(self) -> None:
+        while self._ready or self._waiting:
+            if not self._ready:
+                self._release()
+            place = min(self._ready)
+            self._advance(place, self._ready.pop(place))
+
+    def _advance(self, place: int, group: Array) -> None:
+        """Up to a jump, a meeting, or a place where other threads are."""
+        r, code, seen = self._threads, self._found.launch.kernel.instructions, []
+        r.group, r.alone = group, not (self._ready or self._waiting)
+        scoreboards = self._scoreboards if group[0].any() else None
+        while True:
+            seen.append(now := code[place])
+            place += 1
+            try:
+                r.guard = now.guard and r.test(now.guard)
+                if scoreboards:
+                    scoreboards.step(now, r)
+                if now.opcode in _JUMPS or now.opcode in _MEETINGS:
+                    self._steer(now, place)
+                    break
+                effect, modifiers = OPCODES.get(now.opcode, (None, frozenset()))
+                assert effect, "an unknown opcode"
+                assert modifiers.issuperset(now.modifiers), "an unknown modifier"
+                if r.guard is not None and r.guard.all():
+                    r.guard = None
+                if r.guard is None or r.guard.any():
+                    effect(r, now.modifiers, *now.operands)
+            except Exception as error:
+                name = self._found.launch.kernel.name
+                raise RuntimeError(f"cannot interpret `{now.text}` in {name}: {error!r}") from error
+            if place in self._ready:
+                _send(self._ready, place, group)
+                break
+        self._count(seen, group.any(1))
+
+    def _count(self, seen: list[Instruction], warps: Array) -> None:
+        found, count = self._found, int(warps.sum())
+        doubles = sum(i.opcode in _FLOAT64 or not _FLOAT64.isdisjoint(i.modifiers) for i in seen)
+        found.instructions[self._warps] += len(seen) * warps
+        found.float64[self._warps] += doubles * warps
+        for name, times in Counter(i.opcode for i in seen).items():
+            found.opcodes[name] += times * count
+
+    def _steer(self, now: Instruction, following: int) -> None:
+        r, name, operands = self._threads, now.opcode, now.operands
+        assert _OF_CONTROL.issuperset(now.modifiers), "an unknown modifier"
+        taken = r.active()
+        if operands and PREDICATE.fullmatch(operands[0]):
+            taken, operands = taken & r.test(operands[0]), operands[1:]
+        _send(self._ready, following, r.group & ~taken)
+        if name in _MEETINGS or "DIV" in now.modifiers:
+            if name == "BAR":
+                assert operands == ("0x0",), "a barrier of part of a block"
+                self._found.barriers[self._warps] += taken.any(1)
+            _send(self._waiting, following, taken)
+        elif name == "EXIT":
+            self._alive = self._alive & ~taken
+        elif name in ("BSSY", "BREAK"):
+            before = self._expected[operands[0]]
+            joined = np.where(taken.any(1, keepdims=True), taken, before)
+            self._expected[operands[0]] = joined if name == "BSSY" else before & ~taken
+            _send(self._ready, following, taken)
+        elif name in ("BRA", "CALL"):
+            (target,) = operands
+            _send(self._ready, int(target, 16) // INSTRUCTION_BYTES, taken)
+        else:
+            base = int(operands[1], 16) + (0 if name == "RET" else following * INSTRUCTION_BYTES)
+            targets = np.broadcast_to(r.read(operands[0], np.int32) + base, taken.shape)
+            for target in np.unique(targets[taken]):
+                _send(self._ready, int(target) // INSTRUCTION_BYTES, taken & (targets == target))
+
+    def _release(self) -> None:
+        """Lets the warps go on that are complete, or if there are none, the blocks."""
+        code = self._found.launch.kernel.instructions
+        for of_blocks in (False, True):
+            for place, group in list(self._waiting.items()):
+                meeting = code[place - 1]
+                if (meeting.opcode == "BAR") != of_blocks:
+                    continue
+                missing = self._alive & ~group
+                if meeting.opcode == "BSYNC":
+                    missing &= self._expected[meeting.operands[0]]
+                warps = self._each if of_blocks else 1
+                held = missing.reshape(-1, warps * WARP).any(1).repeat(warps)[:, None]
+                del self._waiting[place]
+                _send(self._waiting, place, group & held)
+                _send(self._ready, place, group & ~held)
+            if self._ready:
+                return
+        places = [code[place - 1].text for place in self._waiting]
+        raise RuntimeError(f"the threads of {self._found.launch.kernel.name} are stuck at {places}")
+
+
+def _send(groups: dict[int, Array], place: int, threads: Array) -> None:
+    if threads.any():
+        groups[place] = groups[place] | threads if place in groups else threads
+
+
+def execute(launch: Launch, buffers: dict[int, int]) -> Execution:
+    """Runs it on `buffers`, which are sizes by address."""
+    blocks, warps = math.prod(launch.grid), -(-math.prod(launch.block) // WARP)
+    memory, step = GlobalMemory(buffers), _WARPS_AT_ONCE // warps
+    by_warp = np.zeros((3, blocks * warps), np.int64)
+    found = Execution(launch, *by_warp, memory.loaded, memory.stored)
+    with np.errstate(all="ignore"):
+        for first in range(0, blocks, step):
+            _Blocks(found, memory, first, min(step, blocks - first)).run()
+    return found

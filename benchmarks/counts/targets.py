@@ -1,0 +1,61 @@
+"""The rows, and their targets. The function that a row names has its definition and shape."""
+
+from typing import NamedTuple
+
+BACKENDS = ("triton", "cuda")
+
+
+class Row(NamedTuple):
+    function: str  # in this package; it takes a backend, and returns `Counts`
+    # The must and the aim of each count that has them. These are upper bounds, but for AHEAD.
+    targets: dict[str, tuple[float, float | None]]
+    backends: tuple[str, ...] = BACKENDS
+    judged: tuple[str, ...] = BACKENDS  # the other backends' counts are only shown
+
+
+class Counts(NamedTuple):
+    values: dict[str, float]
+    details: list[str]
+
+
+AHEAD = "frames that loads are issued ahead"
+_CONVOLUTIONS = ("conv_gate", "depthwise_conv1d")
+ROWS = {
+    "host-time": Row(
+        "host_time.host_time",
+        {f"time over eager's, {op}": (1.6, 1) for op in ("ctc_loss", *_CONVOLUTIONS)},
+        backends=("triton",),
+    ),
+    "launches": Row(
+        "steps.launches",
+        {"ctc_loss": (8, 6), "linear_ctc_loss": (28, 20), "self_conditioned_ctc": (42, 30)},
+    ),
+    "waits": Row("steps.waits", {"host waits in linear_ctc_loss": (0, None)}),
+    "passes": Row("kernels.passes", {"passes over a CTC head's chunk": (3, 2)}),
+    "weight-copies": Row("steps.weight_copies", {"weight-sized copies a step": (10, 3)}),
+    "sweep-barriers": Row(
+        "kernels.sweep_barriers",
+        {"barriers a frame": (2, None), AHEAD: (2, None)},
+        judged=("triton",),
+    ),
+    "sweep": Row(
+        "kernels.sweep", {"instructions a frame, the most of a launch": (90, 60)}, judged=("cuda",)
+    ),
+    "conv-gate": Row(
+        "kernels.conv_gate", {"instructions an element": (400, 300), "bytes an element": (25, 20)}
+    ),
+    "cross-entropy": Row(
+        "kernels.cross_entropy",
+        {
+            "instructions an element": (14, 12),
+            "instructions an element, with a softcap": (24, 20),
+            "float64 instructions a row": (0, None),
+        },
+    ),
+    "compiled": Row(
+        "variants.compiled",
+        {"wav2vec2": (10, 7), "OWSM": (28, 18), "GPT-2's head": (4, 4)},
+        backends=("triton",),
+    ),
+    "scratch": Row("steps.scratch", {"CTC's scratch over torch's": (0.333, None)}),
+}
