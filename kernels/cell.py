@@ -39,11 +39,17 @@ def add(
 
 
 @triton.jit
+def normalise(mantissa: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    bits = mantissa.to(tl.int32, bitcast=True)
+    exponent = tl.maximum(exponent + (bits >> 23) - 127, ZERO_EXPONENT)
+    return (exponent.to(tl.int64) << 32) | ((bits & 0x7FFFFF) | ONE).to(tl.int64)
+
+
+@triton.jit
 def multiply(cell: tl.tensor, mantissa: tl.tensor, exponent: tl.tensor) -> tl.tensor:
     """The product, as a normal cell."""
-    bits = (cell.to(tl.int32).to(tl.float32, bitcast=True) * mantissa).to(tl.int32, bitcast=True)
-    exponent = tl.maximum(exponent + (cell >> 32).to(tl.int32) + (bits >> 23) - 127, ZERO_EXPONENT)
-    return (exponent.to(tl.int64) << 32) | ((bits & 0x7FFFFF) | ONE).to(tl.int64)
+    own_mantissa, own_exponent = unpack(cell)
+    return normalise(own_mantissa * mantissa, own_exponent + exponent)
 
 
 @triton.jit

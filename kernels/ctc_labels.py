@@ -28,7 +28,10 @@ def _label_at(
     return tl.load(target + position - 1, mask=(position > 0) & (position <= size), other=blank)
 
 
-@triton.jit(do_not_specialize=["room", "time", "width", "blank", "longest", "max_columns"])
+@triton.jit(
+    do_not_specialize=["room", "time", "width", "blank", "longest", "max_columns"],
+    do_not_specialize_on_alignment=["targets", "input_lengths", "target_lengths", "weight"],
+)
 def _labels_kernel(
     targets: tl.tensor,
     input_lengths: tl.tensor,

@@ -15,8 +15,20 @@ _loaded: set[tuple[object, ...]] = set()
 def labels_on(device: torch.device, labels: Labels) -> Labels:
     for x in labels:
         if x is not None and not (x.device == device and x.is_contiguous()):
-            return Labels._make(map(to_device, Labels._fields, labels, [device] * len(labels)))
+            return _moved(device, labels)
     return labels
+
+
+def _moved(device: torch.device, labels: Labels) -> Labels:
+    targets, frames, sizes, weight, normalizer = labels
+    targets = to_device("targets", targets, device)
+    if frames.device == sizes.device != device:  # one copy takes both
+        frames, sizes = to_device("input_lengths", torch.stack((frames, sizes)), device).unbind()
+    else:
+        frames = to_device("input_lengths", frames, device)
+        sizes = to_device("target_lengths", sizes, device)
+    weight = to_device("sample_weight", weight, device)
+    return Labels(targets, frames, sizes, weight, to_device("normalizer", normalizer, device))
 
 
 def check_values(labels: Labels, x: Tensor, shape: tuple[int, ...], names: Names) -> None:

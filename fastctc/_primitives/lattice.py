@@ -2,7 +2,7 @@
 states are a target's labels with a blank before, between and after them."""
 
 import functools
-from math import inf, nan
+from math import inf, isqrt, nan
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,9 @@ from fastctc._primitives import counts, result_dtype, widen
 from fastctc._primitives.rows import row_stats
 
 PLANES = 4  # kPlanes in csrc/params.h
+_WHOLE_BYTES = 256 << 20  # up to here, a GPU keeps every frame's states
+_SEGMENTED_BYTES = 64 << 20  # beyond, what two segments and the posterior should fit in
+_LEAST_SEGMENT = 64  # frames; launching a shorter one would take longer than sweeping it
 
 
 class Labels(NamedTuple):
@@ -93,6 +96,18 @@ def max_columns(time: int, width: int, longest: int) -> int:
     if torch.SymInt not in map(type, sizes):
         return min(sizes)
     return functools.reduce(torch.sym_min, sizes)  # min() would make torch.compile pick a side
+
+
+def segment_frames(batch: int, time: int, columns: int, slots: int) -> int:
+    """How many frames a GPU sweeps at once: all of them, unless that takes too much memory.
+    `slots` have their states kept. csrc/cuda/ctc_lattice.cu has the same rule."""
+    frame_bytes = batch * (8 * columns + 32 * slots)
+    if frame_bytes * time > _WHOLE_BYTES:
+        room = _SEGMENTED_BYTES - 4 * batch * time * columns
+        frames = max(_LEAST_SEGMENT, isqrt(time), room // (2 * frame_bytes))
+        if 2 * frames < time:  # two segments are held at a time
+            return frames
+    return time or 1
 
 
 def empty_ctc_results(p: CtcProblem) -> CtcResults:

@@ -24,7 +24,8 @@ KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "par
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 def test_targets_that_take_several_tiles(device, monkeypatch):
-    monkeypatch.setattr(ctc_lattice, "MAX_SLOTS", 32)
+    monkeypatch.setattr(ctc_lattice, "MAX_BLOCK", 32)
+    monkeypatch.setattr(ctc_lattice, "MIN_BLOCK", 32)
     first = [1 + i % 4 for i in range(65)]
     second = [*first[:31], 2, 2]  # a repeat across the edge of a tile
     case = by_hand(torch.randn(71, 3, 5), [first, second, first[:32]], [71, 40, 35])
