@@ -65,6 +65,7 @@ PYBIND11_MODULE(_cuda, m) {
   m.def("conv_backward", conv_backward);
   m.def("ctc_forward", ctc_forward);
   m.def("ctc_labels", ctc_labels);
+  m.def("force_segment_frames", [](uint16_t frames) { cuda::forced_segment_frames = frames; });
   m.def("row_gradient", function(cuda::row_gradient));
   m.def("token_loss", function(cuda::token_loss));
   m.def("token_gradient", function(cuda::token_gradient));

@@ -8,31 +8,41 @@
 //   label' = (label + (label differs from before ? blank + before : blank)) * y[label]
 //
 // where y is the frame's probabilities relative to its likeliest column. The two sweeps run at the
-// same time. The first launch takes each to the middle and stores its states. In the second each
-// crosses the other's half, and multiplies the states there by its own sums before the product with
-// y. That is each state's share of the total, which a last kernel adds up by column.
+// same time. The forward one stores its states, and the backward one its sums before the product
+// with y. Their product is each state's share of the total, which a last kernel adds up by column.
+//
+// That takes 32 bytes a slot and frame, written once and read once, and y takes 8 a column and
+// frame. So long inputs are cut into K segments of S frames, of which only two are held, in
+// "windows". In turn r the forward sweep takes segment r and the backward one segment K - 1 - r,
+// and both leave a checkpoint. Once they have met, two more blocks repeat the opposite sweeps of
+// those segments from their checkpoints. That adds launches but changes no bit. Short inputs have
+// K = 1.
 //
 // A sweep is serial in time, so its cost is the latency of a step: a shuffle and about 20 dependent
 // operations. Barriers and loads are kept out of that. Values only move to higher threads, so each
 // warp runs a round of kSteps steps behind the one before, and a barrier a round is enough. A
 // round's loads start in the round before. A target longer than a block is swept a tile at a time.
-//
-// The states take 16 bytes a slot and frame, and are written twice and read twice.
 #include <algorithm>
 
 #include "cuda/cell.cuh"
 #include "cuda/launch.cuh"
 
 namespace fastctc::cuda {
+
+struct alignas(16) Slot {
+  Cell blank, label;
+};
+
 namespace {
 
 constexpr int kSteps = 4;
 constexpr int kMaxSweepThreads = 512;
 constexpr int kFrameThreads = 128;  // of the kernels that give each frame a warp
 
-enum class Part { whole, first_half, second_half };
-
 struct Params : CtcLatticeParams, LatticeScratch {
+  int turn, windows;
+  bool keeps;  // whether this turn's states are stored
+
   __device__ const int32_t* places(int64_t b, Plane plane) const {
     return labels.places + (b * kPlanes + plane) * (labels.longest + 1);
   }
@@ -40,16 +50,19 @@ struct Params : CtcLatticeParams, LatticeScratch {
 
 // This warp's frame.
 struct Frame {
-  int64_t row, b, t;
+  int64_t held, b, t;  // `held` is its row in the windows
   int lane;
   bool counts;
 
   __device__ explicit Frame(const Params& p)
-      : row((int64_t{blockIdx.x} * kFrameThreads + threadIdx.x) / kWarp),
-        b(row / p.x.time),
-        t(row % p.x.time),
-        lane(threadIdx.x % kWarp),
-        counts(b < p.x.batch && t < p.labels.frames[b]) {}
+      : held((int64_t{blockIdx.x} * kFrameThreads + threadIdx.x) / kWarp),
+        lane(threadIdx.x % kWarp) {
+    const int64_t run = held / p.span;
+    const bool second = run >= p.x.batch;
+    b = second ? run - p.x.batch : run;
+    t = held + ((second ? p.segments - 1 - p.turn : p.turn) - run) * p.span;
+    counts = run < p.windows * p.x.batch && t < p.labels.frames[b];
+  }
 };
 
 template <class T>
@@ -57,166 +70,214 @@ __global__ void __launch_bounds__(kFrameThreads) emissions_kernel(const Params p
   const Frame f(p);
   if (!f.counts) return;
   const T* x = row_at<T>(p.x, f.b, f.t);
-  const int64_t max_columns = p.labels.max_columns;
+  const int max_columns = int(p.labels.max_columns);
   const int32_t* columns = p.labels.columns + f.b * max_columns;
+  // A segment has too few frames to hide the latency of these loads, so several go out together.
+  const auto for_each_logit = [&](auto visit) {
+    constexpr int kTogether = 4;
+    for (int first = f.lane; first < max_columns; first += kTogether * kWarp) {
+      float logits[kTogether];
+#pragma unroll
+      for (int k = 0; k < kTogether; ++k) {
+        const int u = first + k * kWarp, label = u < max_columns ? columns[u] : -1;
+        logits[k] = label >= 0 ? widen(x[label * p.x.stride_v]) : -INFINITY;
+      }
+#pragma unroll
+      for (int k = 0; k < kTogether; ++k) {
+        if (first + k * kWarp < max_columns) visit(first + k * kWarp, logits[k]);
+      }
+    }
+  };
   float top = -INFINITY;
-  for (int u = f.lane; u < max_columns && columns[u] >= 0; u += kWarp) {
-    const float logit = widen(x[columns[u] * p.x.stride_v]);
-    top = fmaxf(top, logit == logit ? logit : INFINITY);  // a maximum would lose NaN
-  }
+  // NaN counts as inf, which a maximum cannot lose.
+  for_each_logit([&](int, float logit) { top = fmaxf(top, logit == logit ? logit : INFINITY); });
   top = warp_reduce(top, Max{});
-  for (int u = f.lane; u < max_columns && columns[u] >= 0; u += kWarp) {
-    p.emissions[f.row * max_columns + u] = exp_cell(widen(x[columns[u] * p.x.stride_v]), top);
-  }
+  Cell* y = p.emissions + f.held * max_columns;
+  for_each_logit([&](int u, float logit) { y[u] = exp_cell(logit, top); });
   if (f.lane != 0) return;
+  const int64_t row = f.b * p.x.time + f.t;
   double offset = top;
   if (p.stats) {
-    const float row_top = p.stats[2 * f.row], log_sum = p.stats[2 * f.row + 1];
+    const float row_top = p.stats[2 * row], log_sum = p.stats[2 * row + 1];
     offset = log_sum == -INFINITY ? -INFINITY : offset - row_top - log_sum;
   }
-  p.offsets[f.row] = top == INFINITY ? NAN : offset;
+  p.offsets[row] = top == INFINITY ? NAN : offset;
 }
 
-// What a thread loads for one step.
-struct Inputs {
-  Cell y_blank, y_label;
-  Cell other_blank, other_label;  // in the second half
+// This block's sweep over one segment. A sample's blocks are its forward and backward sweep, and
+// then the two that repeat.
+struct Sweep {
+  int64_t b;
+  int frames, size, steps;
+  bool forward, leads, resumes;
+  int64_t first_row;  // in the windows
+  Slot *source, *sink;
+  Cell* edge;
+
+  __device__ explicit Sweep(const Params& p) {
+    const int job = blockIdx.x / unsigned(p.x.batch), side = job % 2;
+    b = blockIdx.x % unsigned(p.x.batch);
+    frames = p.labels.frames[b], size = p.labels.sizes[b];
+    forward = side == 0, leads = job < 2;
+    const int passed = leads ? p.turn : p.segments - 1 - p.turn;  // the segments behind it
+    const int segment = forward ? passed : p.segments - 1 - passed;
+    const int64_t run = segment == p.turn ? b : p.x.batch + b;
+    resumes = passed > 0;
+    steps = clamp(frames - segment * p.span, 0, p.span);
+    first_row = run * p.span + (forward ? 0 : max(steps - 1, 0));
+    // No sweep is repeated beyond the middle, so from there on one checkpoint is overwritten.
+    const int middle = p.segments / 2;
+    Slot* checkpoints = p.checkpoints + (2 * b + side) * (middle + 1) * p.slots;
+    source = checkpoints + min(passed, middle) * p.slots;
+    sink = checkpoints + min(passed + 1, middle) * p.slots;
+    edge = p.edges + (2 * run + side) * p.span;
+  }
 };
 
-// Takes one tile of a sweep's slots through its part of the frames.
+struct alignas(16) Mailbox {
+  Cell labels[kSteps];
+};
+
+// Takes one tile of a sweep's slots through its segment. Threads beyond the target compute on the
+// blank's y, which nothing reads, so that no load needs a predicate of its own.
 //
 // Whatever is loaded before the loop must also be used before it. Otherwise ptxas has its first use
 // wait on the same scoreboard as the prefetch, and every round pays a full memory latency.
-template <Part part>
-__device__ __forceinline__ void sweep_tile(const Params& p, int64_t b, int side, int first_slot,
-                                           int frames, int size) {
-  const int half = (frames + side) / 2;
-  const int begin = part == Part::second_half ? half : 0;
-  const int end = part == Part::first_half ? half : frames;
+template <bool forward>
+__device__ __forceinline__ void sweep_tile(const Params& p, const Sweep& s, int first_slot) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  const int slot = first_slot + threadIdx.x, direction = side == 0 ? 1 : -1;
-  const bool has_blank = slot <= size, has_label = slot < size;
-  const int position = side == 0 ? slot + 1 : size - slot;
-  const int blank_at = side == 0 ? slot : size - slot, label_at = int(p.slots) + position;
-  const int32_t* column_of = p.places(b, kColumnOfPosition);
+  const int slot = first_slot + threadIdx.x, direction = forward ? 1 : -1;
+  const bool has_blank = slot <= s.size, has_label = slot < s.size;
+  const int position = forward ? slot + 1 : s.size - slot;
+  const int32_t* column_of = p.places(s.b, kColumnOfPosition);
   const int column = has_label ? column_of[position] : 0;
   const bool skip = has_label && slot > 0 && column != column_of[position - direction];
-  const int64_t first_row = b * p.x.time + (side == 0 ? 0 : frames - 1);
-  const Cell* first_y = p.emissions + first_row * p.labels.max_columns;
-  Cell* first_states = p.states + first_row * 2 * p.slots;
-  const int y_stride = direction * int(p.labels.max_columns);
-  const int state_stride = direction * 2 * int(p.slots);
 
-  Cell* carry = p.carry + (2 * b + side) * 2 * p.slots + slot;
-  Cell blank = slot == 0 ? Cell{1.0f, 0} : zero_cell(), label = zero_cell();
-  if (part == Part::second_half) {
-    blank = normalise(load_if(has_blank, carry));  // normal already: this is their early use
-    label = normalise(load_if(has_blank, carry + p.slots));
+  Slot state = {slot == 0 ? Cell{1.0f, 0} : zero_cell(), zero_cell()};
+  if (s.resumes && has_blank) {
+    const Slot saved = s.source[slot];
+    state = {normalise(saved.blank), normalise(saved.label)};  // normal already: their early use
   }
 
-  // Warp w finds the labels before its first lane in mailbox w. Warp 0 fills its own from `edge`,
-  // which the last warp overwrites for the next tile, rounds later.
-  const auto mailbox = [&](int round, int w) {
-    return shared<Cell>() + ((round & 1) * (warps + 1) + w) * kSteps;
+  const Cell* y = p.emissions + s.first_row * p.labels.max_columns;
+  const int y_stride = direction * int(p.labels.max_columns);
+  const auto load = [&] {
+    const Slot emitted = {y[0], y[column]};
+    y += y_stride;
+    return emitted;
   };
-  Cell* edge = p.edges + (2 * b + side) * p.x.time;
-  const bool feeds_next_tile = threadIdx.x == blockDim.x - 1 && has_label;
-  const int busy_warps = min(warps, (size - first_slot) / kWarp + 1);
-  const int rounds = int(ceil_div(end - begin, kSteps)) + busy_warps - 1;
 
-  Inputs now[kSteps] = {};
-  const auto play = [&](int round) {
-    const int first = begin + (round - warp) * kSteps;
-    const auto is_due = [&](int step) { return step >= begin && step < end; };
-    Inputs next[kSteps];
+  const bool stores = p.keeps && has_blank;
+  Slot* stored = p.states + (2 * s.first_row + !forward) * p.slots + slot;
+  const int state_stride = direction * 2 * int(p.slots);
+  const auto step = [&](Cell posted, Slot emitted) {
+    const Cell shuffled = from_lane_before(state.label);
+    const Cell both = add<1>(lane == 0 ? posted : shuffled, state.blank);
+    const Cell sum = add<32>(state.label, skip ? both : state.blank);
+    state = {multiply(both, emitted.blank), multiply(sum, emitted.label)};
+    if (stores) *stored = forward ? state : Slot{both, sum};
+    stored += state_stride;
+  };
+
+  // Warp w finds the labels before its first lane in one of its two mailboxes, which take turns.
+  // Warp 0 fills its own from `edge`, which the last warp overwrites for the next tile, after a
+  // barrier.
+  Mailbox* mailboxes = shared<Mailbox>();
+  const Cell* inflow = s.edge + lane;
+  Cell* outflow = s.edge;
+  const bool receives = threadIdx.x < kSteps && first_slot > 0;
+  const bool sends = threadIdx.x == blockDim.x - 1 && has_label;
+  const int busy_warps = min(warps, (s.size - first_slot) / kWarp + 1);
+  const int full_rounds = s.steps / kSteps;
+  const unsigned own_rounds = warp < busy_warps ? full_rounds : 0;
+
+  Slot now[kSteps] = {}, next[kSteps] = {};
+  Cell received = zero_cell();
+  int box = 2 * warp, own = -1 - warp;  // `own` counts this warp's rounds
+  for (int left = full_rounds + busy_warps; left > 0; --left, ++own, box ^= 1) {
+    if (unsigned(own + 1) < own_rounds) {
 #pragma unroll
-    for (int k = 0; k < kSteps; ++k) {
-      const int step = first + kSteps + k;
-      const Cell* y = first_y + int64_t{step} * y_stride;
-      next[k].y_blank = load_if(is_due(step), y);
-      next[k].y_label = load_if(is_due(step) && has_label, y + column);
-      if (part == Part::second_half) {
-        const Cell* states = first_states + int64_t{step} * state_stride;
-        next[k].other_blank = load_if(is_due(step) && has_blank, states + blank_at);
-        next[k].other_label = load_if(is_due(step) && has_label, states + label_at);
-      }
+      for (int k = 0; k < kSteps; ++k) next[k] = load();
+      if (receives) received = *inflow;
+      inflow += kSteps;
     }
-    const int edge_step = first + kSteps + threadIdx.x;
-    const Cell inflow =
-        load_if(threadIdx.x < kSteps && first_slot > 0 && edge_step < end, edge + edge_step);
-
+    if (unsigned(own) < own_rounds) {
+      const Mailbox posted = mailboxes[box];
+      Mailbox sent;
 #pragma unroll
-    for (int k = 0; k < kSteps; ++k) {
-      const int step = first + k;
-      if (!is_due(step)) break;
-      const Cell posted = mailbox(round, warp)[k], shuffled = from_lane_before(label);
-      if (lane == kWarp - 1) mailbox(round + 1, warp + 1)[k] = label;
-      if (feeds_next_tile) edge[step] = label;
-      const Cell both = add<1>(lane == 0 ? posted : shuffled, blank);
-      const Cell sum = add<32>(label, skip ? both : blank);
-      blank = multiply(both, now[k].y_blank);
-      label = multiply(sum, now[k].y_label);
-      if (part != Part::whole) {
-        const bool share = part == Part::second_half;
-        Cell* states = first_states + int64_t{step} * state_stride;
-        if (has_blank) states[blank_at] = share ? multiply(both, now[k].other_blank) : blank;
-        if (has_label) states[label_at] = share ? multiply(sum, now[k].other_label) : label;
+      for (int k = 0; k < kSteps; ++k) {
+        sent.labels[k] = state.label;
+        step(posted.labels[k], now[k]);
       }
+      if (lane == kWarp - 1) mailboxes[(box ^ 1) + 2] = sent;
+#pragma unroll
+      for (int k = 0; k < kSteps; ++k) {
+        if (sends) outflow[k] = sent.labels[k];
+      }
+      outflow += kSteps;
     }
-
-    if (threadIdx.x < kSteps) mailbox(round + 1, 0)[threadIdx.x] = inflow;
+    if (threadIdx.x < kSteps) mailboxes[box ^ 1].labels[lane] = received;
 #pragma unroll
     for (int k = 0; k < kSteps; ++k) now[k] = next[k];
-  };
-  for (int round = -1; round < rounds; ++round) {
-    if (warp < busy_warps) play(round);
     __syncthreads();
   }
-  if (has_blank) {
-    carry[0] = blank;
-    carry[p.slots] = label;
+
+  // The steps that fill no round are taken by all warps together.
+#pragma unroll
+  for (int k = 0; k < kSteps - 1; ++k) {
+    if (k >= s.steps % kSteps) break;
+    const Slot emitted = load();
+    if (threadIdx.x == 0) mailboxes[0].labels[k] = load_if(receives, inflow + k);
+    if (lane == kWarp - 1) mailboxes[2 * warp + 2].labels[k] = state.label;
+    __syncthreads();
+    if (sends) outflow[k] = state.label;
+    step(mailboxes[2 * warp].labels[k], emitted);
   }
+  if (s.leads && has_blank) s.sink[slot] = state;
+  __syncthreads();  // other threads read this tile's edge and the last states, and reuse mailboxes
 }
 
-template <Part part>
 __global__ void __launch_bounds__(kMaxSweepThreads, 1) sweep_kernel(const Params p) {
-  constexpr int kSides = part == Part::whole ? 1 : 2;
-  const int64_t b = blockIdx.x / kSides;
-  const int side = blockIdx.x % kSides;
-  const int frames = p.labels.frames[b], size = p.labels.sizes[b];
-  const bool possible = size >= 0 && size <= frames;
-  for (int first_slot = 0; possible && first_slot <= size; first_slot += blockDim.x) {
-    sweep_tile<part>(p, b, side, first_slot, frames, size);
+  const Sweep s(p);
+  const bool possible = s.size >= 0 && s.size <= s.frames;
+  for (int first_slot = 0; possible && first_slot <= s.size; first_slot += blockDim.x) {
+    s.forward ? sweep_tile<true>(p, s, first_slot) : sweep_tile<false>(p, s, first_slot);
   }
-  if (part == Part::first_half || side != 0) return;
+  if (!s.forward || !s.leads || p.turn != p.segments - 1) return;
 
   double offset = 0;
-  for (int t = threadIdx.x; t < frames; t += blockDim.x) offset += p.offsets[b * p.x.time + t];
-  offset = block_reduce(offset, Sum{});  // after its barrier, `carry` is complete
+  for (int t = threadIdx.x; t < s.frames; t += blockDim.x) offset += p.offsets[s.b * p.x.time + t];
+  offset = block_reduce(offset, Sum{});
   if (threadIdx.x != 0) return;
-  const Cell* carry = p.carry + 2 * b * 2 * p.slots;
-  const Cell total = normalise(add<1>(load_if(possible && size > 0, carry + p.slots + size - 1),
-                                      load_if(possible, carry + size)));
+  const Cell blank = possible ? s.sink[s.size].blank : zero_cell();
+  const Cell label = possible && s.size > 0 ? s.sink[s.size - 1].label : zero_cell();
+  const Cell total = normalise(add<1>(label, blank));
   const double log_total = total.exponent < kImpossible
                                ? -INFINITY
                                : log(double(total.mantissa)) + total.exponent * kLn2;
-  p.nll[b] = size < 0 ? NAN : 0.0 - log_total - offset;
-  p.units[b] = total.exponent;
+  p.nll[s.b] = s.size < 0 ? NAN : 0.0 - log_total - offset;
 }
 
 __global__ void __launch_bounds__(kFrameThreads) posterior_kernel(const Params p) {
   const Frame f(p);
-  if (!f.counts || !(fabs(p.nll[f.b]) < INFINITY)) return;
-  const int size = p.labels.sizes[f.b], unit = p.units[f.b];
-  const Cell *blanks = p.states + f.row * 2 * p.slots, *labels = blanks + p.slots;
-  float blank = 0, label = 0;
+  if (!f.counts) return;
+  const int size = p.labels.sizes[f.b];
+  if (size < 0 || size > p.labels.frames[f.b]) return;
+  const Slot *forward = p.states + f.held * 2 * p.slots, *backward = forward + p.slots;
+  const auto label_share = [&](int i) {
+    return multiply(forward[i].label, backward[size - 1 - i].label);
+  };
+  Cell blanks = zero_cell(), labels = zero_cell();
+#pragma unroll 4
   for (int i = f.lane; i <= size; i += kWarp) {
-    blank += to_float(blanks[i], unit);
-    if (i > 0) label += to_float(labels[i], unit);
+    blanks = normalise(add<1>(blanks, multiply(forward[i].blank, backward[size - i].blank)));
+    labels = normalise(add<1>(labels, i < size ? label_share(i) : zero_cell()));
   }
-  blank = warp_reduce(blank, Sum{});
+  const int32_t unit =
+      warp_reduce(max(blanks.exponent, labels.exponent), [](int a, int b) { return max(a, b); });
+  const float blank = warp_reduce(to_float(blanks, unit), Sum{});
   // Dividing by the frame's own sum, not the total, removes the rounding drift of the sweeps.
-  const float whole = blank + warp_reduce(label, Sum{});
+  const float whole = blank + warp_reduce(to_float(labels, unit), Sum{});
 
   const int64_t max_columns = p.labels.max_columns;
   const int32_t* columns = p.labels.columns + f.b * max_columns;
@@ -224,42 +285,63 @@ __global__ void __launch_bounds__(kFrameThreads) posterior_kernel(const Params p
   for (int u = f.lane; u < max_columns && columns[u] >= 0; u += kWarp) {
     float mass = 0;
     for (int at = p.places(f.b, kFirstPositionOfColumn)[u]; at >= 0; at = next[at]) {
-      mass += at == 0 ? blank : to_float(labels[at], unit);
+      mass += at == 0 ? blank : to_float(label_share(at - 1), unit);
     }
-    p.posterior[f.row * max_columns + u] = mass / whole;
+    p.posterior[(f.b * p.x.time + f.t) * max_columns + u] = mass / whole;
   }
+}
+
+// The rule of the function of this name in fastctc/_primitives/lattice.py.
+int64_t segment_frames(int64_t batch, int64_t time, int64_t columns, int64_t slots) {
+  constexpr int64_t kWholeBytes = 256 << 20, kSegmentedBytes = 64 << 20, kLeastSegment = 64;
+  const int64_t frame_bytes = batch * (8 * columns + 32 * slots);
+  if (frame_bytes * time > kWholeBytes) {
+    const int64_t room = kSegmentedBytes - 4 * batch * time * columns;
+    const int64_t frames = std::max({kLeastSegment, int64_t(sqrt(time)), room / (2 * frame_bytes)});
+    if (2 * frames < time) return frames;
+  }
+  return std::max<int64_t>(time, 1);
 }
 
 }  // namespace
 
 LatticeScratch::LatticeScratch(const CtcLatticeParams& p, Arena& arena) {
-  const int64_t batch = p.x.batch, rows = batch * p.x.time;
-  slots = clamp<int64_t>(p.labels.longest, 0, p.x.time) + 1;
-  emissions = arena.take<Cell>(rows * p.labels.max_columns);
-  offsets = arena.take<double>(rows);
-  states = arena.take<Cell>(p.posterior ? rows * 2 * slots : 0);
-  carry = arena.take<Cell>(batch * 4 * slots);
-  edges = arena.take<Cell>(slots > kMaxSweepThreads ? 2 * rows : 0);
-  units = arena.take<int32_t>(batch);
+  const int64_t batch = p.x.batch, time = p.x.time, columns = p.labels.max_columns;
+  slots = clamp<int64_t>(p.labels.longest, 0, time) + 1;
+  const int64_t kept = p.posterior ? slots : 0;
+  span = int(forced_segment_frames ? forced_segment_frames
+                                   : segment_frames(batch, time, columns, kept));
+  segments = std::max(int(ceil_div(time, span)), 1);
+  const int64_t rows = std::min(segments, 2) * batch * span;
+  offsets = arena.take<double>(batch * time);
+  emissions = arena.take<Cell>(rows * columns);
+  states = arena.take<Slot>(rows * 2 * kept);
+  edges = arena.take<Cell>(2 * rows);
+  checkpoints = arena.take<Slot>(batch * 2 * (segments / 2 + 1) * slots);
 }
 
 void ctc_lattice(const CtcLatticeParams& lattice, const LatticeScratch& scratch, Queue queue) {
-  const Params p{lattice, scratch};
-  const int64_t batch = p.x.batch;
-  const Shape by_frames{ceil_div(batch * p.x.time, kFrameThreads / kWarp), kFrameThreads};
-  const int warps = int(clamp<int64_t>(ceil_div(p.slots, kWarp), 1, kMaxSweepThreads / kWarp));
-  const size_t bytes = std::max(2 * (warps + 1) * kSteps * sizeof(Cell), kReduceBytes);
+  const int64_t batch = lattice.x.batch;
+  // Without samples there is no memory to point to, and the call is made to load the kernels.
+  const bool with_posterior = lattice.posterior || batch == 0;
+  const int sides = with_posterior ? 2 : 1;
+  const int warps =
+      int(std::min<int64_t>(ceil_div(scratch.slots, kWarp), kMaxSweepThreads / kWarp));
+  const size_t bytes = std::max(2 * (warps + 1) * sizeof(Mailbox), kReduceBytes);
 
-  with_element(p.x.dtype, [&](auto element) {
-    launch("emissions", emissions_kernel<decltype(element)>, by_frames, queue, p);
-  });
-  if (!p.posterior) {
-    return launch("sweep", sweep_kernel<Part::whole>, {batch, warps * kWarp, bytes}, queue, p);
+  for (int turn = 0; turn < scratch.segments; ++turn) {
+    const int beyond =
+        2 * turn + 1 - scratch.segments;  // how far the sweeps have passed each other
+    const Params p{lattice, scratch, turn, beyond ? sides : 1, with_posterior && beyond >= 0};
+    const Shape by_frames{ceil_div(p.windows * batch * p.span, kFrameThreads / kWarp),
+                          kFrameThreads};
+    with_element(p.x.dtype, [&](auto element) {
+      launch("emissions", emissions_kernel<decltype(element)>, by_frames, queue, p);
+    });
+    const int jobs = p.keeps ? 2 * p.windows : sides;
+    launch("sweep", sweep_kernel, {jobs * batch, warps * kWarp, bytes}, queue, p);
+    if (p.keeps) launch("posterior", posterior_kernel, by_frames, queue, p);
   }
-  const Shape by_sweeps{2 * batch, warps * kWarp, bytes};
-  launch("first half sweep", sweep_kernel<Part::first_half>, by_sweeps, queue, p);
-  launch("second half sweep", sweep_kernel<Part::second_half>, by_sweeps, queue, p);
-  launch("posterior", posterior_kernel, by_frames, queue, p);
 }
 
 }  // namespace fastctc::cuda

@@ -24,6 +24,9 @@ struct LoadError : std::runtime_error {
 // Throws if the driver or the device cannot run these kernels.
 void probe(int device);
 
+// Tests set this, to cut short inputs into CTC's segments too.
+inline int forced_segment_frames = 0;
+
 // allocate(bytes) gives scratch memory, which may be freed in stream order after the call.
 void ctc_forward(const CtcForwardParams&, Queue, const std::function<void*(int64_t)>& allocate);
 void row_gradient(const RowGradientParams&, Queue);

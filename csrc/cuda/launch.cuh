@@ -55,15 +55,16 @@ void launch(const char* name, void (*kernel)(Params), Shape shape, Queue queue, 
 }
 
 struct Cell;
+struct Slot;
 
 struct LatticeScratch {
-  int64_t slots;    // of the longest target that can be aligned
-  Cell* emissions;  // (B, T, U)
-  double* offsets;  // (B, T): the log-probability that a frame's emissions are relative to
-  Cell* states;     // (B, T, 2, slots): blanks from the left, and labels by position
-  Cell* carry;      // (B, 2, 2, slots): each sweep's blanks and labels where it stopped
-  Cell* edges;      // (B, 2, T): a tile's last label before each step
-  int32_t* units;   // (B): about the total's exponent
+  int64_t slots;       // of the longest target that can be aligned
+  int span, segments;  // S and K
+  double* offsets;     // (B, T): the log-probability that a frame's emissions are relative to
+  Cell* emissions;     // (windows, B, S, U)
+  Slot* states;        // (windows, B, S, sides, slots)
+  Cell* edges;         // (windows, B, sides, S): a tile's last label before each step
+  Slot* checkpoints;   // (B, sides, K / 2 + 1, slots)
 
   LatticeScratch(const CtcLatticeParams&, Arena&);
 };

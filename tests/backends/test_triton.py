@@ -27,8 +27,8 @@ def test_targets_that_take_several_tiles(device, monkeypatch):
     monkeypatch.setattr(ctc_lattice, "MAX_BLOCK", 32)
     monkeypatch.setattr(ctc_lattice, "MIN_BLOCK", 32)
     first = [1 + i % 4 for i in range(65)]
-    second = [*first[:31], 2, 2]  # a repeat across the edge of a tile
-    case = by_hand(torch.randn(71, 3, 5), [first, second, first[:32]], [71, 40, 35])
+    second = [*first[:30], 3, 3]  # a repeat across the edge of a tile
+    case = by_hand(torch.randn(71, 3, 5), [first, second, first[:31]], [71, 40, 35])
     options = dict(reduction="none", from_logits=True)
     loss, grad = run(case, device, **options)
     assert_matches((loss, grad), expected(case, **options))
