@@ -11,12 +11,15 @@ from fastctc.kernels.rows import row_stats
 
 
 def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
-    shape, frames, new, span = p.x.shape, out.frames, allocator(p.x), p.options.longest + 1
+    shape, new, span = p.x.shape, allocator(p.x), p.options.longest + 1
+    # The reduction writes `out.frames` while the posterior's programs still read these.
+    frames, sizes = new((shape[0],), (1,), torch.int32), new((shape[0],), (1,), torch.int32)
     places = new((shape[0], PLANES, span), (PLANES * span, span, 1), torch.int32)
-    columns = CtcColumns(frames, new((shape[0],), (1,), torch.int32), out.columns, places)
+    columns = CtcColumns(frames, sizes, out.columns, places)
     ctc_labels(ColumnsProblem(shape, p.labels, p.options), columns)
     if out.stats is not None:
         row_stats(p.x, frames, out.stats)
-    nll = ctc_lattice(p.x, columns, out, p.options.longest, new)
-    ctc_reduce(p, nll, columns.sizes, out)
+    nll = ctc_lattice(p.x, columns, out, p.options.longest, new, p)
+    if out.posterior is None:
+        ctc_reduce(p, nll, columns, out)
     return False

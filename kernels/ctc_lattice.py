@@ -28,17 +28,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc._primitives.lattice import CtcColumns, CtcResults, segment_frames
+from fastctc._primitives.lattice import CtcColumns, CtcProblem, CtcResults, segment_frames
 from fastctc.kernels import cell
 from fastctc.kernels.ctc_labels import PLANES
-from fastctc.kernels.launch import block_size, ceil_div, launch
+from fastctc.kernels.ctc_reduce import reduce
+from fastctc.kernels.launch import block_size, launch
 
 # A sweep has a thread to a slot, since more slots would cost conversions between layouts. A longer
 # target is swept a tile at a time.
 MIN_BLOCK, MAX_BLOCK = 128, 512
-_FRAMES = 8
-_TILE = dict(FRAMES=_FRAMES, COLUMNS=128)  # of the kernels that are parallel in time
-_SIZES = ["time", "max_columns", "slots", "span", "segments", "turn"]  # span is S, segments K
+# span is S, and segments is K.
+_SIZES = ["batch", "time", "max_columns", "slots", "span", "segments", "turn"]
 _INF = tl.constexpr(float("inf"))
 
 
@@ -68,16 +68,21 @@ def _carve(
 
 @triton.jit
 def _frame_tile(
-    frames: tl.tensor, span: tl.tensor, segments: tl.tensor, turn: tl.tensor, FRAMES: tl.constexpr
+    frames: tl.tensor,
+    batch: tl.tensor,
+    span: tl.tensor,
+    segments: tl.tensor,
+    turn: tl.tensor,
+    FRAMES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """B, this program's sample, and as columns its frames, their rows in the windows, and whether
+    """This program's sample, and as columns its frames, their rows in the windows, and whether
     they count."""
     tiles, window = tl.cdiv(span, FRAMES), tl.program_id(1).to(tl.int64)
-    batch, b = tl.num_programs(0) // tiles, (tl.program_id(0) // tiles).to(tl.int64)
+    b = (tl.program_id(0) // tiles).to(tl.int64)
     step = (tl.program_id(0) % tiles).to(tl.int64) * FRAMES + tl.arange(0, FRAMES)[:, None]
     t = tl.where(window == 0, turn, segments - 1 - turn) * span + step
     live = (step < span) & (t < tl.load(frames + b))
-    return batch, b, t, (window * batch + b) * span + step, live
+    return b, t, (window * batch + b) * span + step, live
 
 
 @triton.jit
@@ -103,6 +108,7 @@ def _emissions_kernel(
     frames: tl.tensor,
     columns: tl.tensor,
     scratch: tl.tensor,
+    batch: tl.tensor,
     time: tl.tensor,
     max_columns: tl.tensor,
     slots: tl.tensor,
@@ -116,7 +122,7 @@ def _emissions_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Writes y, and the log-probability that each frame's y is relative to."""
-    batch, b, t, held, live = _frame_tile(frames, span, segments, turn, FRAMES)
+    b, t, held, live = _frame_tile(frames, batch, span, segments, turn, FRAMES)
     offsets, emissions, _, _, _ = _carve(scratch, batch, time, max_columns, slots, span, segments)
     row = b * time + t
     rows = x + b * stride_b + t * stride_t
@@ -158,6 +164,7 @@ def _sweep_kernel(
     frame_counts: tl.tensor,
     sizes: tl.tensor,
     places: tl.tensor,
+    batch: tl.tensor,
     time: tl.tensor,
     max_columns: tl.tensor,
     slots: tl.tensor,
@@ -170,8 +177,7 @@ def _sweep_kernel(
     STAGES: tl.constexpr,
 ) -> None:
     """A sample's programs are its forward and backward sweep, and then the two that repeat."""
-    b, batch = tl.program_id(0).to(tl.int64), tl.num_programs(0)
-    side, leads = tl.program_id(1) % 2, tl.program_id(1) < 2
+    b, side, leads = tl.program_id(0).to(tl.int64), tl.program_id(1) % 2, tl.program_id(1) < 2
     offsets, emissions, edges, checkpoints, states = _carve(
         scratch, batch, time, max_columns, slots, span, segments
     )
@@ -256,10 +262,19 @@ def _share(
 
 
 @triton.jit
-def _plus(total: tl.tensor, share: tl.tensor) -> tl.tensor:
-    mantissa, exponent = cell.unpack(share)
-    mantissa, exponent = cell.add(total, mantissa, exponent, 1)
-    return cell.normalise(mantissa, exponent)
+def _mass(
+    states: tl.tensor, slots: tl.tensor, last: tl.tensor, live: tl.tensor, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mantissa and exponent of each frame's sum of all those shares."""
+    lane = tl.arange(0, COLUMNS)[None, :]
+    sums = tl.full((live.shape[0], COLUMNS), cell.ZERO, tl.int64)
+    for first in range(0, last + 1, COLUMNS):
+        slot = first + lane
+        mantissa, exponent = cell.unpack(_share(states, slots, slot, last, live & (slot <= last)))
+        mantissa, exponent = cell.add(sums, mantissa, exponent, 1)
+        sums = cell.normalise(mantissa, exponent)
+    unit = tl.max(cell.unpack(sums)[1], 1, keep_dims=True)
+    return tl.sum(cell.to_float(sums, unit), 1, keep_dims=True), unit
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "longest"])
@@ -270,6 +285,12 @@ def _posterior_kernel(
     columns: tl.tensor,
     places: tl.tensor,
     posterior: tl.tensor,
+    weight: tl.tensor,
+    normalizer: tl.tensor,
+    loss: tl.tensor,
+    scale: tl.tensor,
+    counted: tl.tensor,
+    batch: tl.tensor,
     time: tl.tensor,
     max_columns: tl.tensor,
     slots: tl.tensor,
@@ -277,26 +298,42 @@ def _posterior_kernel(
     segments: tl.tensor,
     turn: tl.tensor,
     longest: tl.tensor,
+    REDUCTION: tl.constexpr,
+    ZERO_INFINITY: tl.constexpr,
     FRAMES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    batch, b, t, held, live = _frame_tile(frames, span, segments, turn, FRAMES)
+    """A last program has no frames. In the last turn it makes the reduction, saving a launch."""
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        if REDUCTION is not None:  # noqa: SIM102 (only this condition is known when compiling)
+            if (turn == segments - 1) & (tl.program_id(1) == 0):
+                reduce(
+                    scratch,
+                    frames,
+                    sizes,
+                    weight,
+                    normalizer,
+                    loss,
+                    scale,
+                    counted,
+                    batch,
+                    REDUCTION,
+                    ZERO_INFINITY,
+                )
+        return
+    b, t, held, live = _frame_tile(frames, batch, span, segments, turn, FRAMES)
     _, _, _, _, states = _carve(scratch, batch, time, max_columns, slots, span, segments)
     size = tl.load(sizes + b)
     if (size >= 0) & (size <= tl.load(frames + b)):
         blanks = states + held * 4 * slots
         labels = blanks + slots
         lane = tl.arange(0, COLUMNS)[None, :]
-        blank_mass = tl.full((FRAMES, COLUMNS), cell.ZERO, tl.int64)
-        label_mass = tl.full((FRAMES, COLUMNS), cell.ZERO, tl.int64)
-        for first in range(0, size + 1, COLUMNS):
-            i = first + lane
-            blank_mass = _plus(blank_mass, _share(blanks, slots, i, size, live & (i <= size)))
-            label_mass = _plus(label_mass, _share(labels, slots, i, size - 1, live & (i < size)))
-        unit = tl.max(cell.unpack(tl.maximum(blank_mass, label_mass))[1], 1, keep_dims=True)
-        blank = tl.sum(cell.to_float(blank_mass, unit), 1, keep_dims=True)
+        blank_m, blank_e = _mass(blanks, slots, size, live, COLUMNS)
+        label_m, label_e = _mass(labels, slots, size - 1, live, COLUMNS)
+        unit = tl.maximum(blank_e, label_e)
+        blank = cell.to_float(cell.normalise(blank_m, blank_e), unit)
         # Dividing by the frame's own sum, not the total, removes the rounding drift of the sweeps.
-        whole = blank + tl.sum(cell.to_float(label_mass, unit), 1, keep_dims=True)
+        whole = blank + cell.to_float(cell.normalise(label_m, label_e), unit)
 
         next_of = places + (b * PLANES + 1) * (longest + 1)
         first_of = next_of + (longest + 1)
@@ -312,38 +349,65 @@ def _posterior_kernel(
             tl.store(posterior + (b * time + t) * max_columns + u, mass / whole, mask=live & used)
 
 
-def ctc_lattice(x: Tensor, c: CtcColumns, out: CtcResults, longest: int, new: Any) -> Any:
-    """Fills the posterior, and returns scratch from the allocator `new`. Its first B entries are
-    the negative log-likelihoods."""
-    (batch, time, _), (frames, sizes, columns, places), posterior = x.shape, c, out.posterior
-    max_columns, sides = columns.shape[1], 1 if posterior is None else 2
+def ctc_lattice(
+    x: Tensor, c: CtcColumns, out: CtcResults, longest: int, new: Any, p: CtcProblem | None = None
+) -> Any:
+    """Fills the posterior, if there is one, and along with it makes the reduction of `p`. Returns
+    scratch from the allocator `new`, whose first B entries are the negative log-likelihoods."""
+    (batch, time, _), (frames, sizes, columns, places) = x.shape, c
+    loss, scale, counted, stats, _, posterior = out
+    max_columns = columns.shape[1]
     slots = (longest if longest < time else time) + 1  # a longer target has no alignment
-    kept = 0 if posterior is None else slots
+    sides, kept = (1, 0) if posterior is None else (2, slots)
     span = segment_frames(batch, time, max_columns, kept)
-    segments = ceil_div(time, span) or 1
+    # The tile of the kernels that are parallel in time. A segment of many columns has few frames.
+    height, width = (16, 64) if max_columns <= 256 else (4, 256)
+    segments, tiles = -(-time // span) or 1, batch * -(-span // height)
     held = (span * (max_columns + 4 + 4 * kept) + 4) * (2 if segments > 1 else 1)
     size = batch * (1 + time + held + 4 * (segments // 2 + 1) * slots)
     scratch = new((size,), (1,), torch.float64)
-
     block = block_size(slots + 1, MIN_BLOCK, MAX_BLOCK)
-    sweep = dict(BLOCK=block, STAGES=8 if block <= 256 else 6, num_warps=block // 32)
-    tiles, logits = batch * ceil_div(span, _FRAMES), (x, out.stats, frames, columns, scratch)
+    _, _, _, weight, normalizer = p.labels if p else [None] * 5
+    _, _, reduction, zero_infinity = p.options if p else [None] * 4
+
     for turn in range(segments):
-        shape = (time, max_columns, slots, span, segments, turn)
+        shape = (batch, time, max_columns, slots, span, segments, turn)
         beyond = 2 * turn + 1 - segments  # how far the sweeps have passed each other
-        windows, keeps = sides if beyond else 1, 1 if beyond >= 0 and kept else 0
-        launch(_emissions_kernel, (tiles, windows), *logits, *shape, *x.stride(), **_TILE)
-        grid = (batch, 2 * windows if keeps else sides)
-        launch(_sweep_kernel, grid, scratch, frames, sizes, places, *shape, longest, keeps, **sweep)
+        windows, keeps = sides if beyond else 1, 1 if kept and beyond >= 0 else 0
+        launch(
+            _emissions_kernel,
+            (tiles, windows),
+            *(x, stats, frames, columns, scratch, *shape, *x.stride()),
+            FRAMES=height,
+            COLUMNS=width,
+        )
+        launch(
+            _sweep_kernel,
+            (batch, 2 * windows if keeps else sides),
+            *(scratch, frames, sizes, places, *shape, longest, keeps),
+            BLOCK=block,
+            STAGES=8 if block <= 256 else 6,  # which keeps shared memory within 48 KiB
+            num_warps=block // 32,
+        )
         if keeps:
             launch(
                 _posterior_kernel,
-                (tiles, windows),
-                scratch,
-                *c,
-                posterior,
-                *shape,
-                longest,
-                **_TILE,
+                (tiles + 1, windows),
+                *(
+                    scratch,
+                    *c,
+                    posterior,
+                    weight,
+                    normalizer,
+                    loss,
+                    scale,
+                    counted,
+                    *shape,
+                    longest,
+                ),
+                REDUCTION=reduction,
+                ZERO_INFINITY=zero_infinity,
+                FRAMES=height,
+                COLUMNS=width,
             )
     return scratch

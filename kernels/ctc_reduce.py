@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc._primitives.lattice import CtcProblem, CtcResults
+from fastctc._primitives.lattice import CtcColumns, CtcProblem, CtcResults
 from fastctc.kernels.launch import launch
+
+_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
@@ -17,6 +19,7 @@ def _weights(weight: tl.tensor, b: tl.tensor, batch: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["batch"])
 def _reduce_kernel(
     nll: tl.tensor,
+    given_frames: tl.tensor,
     sizes: tl.tensor,
     weight: tl.tensor,
     normalizer: tl.tensor,
@@ -26,20 +29,19 @@ def _reduce_kernel(
     batch: tl.tensor,
     REDUCTION: tl.constexpr,
     ZERO_INFINITY: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    lane = tl.arange(0, BLOCK)
+    lane = tl.arange(0, _BLOCK)
     if normalizer is not None:
         divisor = tl.load(normalizer).to(tl.float64)
     elif REDUCTION == "mean":
         divisor = tl.zeros((), tl.float64)
-        for first in range(0, batch, BLOCK):
+        for first in range(0, batch, _BLOCK):
             divisor += tl.sum(_weights(weight, first + lane, batch))
     else:
         divisor = tl.full((), 1, tl.float64)
 
-    total = tl.zeros((BLOCK,), tl.float64)
-    for first in range(0, batch, BLOCK):
+    total = tl.zeros((_BLOCK,), tl.float64)
+    for first in range(0, batch, _BLOCK):
         b = first + lane
         value, w = tl.load(nll + b, mask=b < batch, other=0.0), _weights(weight, b, batch)
         rounded = value.to(tl.float32)
@@ -52,7 +54,8 @@ def _reduce_kernel(
         losses = tl.where(kept, factor * value, 0.0)
         factor = tl.where(tl.abs(rounded) < float("inf"), factor, float("nan"))
         tl.store(scale + b, tl.where(kept, factor, 0.0), mask=b < batch)
-        tl.store(frames + b, 0, mask=tl.where(divisor == 0, b, batch) < batch)
+        counted = tl.load(given_frames + b, mask=b < batch, other=0)
+        tl.store(frames + b, tl.where(divisor == 0, 0, counted), mask=b < batch)
         if REDUCTION == "none":
             tl.store(loss + b, losses, mask=b < batch)
         total += losses
@@ -60,13 +63,15 @@ def _reduce_kernel(
         tl.store(loss, tl.sum(total))
 
 
-def ctc_reduce(p: CtcProblem, nll: Tensor, sizes: Tensor, out: CtcResults) -> None:
+reduce = _reduce_kernel  # for another kernel to call
+
+
+def ctc_reduce(p: CtcProblem, nll: Tensor, c: CtcColumns, out: CtcResults) -> None:
     launch(
         _reduce_kernel,
         (1,),
-        *(nll, sizes, p.labels.sample_weight, p.labels.normalizer),
-        *(out.loss, out.scale, out.frames, sizes.shape[0]),
+        *(nll, c.frames, c.sizes, p.labels.sample_weight, p.labels.normalizer),
+        *(out.loss, out.scale, out.frames, c.sizes.shape[0]),
         REDUCTION=p.options.reduction,
         ZERO_INFINITY=p.options.zero_infinity,
-        BLOCK=128,
     )

@@ -6,11 +6,12 @@ namespace fastctc::cuda {
 void ctc_forward(const CtcForwardParams& p, Queue queue,
                  const std::function<void*(int64_t)>& allocate) {
   CtcLatticeParams lattice{
-      p.x,         {p.frames, nullptr, p.columns, nullptr, p.max_columns, p.longest},
+      p.x,         {nullptr, nullptr, p.columns, nullptr, p.max_columns, p.longest},
       p.stats,     nullptr,
       p.posterior, nullptr};
   Arena arena{0};
   const auto lay_out = [&] {
+    lattice.labels.frames = arena.take<int32_t>(p.x.batch);
     lattice.labels.sizes = arena.take<int32_t>(p.x.batch);
     lattice.labels.places = arena.take<int32_t>(p.x.batch * kPlanes * (p.longest + 1));
     lattice.nll = arena.take<double>(p.x.batch);
@@ -22,9 +23,9 @@ void ctc_forward(const CtcForwardParams& p, Queue queue,
 
   ctc_labels(p, lattice.labels, queue);
   // Without samples there is no memory to point to, and the call is made to load the kernels.
-  if (p.stats || p.x.batch == 0) row_stats({p.x, p.frames, p.stats}, queue);
-  ctc_lattice(lattice, scratch, queue);
-  ctc_reduce(p, lattice.nll, lattice.labels.sizes, queue);
+  if (p.stats || p.x.batch == 0) row_stats({p.x, lattice.labels.frames, p.stats}, queue);
+  ctc_lattice(p, lattice, scratch, queue);
+  if (!p.posterior) ctc_reduce(p, lattice, queue);
 }
 
 }  // namespace fastctc::cuda

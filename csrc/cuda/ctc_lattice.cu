@@ -25,6 +25,7 @@
 #include <algorithm>
 
 #include "cuda/cell.cuh"
+#include "cuda/ctc_reduce.cuh"
 #include "cuda/launch.cuh"
 
 namespace fastctc::cuda {
@@ -258,7 +259,15 @@ __global__ void __launch_bounds__(kMaxSweepThreads, 1) sweep_kernel(const Params
   p.nll[s.b] = s.size < 0 ? NAN : 0.0 - log_total - offset;
 }
 
-__global__ void __launch_bounds__(kFrameThreads) posterior_kernel(const Params p) {
+struct PosteriorParams : Params {
+  CtcForwardParams call;
+};
+
+// The last block has no frames. In the last turn it makes the reduction, which saves a launch.
+__global__ void __launch_bounds__(kFrameThreads) posterior_kernel(const PosteriorParams p) {
+  if (blockIdx.x == gridDim.x - 1 && threadIdx.x < kWarp && p.turn == p.segments - 1) {
+    return reduce(p.call, p.labels, p.nll);
+  }
   const Frame f(p);
   if (!f.counts) return;
   const int size = p.labels.sizes[f.b];
@@ -320,7 +329,8 @@ LatticeScratch::LatticeScratch(const CtcLatticeParams& p, Arena& arena) {
   checkpoints = arena.take<Slot>(batch * 2 * (segments / 2 + 1) * slots);
 }
 
-void ctc_lattice(const CtcLatticeParams& lattice, const LatticeScratch& scratch, Queue queue) {
+void ctc_lattice(const CtcForwardParams& call, const CtcLatticeParams& lattice,
+                 const LatticeScratch& scratch, Queue queue) {
   const int64_t batch = lattice.x.batch;
   // Without samples there is no memory to point to, and the call is made to load the kernels.
   const bool with_posterior = lattice.posterior || batch == 0;
@@ -340,7 +350,9 @@ void ctc_lattice(const CtcLatticeParams& lattice, const LatticeScratch& scratch,
     });
     const int jobs = p.keeps ? 2 * p.windows : sides;
     launch("sweep", sweep_kernel, {jobs * batch, warps * kWarp, bytes}, queue, p);
-    if (p.keeps) launch("posterior", posterior_kernel, by_frames, queue, p);
+    if (!p.keeps) continue;
+    launch("posterior", posterior_kernel, {by_frames.blocks + 1, kFrameThreads}, queue,
+           PosteriorParams{p, call});
   }
 }
 

@@ -70,7 +70,8 @@ struct LatticeScratch {
 };
 
 void row_stats(const RowStatsParams&, Queue);
-void ctc_lattice(const CtcLatticeParams&, const LatticeScratch&, Queue);
-void ctc_reduce(const CtcForwardParams&, const double* nll, const int32_t* sizes, Queue);
+// With a posterior, this also makes the reduction.
+void ctc_lattice(const CtcForwardParams&, const CtcLatticeParams&, const LatticeScratch&, Queue);
+void ctc_reduce(const CtcForwardParams&, const CtcLatticeParams&, Queue);
 
 }  // namespace fastctc::cuda

@@ -108,7 +108,7 @@ def test_every_launch_is_on_torchs_device_and_stream(device, monkeypatch):
     monkeypatch.setattr(cuda, "_module", cuda_host.module)
     monkeypatch.setattr(cuda.Cuda, "call", lambda self, name, _, *a: CALL(self, name, gpu, *a))
     run(make_case(2, 6, 5, 2), from_logits=True)
-    assert log[:2] == [8, 8]
+    assert log[:2] == [6, 6]
 
     gpu.get_device = lambda: 7
     with pytest.raises(RuntimeError, match=r"CUDA error in fastctc's .* invalid device ordinal"):
