@@ -34,9 +34,8 @@ from fastctc.kernels.ctc_labels import PLANES
 from fastctc.kernels.ctc_reduce import reduce
 from fastctc.kernels.launch import block_size, launch
 
-# A sweep has a thread to a slot, since more slots would cost conversions between layouts. A longer
-# target is swept a tile at a time.
-MIN_BLOCK, MAX_BLOCK = 128, 512
+# Each power of two between these is compiled. A longer target is swept a tile at a time.
+MIN_BLOCK, MAX_BLOCK = 128, 1024
 # span is S, and segments is K.
 _SIZES = ["batch", "time", "max_columns", "slots", "span", "segments", "turn"]
 _INF = tl.constexpr(float("inf"))
@@ -200,6 +199,7 @@ def _sweep_kernel(
 
     # Lane 0 stands for the last slot of the tile before, and loads that label in place of its y.
     # Lanes beyond the target compute on the blank's y, which nothing reads. So no load is masked.
+    # No access is known to be aligned, so that all have one layout and none needs a conversion.
     for tile in range(tl.where(possible, size // (BLOCK - 1) + 1, 0)):
         slot = tile * (BLOCK - 1) + lane - 1
         has_blank, has_label = (lane > 0) & (slot <= size), (lane > 0) & (slot < size)
@@ -218,7 +218,7 @@ def _sweep_kernel(
         )
         tl.store(outflow, label, mask=sends)
 
-        blank_y = emissions + first_row * max_columns + lane * 0
+        blank_y = emissions + first_row * max_columns + tl.arange(0, 1)  # a scalar is not pipelined
         label_y = tl.where(receives, inflow + 1, blank_y + column)
         y_step = direction * max_columns
         label_step = tl.where(receives, 1, y_step)
@@ -386,8 +386,9 @@ def ctc_lattice(
             (batch, 2 * windows if keeps else sides),
             *(scratch, frames, sizes, places, *shape, longest, keeps),
             BLOCK=block,
-            STAGES=8 if block <= 256 else 6,  # which keeps shared memory within 48 KiB
-            num_warps=block // 32,
+            STAGES=8 if block <= 512 else 5,  # which keeps shared memory within 48 KiB
+            num_warps=8 if block > 256 else block // 32,
+            maxnreg=255 if block > 256 else None,  # or ptxas spills to fit two sweeps on an SM
         )
         if keeps:
             launch(
