@@ -1,5 +1,6 @@
 """The calls that are counted: forward and backward, with every gradient."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 import fastctc
 from benchmarks.counts.recorder import GPU, Event, computing, recording
+from benchmarks.counts.sass.machine import Execution
 
 OWSM = dict(B=4, T=376, C=2_048, K=31, V=50_002, D=1_024, L=100)
 OPS = ("ctc_loss", "cross_entropy", "linear_cross_entropy", "linear_ctc_loss")
@@ -82,11 +84,19 @@ def executed(backend: str, call: Call) -> list[Event]:
     with recording(backend, executes=True) as found:
         results = call()
     with computing():
-        for i, (ours, right) in enumerate(zip(results, call.on_host()(), strict=True)):
-            error = ((ours.detach().cpu().float() - right).norm() / right.norm()).item()
+        for i, (result, right) in enumerate(zip(results, call.on_host()(), strict=True)):
+            error = ((result.detach().cpu().float() - right).norm() / right.norm()).item()
             if not error < _TOLERANCE:
                 raise RuntimeError(
                     f"result {i} of {call.op} on {backend} is off by {error:.2g} of its norm: "
                     "either a kernel or the interpreter is wrong"
                 )
     return found.launches
+
+
+def ours(launches: list[Event]) -> list[tuple[str, Execution]]:
+    return [(event.name, event.execution) for event in launches if event.execution]
+
+
+def mix_of(opcodes: Counter[str], unit: float) -> str:
+    return "    " + ", ".join(f"{name} {n / unit:.3g}" for name, n in opcodes.most_common(16))

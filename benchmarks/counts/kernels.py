@@ -4,92 +4,38 @@ An instruction counts once for each warp that reaches it. "An element" divides 3
 elements, so idle lanes count too.
 """
 
-import functools
 from collections import Counter
-from typing import Any
 
-import numpy as np
-
-from benchmarks.counts.calls import OWSM, call_of, executed
+from benchmarks.counts.calls import OWSM, call_of, executed, mix_of, ours
 from benchmarks.counts.recorder import PRODUCT, Event
 from benchmarks.counts.sass.registers import WARP
-from benchmarks.counts.targets import AHEAD, Counts
+from benchmarks.counts.targets import Counts
 
-_MORE_FRAMES = 128
-_LEAST_STEP = 8  # instructions a frame, of a launch that is serial in time
 _BARE_PRODUCTS = 3
-
-
-def _ours(launches: list[Event]) -> list[tuple[str, Any]]:
-    return [(event.name, event.execution) for event in launches if event.execution]
-
-
-def _mix(opcodes: Counter[str], unit: float) -> str:
-    return "    " + ", ".join(f"{name} {n / unit:.3g}" for name, n in opcodes.most_common(16))
 
 
 def _per_element(launches: list[Event], elements: int) -> tuple[float, list[str]]:
     total, lines = 0.0, []
-    for name, done in _ours(launches):
+    for name, done in ours(launches):
         total += (share := WARP * done.instructions.sum() / elements)
         shape = f"grid {list(done.launch.grid)} of {done.launch.block[0]} threads"
-        lines += [f"{name}, {shape}: {share:.1f} instructions", _mix(done.opcodes, elements / WARP)]
+        lines.append(f"{name}, {shape}: {share:.1f} instructions")
+        lines += [mix_of(done.opcodes(), elements / WARP)] * bool(share >= 1)
     return round(total, 1), lines
 
 
-@functools.cache
-def _sweeps(backend: str, labels: int) -> tuple[list[tuple[float, float, float]], list[str]]:
-    """For each launch that sweeps: instructions and barriers a frame, and its loads' lead."""
-    least = labels + -labels % 64 + 128
-    short, long = (
-        _ours(executed(backend, call_of("ctc_loss", True, B=1, T=time, V=512, L=labels)))
-        for time in (least, least + _MORE_FRAMES)
-    )
-    assert [name for name, _ in short] == [name for name, _ in long], "the launches differ"
-    serial = [
-        (name, before, after, more)
-        for (name, before), (_, after) in zip(short, long, strict=True)
-        if (more := after.instructions.max() - before.instructions.max())
-        > _LEAST_STEP * _MORE_FRAMES
-    ]
-    assert serial, "no launch is serial in time"
-    found, lines, frames = [], [], _MORE_FRAMES / min(len(serial), 2)
-    for name, before, after, more in serial:
-        barriers = (after.barriers.max() - before.barriers.max()) / frames
-        added = Counter(after.leads) - Counter(before.leads)
-        lead = np.quantile([*added.elements()] or [0], 0.1) / (more / frames)
-        found.append((round(more / frames, 1), round(barriers, 2), round(lead, 1)))
-        summary = "{:g} instructions, {:g} barriers, loads {:g} frames ahead".format(*found[-1])
-        lines.append(f"L {labels}, {name}, {after.launch.block[0]} threads: {summary}")
-        lines.append(_mix(after.opcodes - before.opcodes, frames * len(after.instructions)))
-    return found, lines
+def conv_gate_small(backend: str) -> Counts:
+    """The row `conv-gate` at B 4, where prologues and partial sums weigh more."""
+    return conv_gate(backend, batch=4)
 
 
-def sweep(backend: str) -> Counts:
-    """Instructions that the busiest warp of a sweep executes for a frame. `ctc_loss` runs at B 1,
-    V 512 and L 100, with T 256 and 384. A sweep is any launch whose busiest warp grows with T. If
-    there are several, each is taken to cover half of the frames."""
-    found, lines = _sweeps(backend, 100)
-    each = {f"instructions a frame, launch {i}": part[0] for i, part in enumerate(found, 1)}
-    return Counts(each | {"instructions a frame, the most of a launch": max(each.values())}, lines)
-
-
-def sweep_barriers(backend: str) -> Counts:
-    """The worst of the sweeps' launches at L 256 and L 600, found as for the row `sweep`. A load's
-    lead is the instructions from its issue until the first warp waits on its scoreboard, in frames.
-    Nine in ten of the loads from global memory have at least the lead that is given."""
-    (small, of_small), (large, of_large) = _sweeps(backend, 256), _sweeps(backend, 600)
-    _, barriers, leads = zip(*small, *large, strict=True)
-    return Counts({"barriers a frame": max(barriers), AHEAD: min(leads)}, of_small + of_large)
-
-
-def conv_gate(backend: str) -> Counts:
-    """All launches of both passes, for an element of the result: B 4, T 376, C 2,048, K 31, with
+def conv_gate(backend: str, batch: int = 32) -> Counts:
+    """All launches of both passes, for an element of the result: B 32, T 376, C 2,048, K 31, with
     GELU, dropout and lengths. Bytes are the 32-byte sectors that a launch reads, plus those that it
     writes, each once. Scratch that only one launch writes and reads is taken to stay in cache.
     The requested bytes leave out nothing: they have that scratch, and each repeated access."""
-    launches = executed(backend, call_of("conv_gate", True))
-    elements = OWSM["B"] * OWSM["T"] * OWSM["C"]
+    launches = executed(backend, call_of("conv_gate", True, B=batch))
+    elements = batch * OWSM["T"] * OWSM["C"]
     instructions, lines = _per_element(launches, elements)
     users = Counter(b for e in launches for b in {a.buffer for a in e.reads + e.writes})
     moved = requested = 0.0
@@ -116,14 +62,14 @@ def cross_entropy(backend: str) -> Counts:
         calls = (call_of("cross_entropy", True, options, B=1, T=rows, V=V) for V in widths)
         narrow, wide = (executed(backend, call._replace(upstream=[])) for call in calls)
         before, after = (
-            sum((done.opcodes for _, done in _ours(part)), Counter()) for part in (narrow, wide)
+            sum((done.opcodes() for _, done in ours(part)), Counter()) for part in (narrow, wide)
         )
         added = rows * (widths[1] - widths[0]) / WARP
         each = (after.total() - before.total()) / added
         values[f"instructions an element{suffix}"] = round(each, 1)
         values[f"in all{suffix}"], of_all = _per_element(narrow, rows * widths[0])
-        doubles = max(doubles, sum(done.float64.max() for _, done in _ours(narrow)))
-        lines += [f"an added element{suffix}:", _mix(after - before, added), *of_all]
+        doubles = max(doubles, sum(done.float64.max() for _, done in ours(narrow)))
+        lines += [f"an added element{suffix}:", mix_of(after - before, added), *of_all]
     return Counts(values | {"float64 instructions a row": doubles}, lines)
 
 
@@ -146,8 +92,8 @@ def passes(backend: str) -> Counts:
         )
         if event.name.startswith("addmm") and written and not (read or event.writes[0].contiguous):
             read, written = written, 2 * written
-        if read + written:
-            total += read + written
+        total += read + written
+        if read + written > 0.005:
             lines.append(f"{event.name}: reads it {read:.2f} times, writes it {written:.2f}")
     lines += _per_element(launches, size // 2)[1]
     return Counts({"passes over a CTC head's chunk": round(total - _BARE_PRODUCTS, 1)}, lines)

@@ -1,4 +1,4 @@
-"""Training steps of the trainer's OWSM-CTC, at its real widths, with one layer before each head."""
+"""Training steps of the trainer's OWSM-CTC, narrow but for its classes, with a layer to each head."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,8 @@ from fastctc.train.owsm.model import Batch, Labels, OwsmCTC
 
 
 def owsm_model(heads: int) -> OwsmCTC:
-    conditioned = tuple(range(1, heads))
-    config = Config(layers=heads, conditioned=conditioned, prompt_layers=0, least_seconds=0)
+    widths = dict(width=128, hidden=512, heads=2, prompt_width=32, prompt_layers=0)
+    config = Config(layers=heads, conditioned=tuple(range(1, heads)), least_seconds=0, **widths)
     return OwsmCTC(config).to(GPU)
 
 

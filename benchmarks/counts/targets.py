@@ -34,16 +34,19 @@ ROWS = {
     "passes": Row("kernels.passes", {"passes over a CTC head's chunk": (3, 2)}),
     "weight-copies": Row("steps.weight_copies", {"weight-sized copies a step": (10, 3)}),
     "sweep-barriers": Row(
-        "kernels.sweep_barriers",
+        "sweeps.barriers",
         {"barriers a frame": (2, None), AHEAD: (2, None)},
         judged=("triton",),
     ),
     "sweep": Row(
-        "kernels.sweep", {"instructions a frame, the most of a launch": (90, 60)}, judged=("cuda",)
+        "sweeps.instructions",
+        {"instructions a frame, in the dearer half": (90, 60)},
+        judged=("cuda",),
     ),
     "conv-gate": Row(
         "kernels.conv_gate", {"instructions an element": (400, 300), "bytes an element": (25, 20)}
     ),
+    "conv-gate-small": Row("kernels.conv_gate_small", {}),
     "cross-entropy": Row(
         "kernels.cross_entropy",
         {

@@ -15,7 +15,7 @@ from benchmarks.counts.sass.memory import LOCAL_BYTES, GlobalMemory, Threads, Tr
 from benchmarks.counts.sass.registers import LANES, PREDICATE, WARP, ZERO, Array
 from benchmarks.counts.sass.table import OPCODES
 
-_WARPS_AT_ONCE = 512
+_WARPS_AT_ONCE = 1024
 _RESERVED_SHARED_BYTES = 1024
 _STACK_POINTER, _ARGUMENTS = 0x28, 0x210  # in the first bank of constants
 _MEETINGS = {"BAR", "BSYNC", "WARPSYNC"}
@@ -37,29 +37,36 @@ class Execution:
     """An instruction counts once for each warp that reaches it, even if its predicate is false."""
 
     launch: Launch
-    instructions: Array  # for each warp, as are the next two
-    barriers: Array
+    instructions: Array  # for each warp, as is the next
     float64: Array
     loaded: Traffic  # of global memory
     stored: Traffic
-    opcodes: Counter[str] = field(default_factory=Counter)
-    # For each global load of the first warp, its instructions from there until it waits for it.
-    leads: list[int] = field(default_factory=list)
+    visits: Array  # for each instruction, by all warps
+    first_visits: Array  # and by the first warp
+    # Each global load of the first warp: its place, and the instructions until it is waited for.
+    leads: list[tuple[int, int]] = field(default_factory=list)
+
+    def opcodes(self) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for instruction, visits in zip(self.launch.kernel.instructions, self.visits, strict=True):
+            found[instruction.opcode] += int(visits)
+        return +found
 
 
 class _Scoreboards:
     """Follows the first warp's global loads. A wait on a scoreboard is for all that it counts."""
 
-    def __init__(self, leads: list[int]) -> None:
+    def __init__(self, leads: list[tuple[int, int]]) -> None:
         self._leads, self._clock = leads, 0
-        self._latest: list[int] = []  # loads arrive in order, so only the last of a run may signal
-        self._open: dict[int, list[list[int]]] = defaultdict(list)
+        # Places and times. Loads arrive in order, so it may be only the last of a run that signals.
+        self._latest: list[tuple[int, int]] = []
+        self._open: dict[int, list[list[tuple[int, int]]]] = defaultdict(list)
 
     def _wait(self, board: int, left: int = 0) -> None:
         while len(self._open[board]) > left:
-            self._leads += [self._clock - issued for issued in self._open[board].pop(0)]
+            self._leads += [(place, self._clock - then) for place, then in self._open[board].pop(0)]
 
-    def step(self, now: Instruction, r: Threads) -> None:
+    def step(self, place: int, now: Instruction, r: Threads) -> None:
         self._clock += 1
         for board in range(now.awaits.bit_length()):
             if now.awaits >> board & 1:
@@ -68,7 +75,7 @@ class _Scoreboards:
             self._wait(int(now.operands[0][2:]), int(now.operands[1], 16))
         elif now.opcode in ("LD", "LDG", "LDGSTS", "LDGDEPBAR"):
             if now.opcode != "LDGDEPBAR" and r.active()[0].any():
-                self._latest.append(self._clock)
+                self._latest.append((place, self._clock))
             if now.signals is not None and now.opcode != "LDGSTS":
                 self._open[now.signals].append(self._latest)
                 self._latest = []
@@ -111,16 +118,15 @@ class _Blocks:
 
     def _advance(self, place: int, group: Array) -> None:
         """Up to a jump, a meeting, or a place where other threads are."""
-        r, code, seen = self._threads, self._found.launch.kernel.instructions, []
+        r, code, start = self._threads, self._found.launch.kernel.instructions, place
         r.group, r.alone = group, not (self._ready or self._waiting)
         scoreboards = self._scoreboards if group[0].any() else None
         while True:
-            seen.append(now := code[place])
-            place += 1
+            now, place = code[place], place + 1
             try:
                 r.guard = now.guard and r.test(now.guard)
                 if scoreboards:
-                    scoreboards.step(now, r)
+                    scoreboards.step(place - 1, now, r)
                 if now.opcode in _JUMPS or now.opcode in _MEETINGS:
                     self._steer(now, place)
                     break
@@ -137,15 +143,15 @@ class _Blocks:
             if place in self._ready:
                 _send(self._ready, place, group)
                 break
-        self._count(seen, group.any(1))
+        self._count(slice(start, place), group.any(1))
 
-    def _count(self, seen: list[Instruction], warps: Array) -> None:
-        found, count = self._found, int(warps.sum())
+    def _count(self, passed: slice, warps: Array) -> None:
+        found, seen = self._found, self._found.launch.kernel.instructions[passed]
         doubles = sum(i.opcode in _FLOAT64 or not _FLOAT64.isdisjoint(i.modifiers) for i in seen)
         found.instructions[self._warps] += len(seen) * warps
         found.float64[self._warps] += doubles * warps
-        for name, times in Counter(i.opcode for i in seen).items():
-            found.opcodes[name] += times * count
+        found.visits[passed] += np.count_nonzero(warps)
+        found.first_visits[passed] += bool(self._scoreboards and warps[0])
 
     def _steer(self, now: Instruction, following: int) -> None:
         r, name, operands = self._threads, now.opcode, now.operands
@@ -155,9 +161,7 @@ class _Blocks:
             taken, operands = taken & r.test(operands[0]), operands[1:]
         _send(self._ready, following, r.group & ~taken)
         if name in _MEETINGS or "DIV" in now.modifiers:
-            if name == "BAR":
-                assert operands == ("0x0",), "a barrier of part of a block"
-                self._found.barriers[self._warps] += taken.any(1)
+            assert name != "BAR" or operands == ("0x0",), "a barrier of part of a block"
             _send(self._waiting, following, taken)
         elif name == "EXIT":
             self._alive = self._alive & ~taken
@@ -206,8 +210,9 @@ def execute(launch: Launch, buffers: dict[int, int]) -> Execution:
     """Runs it on `buffers`, which are sizes by address."""
     blocks, warps = math.prod(launch.grid), -(-math.prod(launch.block) // WARP)
     memory, step = GlobalMemory(buffers), _WARPS_AT_ONCE // warps
-    by_warp = np.zeros((3, blocks * warps), np.int64)
-    found = Execution(launch, *by_warp, memory.loaded, memory.stored)
+    by_warp = np.zeros((2, blocks * warps), np.int64)
+    visits = np.zeros((2, len(launch.kernel.instructions)), np.int64)
+    found = Execution(launch, *by_warp, memory.loaded, memory.stored, *visits)
     with np.errstate(all="ignore"):
         for first in range(0, blocks, step):
             _Blocks(found, memory, first, min(step, blocks - first)).run()
