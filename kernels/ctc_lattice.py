@@ -59,9 +59,8 @@ def _carve(
     # (windows, B, sides, 2, S + 1): the last label of an even and an odd tile, around each step
     edges = emissions + held * span * max_columns
     checkpoints = edges + held * 4 * (span + 1)  # (B, sides, K // 2 + 1, 2, slots)
-    states = (
-        checkpoints + batch * 4 * (segments // 2 + 1) * slots
-    )  # (windows, B, S, sides, 2, slots)
+    # (windows, B, S, sides, 2, slots)
+    states = checkpoints + batch * 4 * (segments // 2 + 1) * slots
     return offsets, emissions, edges, checkpoints, states
 
 
@@ -394,18 +393,8 @@ def ctc_lattice(
             launch(
                 _posterior_kernel,
                 (tiles + 1, windows),
-                *(
-                    scratch,
-                    *c,
-                    posterior,
-                    weight,
-                    normalizer,
-                    loss,
-                    scale,
-                    counted,
-                    *shape,
-                    longest,
-                ),
+                *(scratch, *c, posterior, weight, normalizer, loss, scale, counted),
+                *(*shape, longest),
                 REDUCTION=reduction,
                 ZERO_INFINITY=zero_infinity,
                 FRAMES=height,

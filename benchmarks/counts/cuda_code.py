@@ -32,7 +32,7 @@ def _symbols(path: Path) -> list[tuple[int, str]]:
 
 @functools.cache
 def kernel_named(name: str) -> Kernel:
-    """The cubin is kept beside the host build, whose folder is new for each state of the sources."""
+    """The cubin is kept in the host build's folder, which is new when the sources change."""
     if not shutil.which("nvcc"):
         pytest.skip("there is no nvcc")
     folder = Path(cuda_host.module().__file__).parent

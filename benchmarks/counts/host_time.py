@@ -6,7 +6,8 @@ from benchmarks.test_host_time import OPS, medians
 
 def host_time(backend: str) -> Counts:
     """The host's time for both passes, with Triton's real launcher on a stub driver, over that of
-    eager PyTorch on tiny CPU tensors. benchmarks/stub_host.py has the method. It needs an idle core."""
+    eager PyTorch on tiny CPU tensors. benchmarks/stub_host.py has the method.
+    It needs an idle core."""
     values, lines = {}, []
     for op in OPS:
         ours, eager, launches = medians(op, seconds=3)

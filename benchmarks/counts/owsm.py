@@ -1,4 +1,4 @@
-"""Training steps of the trainer's OWSM-CTC, narrow but for its classes, with a layer to each head."""
+"""Steps of the trainer's OWSM-CTC, narrow but for its classes, with a layer to each head."""
 
 from collections.abc import Sequence
 

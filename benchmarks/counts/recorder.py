@@ -216,17 +216,16 @@ def _kernels_of(name: str, executes: bool) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def recording(backend: str, executes: bool = False) -> Iterator[Recording]:
-    """If it `executes`, our kernels' machine code is interpreted. If not, nothing large is computed,
-    so that real shapes cost little, and results are meaningless."""
+    """If it `executes`, our kernels' machine code is interpreted. If not, nothing large is
+    computed, so that real shapes cost little, and results are meaningless."""
     _start_triton_afresh("compile" if executes else "specialise")
     with contextlib.ExitStack() as stack:
         stack.enter_context(fastctc.use_backend(backend))
         kernels = _kernels_of(backend, executes)
         stack.enter_context(mock.patch.dict(vars(backends.load(backend)), kernels))
         stack.enter_context(mock.patch.object(_recorder, "executes", executes))
-        if (
-            backend == "cuda"
-        ):  # the simulation's own module would hide the scratch from torch's mode
+        if backend == "cuda":
+            # The simulation's own module would hide the scratch from torch's mode.
             stack.enter_context(mock.patch("fastctc.backends.cuda._module", cuda_host.module))
             stack.enter_context(cuda_code.taking_launches(_recorder.cuda_launch))
         yield _recorder.begin()

@@ -4,7 +4,7 @@ from collections import Counter
 
 from benchmarks.counts.calls import OPS, call_of
 from benchmarks.counts.owsm import owsm_model, owsm_step
-from benchmarks.counts.recorder import KINDS, OTHER, UPLOAD, Recording, recording
+from benchmarks.counts.recorder import KINDS, OTHER, Recording, recording
 from benchmarks.counts.targets import Counts
 
 
@@ -18,13 +18,13 @@ def _watched(backend: str, op: str, **sizes: int) -> Recording:
 def launches(backend: str) -> Counts:
     """Our kernels, matrix products and torch's other ops on the device, for both passes with every
     gradient: B 4, T 376, C 2,048, K 31, V 50,002, D 1,024, L 100, the reduction "mean". A torch op
-    counts once unless it only allocates or makes a view, though a few are several kernels. Uploads,
-    such as of the lengths, are counted apart."""
+    counts once unless it only allocates or makes a view, though a few are several kernels. So does
+    the upload of the lengths."""
     values, lines = {}, []
     for op in OPS:
         events = _watched(backend, op).launches
         kinds = Counter(event.kind for event in events)
-        values[op] = len(events) - kinds[UPLOAD]
+        values[op] = len(events)
         values |= {f"{op}: {kind}": kinds[kind] for kind in KINDS if 0 < kinds[kind] != values[op]}
         lines += [f"{op}:", *(f"    {event.kind:<16}{event.name}" for event in events)]
     return Counts(values, lines)

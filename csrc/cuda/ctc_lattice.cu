@@ -340,8 +340,8 @@ void ctc_lattice(const CtcForwardParams& call, const CtcLatticeParams& lattice,
   const size_t bytes = std::max(2 * (warps + 1) * sizeof(Mailbox), kReduceBytes);
 
   for (int turn = 0; turn < scratch.segments; ++turn) {
-    const int beyond =
-        2 * turn + 1 - scratch.segments;  // how far the sweeps have passed each other
+    // How far the sweeps have passed each other.
+    const int beyond = 2 * turn + 1 - scratch.segments;
     const Params p{lattice, scratch, turn, beyond ? sides : 1, with_posterior && beyond >= 0};
     const Shape by_frames{ceil_div(p.windows * batch * p.span, kFrameThreads / kWarp),
                           kFrameThreads};

@@ -20,6 +20,7 @@ from fastctc.kernels import ctc_lattice, launch
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
+OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -54,12 +55,7 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert owsm["_gradient_kernel"]["wide_loads"]
         assert owsm["_gradient_kernel"]["wide_stores"]
         for record in records:
-            if (
-                record["case"] in ("gpt", "capped", "owsm head")
-                and "rescale" not in record["kernel"]
-                and "label_layer" not in record["kernel"]
-                and "dead" not in record["kernel"]
-            ):
+            if record["case"] in ("gpt", "capped", "owsm head") and record["kernel"] in OF_ROWS:
                 assert record["wide_loads"], record
                 assert record["wide_stores"] or "gradient" not in record["kernel"], record
             if record["case"] in ("conv-gate", "conv-merge"):

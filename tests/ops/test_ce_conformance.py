@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastctc
-from ce_cases import assert_all_close, expected_ce, make_tokens, run_ce
+from ce_cases import assert_all_close, differentiate, expected_ce, make_tokens, run_ce
 from ctc_cases import assert_matches, bfloat16_roundings
 from fastctc._core.op import TABLE
 

@@ -112,7 +112,6 @@ def test_both_backends_cut_only_long_inputs(fresh_choice, monkeypatch, scratch, 
     """Nothing is launched. torch keeps a float32 alpha and beta for each frame and state."""
     (batch, time, width, size), host, totals = shape, cuda_host.module(), []
     monkeypatch.setattr(backends, "why_unavailable", lambda *_: None)
-    monkeypatch.setenv("CUDA_HOST_ORDER", "none")
     monkeypatch.setattr(cuda.Cuda, "call", lambda _, f, x, *a: getattr(host, f)((0, 0), *a))
     for module in kernel_modules():
         monkeypatch.setattr(module, "launch", lambda *_, **__: None)
@@ -120,7 +119,7 @@ def test_both_backends_cut_only_long_inputs(fresh_choice, monkeypatch, scratch, 
     targets = torch.ones(batch, size, dtype=torch.int64)
     for backend in ("triton", "cuda"):
         scratch.clear()
-        with fastctc.use_backend(backend):
+        with fastctc.use_backend(backend), cuda_host.ignoring_launches():
             fastctc.ctc_loss(x, targets, [time] * batch, [size] * batch, from_logits=True)
         totals.append(sum(scratch) + 4 * batch * time * min(width, size + 1))  # with the posterior
     assert totals[0] == pytest.approx(totals[1], rel=0.005)

@@ -166,7 +166,7 @@ def _convert(r: Registers, m: Modifiers, to: str, a: str) -> None:
     sink, source = (name for name in m if name[-1].isdigit())
     if source.endswith("16"):
         x = widen_half(r.bits(parse(a)) >> 16 * (parse(a).part == "H1"), source == "BF16")
-        assert not (parse(a).sign or parse(a).absolute), f"unknown operand {a}"
+        assert not any([parse(a).sign, parse(a).absolute]), f"unknown operand {a}"
     else:
         x = r.read(a, float64 if source == "F64" else float32)
     if sink.endswith("16"):

@@ -1,4 +1,4 @@
-"""What the CTC heads do only on a GPU: skip frames by the host's lengths, and share weights' copies."""
+"""On a GPU the CTC heads skip frames by the host's lengths, and share copies of their weights."""
 
 import contextlib
 import weakref

@@ -99,6 +99,17 @@ def refusing_to_load(error):
         _variable("load_error").value = 0
 
 
+@contextlib.contextmanager
+def ignoring_launches():
+    """In the block, a launch is only checked against the limits."""
+    ignore = ctypes.CFUNCTYPE(None)(lambda: None)
+    _variable("taker").value = ctypes.cast(ignore, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        _variable("taker").value = 0
+
+
 def faults_program(sanitize):
     return _build("faults", [HERE / "faults.cu"], SANITIZERS * sanitize)
 
