@@ -153,7 +153,7 @@ def _ctc_chunk_kernel(
 
     held, within = (), tl.arange(0, BLOCK)[None, :]
     for k in tl.static_range(HELD):
-        held += (tl.load(x + k * BLOCK + within),)
+        held += (tl.load(x + k * BLOCK + within),)  # type: ignore[assignment]
     # Only the last block needs masks. One that ended inside a pack would split every access.
     last = (tl.cdiv(width, BLOCK) - 1) * BLOCK if STREAMS else HELD * BLOCK
     stored, real = exists & (last + within < tl.cdiv(width, 8) * 8), last + within < width
@@ -208,9 +208,11 @@ def _ctc_chunk_kernel(
 
 
 def ctc_chunk(p: CtcChunk) -> None:
-    (count, width), rows, first_row = p.logits.shape, p.rows, -1
-    if isinstance(rows, int):  # the same variant, since a capture's warm-up may skip rows
-        rows, first_row = p.logits.new_empty(0, dtype=torch.int64), rows
+    count, width = p.logits.shape
+    if isinstance(p.rows, int):  # the same variant, since a capture's warm-up may skip rows
+        rows, first_row = p.logits.new_empty(0, dtype=torch.int64), p.rows
+    else:
+        rows, first_row = p.rows, -1
     grid, tile = tiling(1, count, width)
     size = width * p.logits.itemsize
     streams = size > _MOST_HELD
@@ -225,6 +227,6 @@ def ctc_chunk(p: CtcChunk) -> None:
         STREAMS=streams,
         COLUMNS=max(32, 256 // tile["ROWS"]),
         # Left alone, ptxas spills to fit more programs on an SM.
-        maxnreg=128 if streams or size <= _MOST_HELD // 4 else 255,
+        maxnreg=128 if streams or size <= _MOST_HELD // 8 else 255,
         **tile,
     )

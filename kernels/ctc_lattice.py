@@ -276,7 +276,9 @@ def _mass(
     return tl.sum(cell.to_float(sums, unit), 1, keep_dims=True), unit
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "longest"])
+@triton.jit(
+    do_not_specialize=[*_SIZES, "longest"], do_not_specialize_on_alignment=["weight", "normalizer"]
+)
 def _posterior_kernel(
     scratch: tl.tensor,
     frames: tl.tensor,

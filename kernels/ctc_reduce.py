@@ -16,7 +16,7 @@ def _weights(weight: tl.tensor, b: tl.tensor, batch: tl.tensor) -> tl.tensor:
     return values.to(tl.float64)
 
 
-@triton.jit(do_not_specialize=["batch"])
+@triton.jit(do_not_specialize=["batch"], do_not_specialize_on_alignment=["weight", "normalizer"])
 def _reduce_kernel(
     nll: tl.tensor,
     given_frames: tl.tensor,

@@ -106,7 +106,7 @@ def no_autocast(like: Tensor) -> Any:
 
 def keep_through_backward(value: object) -> None:
     """Holds `value` until the running backward pass ends, or fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)  # type: ignore[arg-type]
 
 
 def keep_through_autocast(value: object) -> None:

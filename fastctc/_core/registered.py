@@ -62,7 +62,10 @@ def _define(name: str, signature: str, run: Any, derivative: Any, setup: Any = N
 
     def kernel(wanted: str, *arguments: Any) -> Any:
         _refuse_tangents(name[1:].rpartition("_")[0], arguments)  # torch would drop them
-        results = run(wanted, *arguments)
+        # A head would keep its copy of a Parameter for the next head. Inductor's CUDA graphs own
+        # the memory that is allocated here, and refuse to let any of it outlive them.
+        plain = (x.detach() if type(x) is torch.nn.Parameter else x for x in arguments)
+        results = run(wanted, *plain)
         return results[0] if len(results) == 1 else results
 
     for overload, more in ((name, ()), (f"{name}.from_host", (torch.Tag.cudagraph_unsafe,))):

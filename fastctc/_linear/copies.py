@@ -24,8 +24,8 @@ class Copies:
     def get(self, weight: Tensor, kind: Hashable, make: Callable[[], Tensor]) -> Tensor:
         if type(weight) is not nn.Parameter:  # any other tensor may be a new one in each call
             return make()
-        key = (id(weight), weight._version, weight.data_ptr(), kind)
-        key += (internals.current_stream(weight.get_device()),)
+        stream = internals.current_stream(weight.get_device())
+        key = (id(weight), weight._version, weight.data_ptr(), kind, stream)
         if (made := self._made.get(key)) is None:
             made = self._made[key] = weight, make()  # with the weight, its id stays its own
         return made[1]

@@ -88,10 +88,11 @@ def load_for_capture(backend: Backend, ran: CtcProblem, room: int, classes: int 
         return
     width = width if classes is None else max_columns(time, classes, bound)
     sizes = (time, width, min(bound, time))
-    key = (backend, ran.x.device, ran.x.dtype, sizes, ran.from_logits, ran.need_grad)
+    targets, frames, lengths, weight, divisor = ran.labels
+    reduction = (ran.options.reduction, ran.options.zero_infinity, weight is None, divisor is None)
+    key = (backend, ran.x.device, ran.x.dtype, sizes, ran.from_logits, ran.need_grad, reduction)
     if key in _loaded:
         return
-    targets, frames, lengths, weight, divisor = ran.labels
     targets = targets if classes is None else targets.new_empty(0, bound)
     x = ran.x[:0] if classes is None else ran.x.new_empty(0, time, width)
     weight = None if weight is None else weight[:0]

@@ -33,7 +33,8 @@ def kernels() -> Any:
 
 class Cpu(Native):
     takes_one_sample = True
-    label_layer, dead_frames = map(staticmethod, (ctc_head.label_layer, ctc_head.dead_frames))
+    label_layer = staticmethod(ctc_head.label_layer)
+    dead_frames = staticmethod(ctc_head.dead_frames)
 
     def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
         return getattr(kernels(), kernel)(_threads(), *arguments)

@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastctc
-from ce_cases import assert_all_close, differentiate, expected_ce, make_tokens, run_ce
+from ce_cases import assert_all_close, expected_ce, expected_linear, make_tokens, run_ce, run_linear
 from ctc_cases import assert_matches, bfloat16_roundings
-from fastctc._core.op import TABLE
 
 OPTIONS = ["weight", "token_weight", "mask", "label_smoothing", "z_loss", "softcap"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -192,11 +191,11 @@ def test_a_confident_model_keeps_its_digits(device, options):
 
 @pytest.mark.parametrize("scale", [1.0, -0.5, 0.0])
 def test_the_softcap_over_its_whole_range(device, scale):
-    x = torch.zeros(201, 19)
+    x, target = torch.zeros(201, 19), torch.full((201,), 9)
     x[:, 9] = torch.linspace(-4.5, 4.5, 201) ** 3 * 3
-    options = dict(target=torch.full((201,), 9), softcap=30.0, logit_scale=scale, reduction="none")
-    wanted = differentiate(TABLE["cross_entropy"].plain, [x.double()], **options)
-    actual = differentiate(fastctc.cross_entropy, [x], device, **options)
+    options = dict(softcap=30.0, logit_scale=scale, reduction="none")
+    wanted = expected_linear([x, torch.eye(19)], target, **options)
+    actual = run_linear([x, torch.eye(19)], target, device, **options)
     torch.testing.assert_close(actual[0].double(), wanted[0], rtol=1e-5, atol=1e-15)
     torch.testing.assert_close(actual[1].double(), wanted[1], rtol=1e-5, atol=3e-7)
 

@@ -131,6 +131,23 @@ def test_activation_checkpointing_does_not_see_the_sharing(gpu):
     assert all(map(torch.equal, actual, model.step(cache=False)))
 
 
+def test_no_copy_outlives_a_compiled_graph(gpu, made):
+    """Inductor's CUDA graphs raise if one does."""
+    model = Model(gpu)
+    x, held = model.x.clone().requires_grad_(), []
+
+    def note(*_):
+        held.append(sum(copy() is not None for copy in made))
+
+    x.register_hook(note)
+    for run in (torch.compile(model.conditioned, fullgraph=True), model.conditioned):
+        with autocast():
+            loss, conditioning = run(x)
+            note()
+        (loss + conditioning.sum()).backward()
+    assert held == [0, 0, 2, 2]
+
+
 def test_a_captured_graph_makes_its_own_copies(gpu):
     model = Model(gpu)
     with autocast():

@@ -68,6 +68,29 @@ def test_concatenated_targets(device, op, batch, time, size):
     check(call, plain, device, target_lengths=sizes)
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        dict(reduction="sum"),
+        dict(zero_infinity=True),
+        dict(sample_weight=torch.ones(9)[1:]),
+        dict(normalizer=torch.tensor(2.0)),
+    ],
+    ids=lambda other: next(iter(other)),
+)
+def test_after_the_same_shapes_with_another_reduction(device, other):
+    x, *labels = make_case(8, 260, 260, 33, ragged=False).concatenated()
+    options = dict(zip(NAMES, labels, strict=True)) | dict(from_logits=True)
+    options["input_lengths"] = torch.full((8,), 50)
+    unload_kernels()
+    for more in ({}, other):
+        call = Call(fastctc.ctc_loss, [x], options | more)
+        graph, results = capture(step_of(moved(call, device)), device)
+        graph.replay()
+        wanted = differentiate(call._replace(op=torch_ctc), [x.double()])
+        assert_all_close([result.cpu() for result in results], wanted, 1e-5)
+
+
 @pytest.mark.release
 def test_more_label_columns_than_a_warp_takes(device):
     """Only in the capture. The frames are too few for the targets, which keeps the sweeps short."""
