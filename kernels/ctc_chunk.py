@@ -7,7 +7,8 @@ The label columns are set to -inf first, and are then taken from the lattice's o
 row's sum is that of the other classes alone, and nothing in the loss cancels.
 
 Bound by memory. A row of up to 128 KiB stays in registers between its one read and its one write.
-A wider row is read twice, and so is d. A chunk's rows are aligned and padded.
+With d, which is read twice, that is 32 KiB. A wider row is read twice. A chunk's rows are aligned
+and padded.
 """
 
 import torch
@@ -40,29 +41,29 @@ def _again(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _biased(x: tl.tensor, bias: tl.tensor, v: tl.tensor, mask: tl.tensor = None) -> tl.tensor:
-    z = x.to(tl.float32)
-    if bias is not None:
-        z += tl.load(bias + v, mask=mask).to(tl.float32)
-    return z
+def _beside(
+    bias: tl.tensor, d: tl.tensor, v: tl.tensor, real: tl.tensor = None, stored: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """A block's bias and d, or zeros."""
+    zero = tl.zeros((1, 1), tl.float32)
+    return (
+        zero if bias is None else tl.load(bias + v, mask=real),
+        zero if d is None else tl.load(d + v, mask=stored),
+    )
 
 
 @triton.jit
 def _add(
-    state: tl.tuple,
-    z: tl.tensor,
-    d: tl.tensor,
-    v: tl.tensor,
-    stored: tl.tensor = None,
-    real: tl.tensor = None,
+    state: tl.tuple, x: tl.tensor, beside: tl.tuple, MODE: tl.constexpr, real: tl.tensor = None
 ) -> tuple[tl.tensor, ...]:
     """Each pack keeps its maximum, and its sums of exp(z - that) and of that times d."""
     tops, sums, weighed = state
+    z = x.to(tl.float32) + beside[0].to(tl.float32)
     packs = by_pack(z if real is None else tl.where(real, z, float("-inf")))
     higher = tl.maximum(tl.max(packs, 2), tops)
     terms, shrink = exp(packs - higher[:, :, None]), exp(tops - higher)
-    if d is not None:
-        ds = tl.load(d + v, mask=stored).to(tl.float32)
+    if MODE == "feedback":
+        ds = beside[1].to(tl.float32)
         ds = ds if real is None else tl.where(real, ds, 0.0)
         weighed = weighed * shrink + tl.sum(terms * by_pack(ds), 2)
     return higher, sums * shrink + tl.sum(terms, 2), weighed
@@ -70,19 +71,20 @@ def _add(
 
 @triton.jit
 def _write(
-    x: tl.tensor,
-    found: tl.tuple,
-    z: tl.tensor,
+    row: tl.tensor,
     d: tl.tensor,
     v: tl.tensor,
+    found: tl.tuple,
+    x: tl.tensor,
+    beside: tl.tuple,
     MODE: tl.constexpr,
     stored: tl.tensor = None,
 ) -> None:
     top, factor, g, mean = found
-    p = exp(z - top) * factor
-    if d is not None:
-        tl.store(d + v, p * (tl.load(d + v, mask=stored).to(tl.float32) + (g - mean)), mask=stored)
-    tl.store(x + v, tl.where(g != 0, p, 0.0) if MODE == "gradient" else p, mask=stored)
+    p = exp(x.to(tl.float32) + beside[0].to(tl.float32) - top) * factor
+    if MODE == "feedback":
+        tl.store(d + v, p * (beside[1].to(tl.float32) + (g - mean)), mask=stored)
+    tl.store(row + v, tl.where(g != 0, p, 0.0) if MODE == "gradient" else p, mask=stored)
 
 
 @triton.jit(
@@ -112,6 +114,7 @@ def _ctc_chunk_kernel(
     upstream_stride: tl.tensor,
     MODE: tl.constexpr,
     HELD: tl.constexpr,  # how many blocks stay in registers, beside the last
+    GROUP: tl.constexpr,  # how many of them have their bias and d loaded together
     STREAMS: tl.constexpr,  # whether there are more between them
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -157,17 +160,16 @@ def _ctc_chunk_kernel(
     # Only the last block needs masks. One that ended inside a pack would split every access.
     last = (tl.cdiv(width, BLOCK) - 1) * BLOCK if STREAMS else HELD * BLOCK
     stored, real = exists & (last + within < tl.cdiv(width, 8) * 8), last + within < width
-    last_z = _biased(tl.load(x + last + within, mask=stored), bias, last + within, real)
+    last_x = tl.load(x + last + within, mask=stored)
+    last_beside = _beside(bias, d, last + within, real, stored)
 
     zeros = tl.zeros((ROWS, BLOCK // 8), tl.float32)
     state = (zeros + label_top, zeros, zeros)
     for k in tl.static_range(HELD):
-        v = k * BLOCK + within
-        state = _add(state, _biased(held[k], bias, v), d, v)
+        state = _add(state, held[k], _beside(bias, d, k * BLOCK + within), MODE)
     for first in range(HELD * BLOCK, last, BLOCK):
-        v = first + within
-        state = _add(state, _biased(tl.load(x + v), bias, v), d, v)
-    tops, sums, weighed = _add(state, last_z, d, last + within, stored, real)
+        state = _add(state, tl.load(x + first + within), _beside(bias, d, first + within), MODE)
+    tops, sums, weighed = _add(state, last_x, last_beside, MODE, real)
 
     top = tl.max(tops, 1, keep_dims=True)
     others, labels = row_sum(sums * exp(tops - top)), exp((label_top - top) + label_sum)
@@ -185,13 +187,18 @@ def _ctc_chunk_kernel(
         if ROWS == 1:  # as columns, their layout would send held blocks through shared memory
             top, share, g, mean = tl.sum(top), tl.sum(share), tl.sum(g), tl.sum(mean)
         found = (top, share * g if MODE == "gradient" else share, g, mean)
-        _write(x, found, last_z, d, last + within, MODE, stored)
-        for k in tl.static_range(HELD):
-            v = k * BLOCK + within
-            _write(x, found, _biased(_again(held[k], top != top), bias, v), d, v, MODE)
+        _write(x, d, last + within, found, last_x, last_beside, MODE, stored)
+        # No load can pass a store, so a group's loads all come first.
+        for group in tl.static_range(0, HELD, GROUP):
+            beside = ()
+            for k in tl.static_range(group, min(group + GROUP, HELD)):
+                beside += (_beside(bias, d, k * BLOCK + within),)  # type: ignore[assignment]
+            for k in tl.static_range(len(beside)):
+                again = _again(held[group + k], top != top)
+                _write(x, d, (group + k) * BLOCK + within, found, again, beside[k], MODE)
         for first in range(HELD * BLOCK, last, BLOCK):
             v = first + within
-            _write(x, found, _biased(tl.load(x + v), bias, v), d, v, MODE)
+            _write(x, d, v, found, tl.load(x + v), _beside(bias, d, v), MODE)
 
         tl.debug_barrier()  # other threads write the label columns again
         for first in range(0, max_columns, COLUMNS):
@@ -215,7 +222,8 @@ def ctc_chunk(p: CtcChunk) -> None:
         rows, first_row = p.rows, -1
     grid, tile = tiling(1, count, width)
     size = width * p.logits.itemsize
-    streams = size > _MOST_HELD
+    streams = size > (_MOST_HELD if p.feedback is None else _MOST_HELD // 4)  # d needs registers
+    heavy = p.feedback is not None and p.logits.itemsize == 4
     launch(
         _ctc_chunk_kernel,
         grid,
@@ -224,9 +232,10 @@ def ctc_chunk(p: CtcChunk) -> None:
         step_of(p.upstream),
         MODE=p.mode,
         HELD=0 if streams else (width - 1) // tile["BLOCK"],
+        GROUP=12 // p.logits.itemsize,
         STREAMS=streams,
         COLUMNS=max(32, 256 // tile["ROWS"]),
         # Left alone, ptxas spills to fit more programs on an SM.
-        maxnreg=128 if streams or size <= _MOST_HELD // 8 else 255,
+        maxnreg=128 if (streams or size <= _MOST_HELD // 8) and not heavy else 255,
         **tile,
     )

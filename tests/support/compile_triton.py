@@ -131,6 +131,7 @@ HEAD_CASES = {
     "widest held": lambda: call_head(65_536, F16, ["gradient", "feedback"]),
     "wide head": lambda: call_head(128_256, F16, ["gradient", "feedback"]),
     "bpe head": lambda: call_head(16_001, BF16, ["gradient", "feedback"]),
+    "float32 head": lambda: call_head(32_000, F32, ["gradient", "feedback"]),
     "char head": lambda: call_head(32, F32, ["feedback"]),
     "one class": lambda: call_head(1, F16, ["gradient"]),
 }
