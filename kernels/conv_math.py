@@ -1,45 +1,96 @@
 """What the convolution's kernels share: addressing, the activations and dropout."""
 
+import functools
 import math
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from fastctc._primitives.dropout import DRAW_BITS
+from fastctc.kernels.launch import INTERPRETED
 
+_COMPILED = tl.constexpr(not INTERPRETED)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _UNUSED_BITS = tl.constexpr(32 - DRAW_BITS)
 
 
-def as_rows(x: Tensor | None) -> tuple[Tensor | int, ...] | None:
-    """A `(B, T, C)` tensor and its strides, as one argument of a kernel."""
-    return None if x is None else (x, *x.stride())
+def as_rows(x: Tensor | None) -> tuple[Any, ...] | None:
+    """A `(B, T, C)` tensor and its strides, as one argument of a kernel.
+
+    Triton compiles anew for a stride that is a multiple of 16. Where that cannot widen an access
+    it would only make the kernel depend on T, so there strides are made odd, and marked by a None.
+    """
+    if x is None:
+        return None
+    stride_b, stride_t, stride_c = x.stride()
+    if stride_c == 1 and (stride_b | stride_t) % 16 == 0:
+        return x, stride_b, stride_t, 1
+    return x, 2 * stride_b - 1, 2 * stride_t - 1, 2 * stride_c - 1, None
+
+
+def is_wide(rows: tuple[Any, ...]) -> bool:
+    """Whether what Triton specialises on proves that 16-byte accesses are aligned."""
+    return len(rows) == 4 and (rows[0].data_ptr() | rows[0].shape[2]) % 16 == 0
+
+
+@triton.jit
+def _long(x: tl.tensor) -> tl.tensor:
+    """As int64, for x >= 0. A product of two that had 32 bits is then one instruction."""
+    x += tl.zeros((), tl.int32)
+    return (x.to(tl.uint32) if x.dtype == tl.int32 else x).to(tl.int64)
 
 
 @triton.jit
 def address(rows: tl.tuple, b: tl.tensor, t: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`b` and `c` are int64."""
-    return rows[0] + b * rows[1] + t.to(tl.int64) * rows[2] + c * rows[3]
+    stride_b, stride_t, stride_c = rows[1], rows[2], rows[3]
+    if len(rows) == 5:
+        stride_b, stride_t, stride_c = (rows[1] >> 1) + 1, (rows[2] >> 1) + 1, (rows[3] >> 1) + 1
+    return rows[0] + b * stride_b + c * stride_c + _long(t) * _long(stride_t)
+
+
+@functools.cache
+def _no_lengths(device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=torch.int64, device=device)
+
+
+def as_lengths(lengths: Tensor | None, x: Tensor) -> tuple[Tensor, int]:
+    """The lengths, and whether there are any. None would make Triton compile another kernel."""
+    return (_no_lengths(x.device), 0) if lengths is None else (lengths, 1)
 
 
 @triton.jit
-def sample(lengths: tl.tensor, b: tl.tensor, time: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def sample(
+    lengths: tl.tensor, ragged: tl.tensor, b: tl.tensor, time: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The frames that count and a factor of 1, or for a bad length all frames and NaN."""
-    if lengths is None:
-        frames, factor = time, 1.0
-    else:
-        length = tl.load(lengths + b)
-        valid = (length >= 0) & (length <= time)
-        frames = tl.where(valid, length.to(tl.int32), time)
-        factor = tl.where(valid, 1.0, float("nan"))
-    return frames, factor
+    length = tl.load(lengths + b, mask=ragged != 0, other=time)
+    valid = (length >= 0) & (length <= time)
+    return tl.where(valid, length.to(tl.int32), time), tl.where(valid, 1.0, float("nan"))
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """As float32. Triton's own cast takes two instructions for every other bfloat16."""
+    if x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
 
 
 @triton.jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
     """For x >= 1. Like exp2, this is spared the range checks of a division or of exp."""
-    return tl.rsqrt(x * x)
+    if _COMPILED and is_cuda():
+        y = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    else:
+        y = tl.rsqrt(x * x)
+    return y
 
 
 @triton.jit
@@ -50,7 +101,7 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     keeps the digits of small results. And since the value ends in a sum, the compiler cannot fuse
     it with what follows: every kernel gets the same bits, which the norm of a constant frame needs.
     """
-    x = x.to(tl.float32)
+    x = widen(x)
     if KIND is None:
         value, slope = x, 1.0
     else:
@@ -65,25 +116,47 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
             tail = e * _reciprocal(1 + e)
             density = tail * (1 - tail)
         value = tl.fma(-size, tail, tl.maximum(x, 0.0))
-        slope = tl.where(x > 0, 1 - tail, tail) + x * density
+        slope = tl.fma(-size, density, tail)  # at -|x|
+        slope = tl.where(x > 0, 1 - slope, slope)
     return value, slope
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
+def _fold(x: tl.tensor) -> tl.tensor:
+    """The hash's first step. It distributes over xor, so keys and frames can take it apart."""
     x = x.to(tl.uint32)
-    x = (x ^ x >> 16) * 0x85EBCA6B
+    return x ^ x >> 16
+
+
+@triton.jit
+def _scramble(x: tl.tensor) -> tl.tensor:
+    x *= 0x85EBCA6B
     return (x ^ x >> 13) * 0xC2B2AE35
 
 
 @triton.jit
-def dropout_factor(
-    seed: tl.tensor, threshold: tl.tensor, kept: tl.tensor, b: tl.tensor, t: tl.tensor, c: tl.tensor
-) -> tl.tensor:
-    """`kept`, or zero times it. fastctc/_primitives/dropout.py defines the draws."""
-    if seed is not None:
+def dropout_of(
+    seed: tl.tensor, threshold: tl.tensor, kept: tl.tensor, b: tl.tensor, c: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """What `dropout_factor` needs for a sample. _primitives/dropout.py defines the draws."""
+    if seed is None:
+        state = (kept,)
+    else:
         word = tl.load(seed)
-        key = _mix(_mix(c ^ word) + _mix(b ^ word >> 32))
-        draw = (_mix(key ^ t.to(tl.uint32) * 0x9E3779B9) >> _UNUSED_BITS).to(tl.int32)
-        kept = tl.where(draw < threshold, kept * 0, kept)
-    return kept
+        keys = _scramble(_fold(_scramble(_fold(c ^ word)) + _scramble(_fold(b ^ word >> 32))))
+        # The highest hash that drops. With a threshold of 0 it wraps, so dropping must keep.
+        highest = (threshold.to(tl.uint32) << _UNUSED_BITS) - 1
+        state = kept, tl.where(threshold > 0, kept * 0, kept), highest, _fold(keys)
+    return state
+
+
+@triton.jit
+def dropout_factor(dropout: tl.tuple, t: tl.tensor) -> tl.tensor:
+    """`kept`, or zero times it."""
+    if len(dropout) == 1:
+        factor = dropout[0]
+    else:
+        kept, dropped, highest, keys = dropout
+        hashed = _scramble(keys ^ _fold(t.to(tl.uint32) * 0x9E3779B9))
+        factor = tl.where(hashed > highest, kept, dropped)
+    return factor

@@ -35,16 +35,14 @@ def _add_lines(
         tl.store(grad + c * COUNT + k, tl.sum(sums, 0), mask=wanted)
 
 
-@triton.jit(do_not_specialize=["groups", "norm_groups"])
+@triton.jit(do_not_specialize=["groups"])
 def _partials_kernel(
     partials: tl.tensor,
-    norm_partials: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     groups: tl.tensor,
-    norm_groups: tl.tensor,
     width: tl.tensor,
     TAPS: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
@@ -53,27 +51,26 @@ def _partials_kernel(
     which = tl.program_id(1)
     if weight is not None:  # noqa: SIM102
         if which == 0:
-            _add_lines(weight, partials, groups, width, 1, TAPS, TAPS + 1, BLOCK_TAPS)
+            _add_lines(weight, partials, groups, width, 3, TAPS, TAPS + 3, BLOCK_TAPS)
     if bias is not None:  # noqa: SIM102
         if which == 1:
-            _add_lines(bias, partials, groups, width, 0, 1, TAPS + 1, 1)
+            _add_lines(bias, partials, groups, width, 2, 1, TAPS + 3, 1)
     if norm_weight is not None:  # noqa: SIM102
         if which == 2:
-            _add_lines(norm_weight, norm_partials, norm_groups, width, 0, 1, 2, 1)
+            _add_lines(norm_weight, partials, groups, width, 0, 1, TAPS + 3, 1)
     if norm_bias is not None:  # noqa: SIM102
         if which == 3:
-            _add_lines(norm_bias, norm_partials, norm_groups, width, 1, 1, 2, 1)
+            _add_lines(norm_bias, partials, groups, width, 1, 1, TAPS + 3, 1)
 
 
-def add_partials(partials: Tensor, norm_partials: Tensor | None, grads: ConvGradients) -> None:
-    """`partials` is `(groups, 1 + K, C)`, the bias first; `norm_partials` `(groups, 2, C)`."""
+def add_partials(partials: Tensor, grads: ConvGradients) -> None:
+    """`partials` is `(groups, 3 + K, C)`: the norm's weight and bias, the bias, and each tap."""
     groups, lines, width = partials.shape
     launch(
         _partials_kernel,
-        (ceil_div(width, _BLOCK.value), 2 if norm_partials is None else 4),
-        *(partials, norm_partials, grads.norm_weight, grads.norm_bias, grads.weight, grads.bias),
-        *(groups, 0 if norm_partials is None else len(norm_partials), width),
-        TAPS=lines - 1,
-        BLOCK_TAPS=block_size(lines - 1, 1, 32),
+        (ceil_div(width, _BLOCK.value), 2 if grads.norm_weight is grads.norm_bias is None else 4),
+        *(partials, grads.norm_weight, grads.norm_bias, grads.weight, grads.bias, groups, width),
+        TAPS=lines - 3,
+        BLOCK_TAPS=block_size(lines - 3, 1, 32),
         maxnreg=255,  # the programs are few, but ptxas would spill to fit more on an SM
     )

@@ -248,12 +248,28 @@ def test_a_triton_program_that_takes_several_tiles(device, monkeypatch):
     from fastctc.kernels import conv, conv_norm
 
     monkeypatch.setattr(conv, "_MAX_GROUPS", 2)
-    monkeypatch.setattr(conv_norm, "_MAX_GROUPS", 2)
     check(gate_case(3, 130, 8, 3), device, lengths=[3, 130, 129])
     monkeypatch.setattr(conv_norm, "_TILE", 32)  # and a frame that takes several blocks
-    monkeypatch.setattr(conv_norm, "_BACKWARD_BLOCK", 32)
+    monkeypatch.setattr(conv_norm, "_BACKWARD_TILE", 32)
     monkeypatch.setattr(conv_norm, "_MAX_STRIPS", 2)
     check(gate_case(1, 2, 70, 1), device)
+
+
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+@pytest.mark.parametrize(
+    ("size", "padding", "groups"),
+    [(31, "same", 2), (8, "causal", 1), (8, (0, 7), 4), (70, (9, 60), 2)],
+)
+def test_a_triton_program_carries_its_halo(device, monkeypatch, size, padding, groups):
+    """Programs start and stop inside samples, which end inside a halo and on a tile's edge."""
+    from fastctc.kernels import conv
+
+    monkeypatch.setattr(conv, "_MAX_GROUPS", groups)
+    lengths = [300, 258, 128]
+    for case in one_of_each(3, 300, 8, size):
+        options = dict(lengths=lengths, padding=padding)
+        actual = run(poisoned(case, lengths), device, **options)
+        assert_matches(actual, expected(case, **options))
 
 
 @pytest.mark.parametrize("shape", [(1, 700, 40, 31), (3, 150, 600, 9)])

@@ -1,0 +1,181 @@
+"""The convolution's backward kernel. conv.py has the derivation."""
+
+import triton
+import triton.language as tl
+
+from fastctc.kernels.conv_io import clear, parameter, place_of, write
+from fastctc.kernels.conv_math import dropout_of, sample
+from fastctc.kernels.conv_stage import fetch_input, fetch_upstream, stage_input, stage_upstream
+from fastctc.kernels.conv_window import (
+    RUN,
+    VARYING,
+    as_tile,
+    barrier_and_carry,
+    begin,
+    convolve,
+    correlate,
+    lines,
+    own_frames,
+    own_tiles,
+)
+
+
+@triton.jit
+def _runs(window: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """TILE lines, in the form that `correlate` gives."""
+    at = lines(window, tl.arange(0, TILE // RUN)[:, None] * RUN)
+    return [tl.load(lines(at, r)) for r in (0, 1, 2, 3, 4, 5, 6, 7)]
+
+
+@triton.jit
+def _total(s: tl.tuple) -> tl.tensor:
+    return s[0] + s[1] + s[2] + s[3] + s[4] + s[5] + s[6] + s[7]
+
+
+@triton.jit
+def _write_frame_sums(
+    frame_sums: tl.tensor,
+    place: tl.tuple,
+    t: tl.tensor,
+    dn: tl.tensor,
+    z: tl.tensor,
+    norm_weight: tl.tensor,
+) -> None:
+    """This strip's share of each frame's sums of h and h z, which conv_norm.py defines."""
+    b, _, frames, time, _, _ = place
+    h = dn * parameter(norm_weight, place)
+    at = frame_sums + ((b * time + t) * tl.num_programs(0) + tl.program_id(0)) * 2
+    tl.store(at + tl.arange(0, 2), tl.join(tl.sum(h, 1), tl.sum(h * z, 1)), mask=t < frames)
+
+
+@triton.jit
+def _add_weight_sums(
+    sums: tl.tensor,
+    dy: tl.tensor,
+    n: tl.tensor,
+    TAPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Line i of `sums` is for tap i % SPAN, over the i // SPAN-th SPAN frames of each tile. `dy`
+    points to the tile's first frame, and `n` to its window."""
+    runs = tl.arange(0, TILE // RUN)[:, None] * RUN
+    dw = correlate(lines(dy, runs // SPAN * SPAN), lines(n, runs + (SPAN + 1 - TAPS)), SPAN, 1)
+    before = _runs(sums, TILE)
+    for r in tl.static_range(RUN):
+        tl.store(lines(sums, runs + r), before[r] + dw[r])
+
+
+@triton.jit(do_not_specialize=VARYING)
+def _conv_backward_kernel(
+    scratch: tl.tensor,
+    x: tl.tuple,
+    gate: tl.tuple,
+    upstream: tl.tuple,
+    grad_n: tl.tuple,
+    grad_gate: tl.tuple,
+    norm: tl.tuple,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    stats: tl.tensor,
+    frame_sums: tl.tensor,
+    partials: tl.tensor,
+    lengths: tl.tensor,
+    ragged: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    kept_scale: tl.tensor,
+    batch: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    share: tl.tensor,
+    left: tl.tensor,
+    GRAD_WEIGHT: tl.constexpr,
+    GRAD_BIAS: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TAPS: tl.constexpr,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+    STRIP: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    NORM: tl.constexpr = frame_sums is not None
+    GATE: tl.constexpr = grad_gate is not None
+    INPUT: tl.constexpr = GRAD_WEIGHT or GATE or NORM
+    WINDOW: tl.constexpr = SPAN + TILE
+    c, n, weights = begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, STRIP, LINES)
+    right = TAPS - 1 - left
+    dy = lines(n, WINDOW)
+    factors = lines(dy, WINDOW)
+    z = lines(factors, WINDOW * GATE)
+    tiles = own_tiles(batch, time, share, TILE)
+    bias_sums = tl.zeros((TILE // RUN, STRIP), tl.float32)
+    gain_sums, shift_sums = bias_sums, bias_sums
+    weight_sums = lines(z, WINDOW * NORM)  # in scratch, since registers are too few
+    if GRAD_WEIGHT:
+        tl.store(lines(weight_sums, tl.arange(0, TILE)[:, None]), 0.0)
+
+    for b in tl.range(tiles[0], tiles[1], disable_licm=True):
+        first, end = own_frames(tiles, b, time)
+        frames, factor = sample(lengths, ragged, b, time)
+        place = place_of(b, c, tl.minimum(frames, end + TAPS), time, width)
+        halo = fetch_upstream(upstream, gate, place, first + left - SPAN, SPAN)
+        dropout = dropout_of(seed, threshold, factor * kept_scale, b, c)
+        if INPUT:
+            n_halo = fetch_input(x, stats, place, first + right - SPAN, SPAN)
+            stage_input(n, z if NORM else None, 0, n_halo, norm, place, ACTIVATION)
+        stage_upstream(dy, factors if GATE else None, 0, halo, dropout, ACTIVATION)
+        last = tl.minimum(end, frames)
+        for start in tl.range(first - TILE, last, TILE, disable_licm=True):
+            t, runs = start + tl.arange(0, TILE)[:, None], tl.arange(0, TILE // RUN)[:, None] * RUN
+            if start >= first:
+                tl.debug_barrier()
+                if GATE:
+                    y = as_tile(convolve(weights, n, False, TAPS, SPAN, TILE))
+                    y += parameter(bias, place)
+                    y *= as_tile(_runs(lines(factors, SPAN - left), TILE))
+                    write(grad_gate, place, t, y)
+                if NORM:
+                    dn = convolve(weights, dy, True, TAPS, SPAN, TILE)
+                    zs = _runs(lines(z, SPAN - right), TILE)
+                    for r in tl.static_range(RUN):
+                        if grad_n is not None:
+                            write(grad_n, place, start + runs + r, dn[r])
+                        gain_sums += dn[r] * zs[r]
+                        shift_sums += dn[r] * (start + runs + r < frames).to(tl.float32)
+                    _write_frame_sums(frame_sums, place, t, as_tile(dn), as_tile(zs), norm[0])
+                elif grad_n is not None:
+                    write(grad_n, place, t, as_tile(convolve(weights, dy, True, TAPS, SPAN, TILE)))
+            # Any sooner, the next tile's input would take registers that the work above needs.
+            for_dy = fetch_upstream(upstream, gate, place, start + TILE + left, TILE)
+            if INPUT:
+                for_n = fetch_input(x, stats, place, start + TILE + right, TILE)
+            if start >= first:
+                if GRAD_WEIGHT:
+                    _add_weight_sums(weight_sums, lines(dy, SPAN - left), n, TAPS, SPAN, TILE)
+                if GRAD_BIAS:
+                    bias_sums += _total(_runs(lines(dy, SPAN - left), TILE))
+                barrier_and_carry(n, 2 + GATE + NORM, SPAN, TILE)
+            if start + TILE < last:
+                stage_upstream(dy, factors if GATE else None, SPAN, for_dy, dropout, ACTIVATION)
+                if INPUT:
+                    stage_input(n, z if NORM else None, SPAN, for_n, norm, place, ACTIVATION)
+        if GATE:
+            clear(grad_gate, place, end, first, SPAN)
+        if grad_n is not None and not NORM:
+            clear(grad_n, place, end, first, SPAN)
+        tl.debug_barrier()  # the next halo is staged over the one just carried
+
+    at = partials + tl.program_id(1).to(tl.int64) * (3 + TAPS) * width + c
+    if NORM:
+        tl.store(at, tl.sum(gain_sums, 0, keep_dims=True), mask=c < width)
+        tl.store(at + width, tl.sum(shift_sums, 0, keep_dims=True), mask=c < width)
+    if GRAD_BIAS:
+        tl.store(at + 2 * width, tl.sum(bias_sums, 0, keep_dims=True), mask=c < width)
+    if GRAD_WEIGHT:
+        k = tl.arange(0, SPAN)[:, None]
+        total = tl.load(lines(weight_sums, k))
+        for part in tl.static_range(SPAN, TILE, SPAN):
+            total += tl.load(lines(weight_sums, part + k))
+        tl.store(at + (3 + k.to(tl.int64)) * width, total, mask=(k < TAPS) & (c < width))
