@@ -137,10 +137,10 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def dropout_of(
     seed: tl.tensor, threshold: tl.tensor, kept: tl.tensor, b: tl.tensor, c: tl.tensor
-) -> tuple[tl.tensor, ...]:
+) -> tl.tuple:
     """What `dropout_factor` needs for a sample. _primitives/dropout.py defines the draws."""
     if seed is None:
-        state = (kept,)
+        state: tl.tuple = (kept,)
     else:
         word = tl.load(seed)
         keys = _scramble(_fold(_scramble(_fold(c ^ word)) + _scramble(_fold(b ^ word >> 32))))

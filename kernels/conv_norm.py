@@ -128,7 +128,7 @@ def _launch(kernel: Any, p: ConvProblem, tile: int, *args: Any, **settings: Any)
         BLOCK=block,
         **settings,
         num_warps=1 if is_wide(args[1]) else 4,  # else each element has an address of its own
-        maxnreg=128,
+        maxnreg=168,  # with 128, ptxas spills for some widths
     )
 
 

@@ -21,7 +21,7 @@ def fetch_input(
 ) -> tl.tuple:
     # With one dimension: a column of stats would be loaded again for each of a thread's channels.
     t = first + tl.arange(0, COUNT)
-    fetched = first, read(x, place, t[:, None])
+    fetched: tl.tuple = first, read(x, place, t[:, None])
     if stats is not None:
         b, _, frames, time, _, _ = place
         at, live = stats + 2 * (b * time + t), within(t, frames)
@@ -58,7 +58,7 @@ def fetch_upstream(
     upstream: tl.tuple, gate: tl.tuple, place: tl.tuple, first: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tuple:
     t = first + tl.arange(0, COUNT)[:, None]
-    fetched = first, read(upstream, place, t)
+    fetched: tl.tuple = first, read(upstream, place, t)
     if gate is not None:
         fetched += (read(gate, place, t),)
     return fetched

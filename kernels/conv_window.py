@@ -75,7 +75,8 @@ def barrier_and_carry(
     window: tl.tensor, COUNT: tl.constexpr, SPAN: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     """Ends a tile: the end of each of COUNT windows in a row becomes its halo."""
-    halo, ends = lines(window, tl.arange(0, SPAN)[:, None]), ()
+    halo = lines(window, tl.arange(0, SPAN)[:, None])
+    ends: tl.tuple = ()
     for i in tl.static_range(COUNT):
         ends += (tl.load(lines(halo, i * (SPAN + TILE) + TILE)),)
     tl.debug_barrier()

@@ -47,6 +47,12 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert not record["atomics"], record
         assert record["threads"] <= 1024, record
         assert record["shared"] <= 48 << 10, record
+    # Neither B, T nor the absence of lengths makes the convolution compile again.
+    first, later = (
+        {record["hash"] for record in records if record["case"] == case}
+        for case in ("conv-gate", "conv-shapes")
+    )
+    assert later <= first
     if target.startswith("cuda"):
         # V = 50,002 in bfloat16: most rows start off a 16-byte boundary.
         owsm = {record["kernel"]: record for record in records if record["case"] == "owsm"}

@@ -137,6 +137,9 @@ HEAD_CASES = {
 GELU = {"activation": "gelu", "dropout_p": 0.1}
 CONV_CASES = {
     "conv-gate": lambda: run(gate_case(2, 9, 2048, 31, dtype=BF16), lengths=[9, 4], **GELU),
+    "conv-shapes": lambda: [
+        run(gate_case(*shape, 2048, 31, dtype=BF16), **GELU) for shape in [(1, 1), (16, 16), (3, 7)]
+    ],
     "conv-float32": lambda: run(gate_case(2, 9, 2048, 31), lengths=[9, 4], **GELU),
     "conv-merge": lambda: run(depthwise_case(2, 9, 2048, 31, dtype=F16), residual=True),
     "conv-ones": lambda: run(gate_case(1, 1, 1, 1), activation="silu", frozen=["x", "bias"]),
@@ -178,7 +181,7 @@ def main(target, *cases):
     def compile_only(kernel, grid, *args, **settings):
         compiled = kernel.warmup(*args, grid=grid, **options_for(settings, rocm=vendor == "hip"))
         threads = compiled.metadata.num_warps * gpu.warp_size
-        launch = {"threads": threads, "shared": compiled.metadata.shared}
+        launch = {"threads": threads, "shared": compiled.metadata.shared, "hash": compiled.hash}
         records.append({"case": case, "kernel": compiled.name, **launch, **describe(compiled)})
 
     for module in kernel_modules():
