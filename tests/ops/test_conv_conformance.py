@@ -145,6 +145,24 @@ def test_a_large_mean_does_not_cancel_the_variance(device):
     assert_matches(run(case, device), expected(case), tolerance=5e-5)
 
 
+@pytest.mark.parametrize(
+    ("scale", "activation", "dtype"),
+    [(1e-3, None, torch.float32), (1e-5, "gelu", torch.float32), (1e-5, "silu", torch.bfloat16)],
+)
+def test_a_norm_weight_far_below_its_bias(device, scale, activation, dtype):
+    """The norm's result then keeps few digits of its input, so backward must not work from it."""
+
+    def by_halves(results):  # the gate's gradient is far larger, and would hide the other half
+        gate, x = results["x"].chunk(2, -1)
+        return results | {"gate": gate, "x": x}
+
+    case = gate_case(2, 21, 40, 5, dtype=dtype)
+    case["norm_weight"] *= scale
+    case["norm_bias"].fill_(1)
+    options = dict(activation=activation, lengths=[21, 13])
+    assert_matches(by_halves(run(case, device, **options)), by_halves(expected(case, **options)))
+
+
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
 def test_activations_over_their_whole_range(device, activation):
     """With a zero weight and a bias of 1 the result is act(a), and its gradient act'(a)."""
