@@ -1,40 +1,50 @@
 // Adds up the partial sums of all the parameters' gradients, in a fixed order and in one launch. A
-// block takes a warp's width of one line, and its warps share the groups.
+// block takes a piece of one line. If there are many groups, its warps share them.
 #include "cuda/conv.cuh"
+#include "cuda/device.cuh"
 
 namespace fastctc::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kFewGroups = 16;
 
 struct PartialsParams {
-  Partials conv, norm;
-  Parameter bias, weight, norm_weight, norm_bias;
+  Partials from;
+  Parameter norm_weight, norm_bias, bias, weight;
   int64_t width;
 };
 
+template <int Piece>
 __global__ void __launch_bounds__(kThreads) partials_kernel(const PartialsParams p) {
-  const int lines = p.conv.lines + p.norm.lines, index = blockIdx.x % lines;
-  const bool of_norm = index >= p.conv.lines;
-  const Partials from = of_norm ? p.norm : p.conv;
-  const int line = of_norm ? index - p.conv.lines : index;
-  const Parameter to = of_norm ? (line ? p.norm_bias : p.norm_weight) : (line ? p.weight : p.bias);
+  constexpr int kTeams = kThreads / Piece;
+  const int lines = p.from.lines, line = blockIdx.x % lines, tap = line - Partials::kFirstTap;
+  const Parameter to = line == Partials::kNormWeight ? p.norm_weight
+                       : line == Partials::kNormBias ? p.norm_bias
+                       : line == Partials::kBias     ? p.bias
+                                                     : p.weight;
   if (!to.data) return;
 
-  const int64_t c = int64_t{blockIdx.x / lines} * kWarp + threadIdx.x % kWarp;
+  const int64_t c = int64_t{blockIdx.x / lines} * Piece + threadIdx.x % Piece;
   float sum = 0;
   if (c < p.width) {
-#pragma unroll 8
-    for (int64_t group = threadIdx.x / kWarp; group < from.groups; group += kThreads / kWarp) {
-      sum += from.data[(group * from.lines + line) * p.width + c];
+    const int team = kTeams > 1 ? threadIdx.x / Piece : 0;
+    const int64_t step = kTeams * lines * p.width;
+    int64_t at = (team * lines + line) * p.width + c;
+#pragma unroll 4
+    for (int group = team; group < p.from.groups; group += kTeams, at += step) {
+      sum += p.from.data[at];
     }
   }
-  shared<float>()[threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.x >= kWarp || c >= p.width) return;
-  for (int i = kWarp; i < kThreads; i += kWarp) sum += shared<float>()[threadIdx.x + i];
+  if constexpr (kTeams > 1) {
+    shared<float>()[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x >= Piece) return;
+    for (int i = Piece; i < kThreads; i += Piece) sum += shared<float>()[threadIdx.x + i];
+  }
+  if (c >= p.width) return;
 
-  const int64_t at = of_norm || line == 0 ? c : c * (from.lines - 1) + line - 1;
+  const int64_t at = tap < 0 ? c : c * (lines - Partials::kFirstTap) + tap;
   if (to.dtype == Dtype::float32) assign(static_cast<float*>(to.data)[at], sum);
   if (to.dtype == Dtype::float16) assign(static_cast<__half*>(to.data)[at], sum);
   if (to.dtype == Dtype::bfloat16) assign(static_cast<__nv_bfloat16*>(to.data)[at], sum);
@@ -42,13 +52,15 @@ __global__ void __launch_bounds__(kThreads) partials_kernel(const PartialsParams
 
 }  // namespace
 
-void add_partials(const ConvBackwardParams& p, Partials conv, Partials norm, Queue queue) {
+void add_partials(const ConvBackwardParams& p, Partials partials, Queue queue) {
   const int64_t width = p.conv.x.width;
-  const Shape shape{ceil_div(width, kWarp) * (conv.lines + norm.lines), kThreads,
+  const bool few = partials.groups <= kFewGroups;
+  const Shape shape{ceil_div(width, few ? kThreads : kWarp) * partials.lines, kThreads,
                     kThreads * sizeof(float)};
-  launch("parameter gradients", partials_kernel, shape, queue,
-         PartialsParams{conv, norm, p.grad_bias, p.grad_weight, p.grad_norm_weight,
-                        p.grad_norm_bias, width});
+  launch("parameter gradients", few ? partials_kernel<kThreads> : partials_kernel<kWarp>, shape,
+         queue,
+         PartialsParams{partials, p.grad_norm_weight, p.grad_norm_bias, p.grad_bias, p.grad_weight,
+                        width});
 }
 
 }  // namespace fastctc::cuda

@@ -28,6 +28,8 @@ __attribute__((visibility("default"))) struct {
 } cuda_host_log;
 // What they write: the error for a kernel that is not loaded yet, and whether to unload them all.
 __attribute__((visibility("default"))) int64_t cuda_host_load_error, cuda_host_unload;
+// The shared memory that the device says a block can have.
+__attribute__((visibility("default"))) int64_t cuda_host_block_shared = kMaxShared;
 // And a function that is given each valid launch, which then does not run here.
 __attribute__((visibility("default"))) void (*cuda_host_taker)(const void* kernel, const dim3* grid,
                                                                const dim3* block, size_t shared,
@@ -185,8 +187,9 @@ cudaError_t cudaSetDevice(int device) {
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = kMaxShared + 1024;
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const bool of_block = attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin;
+  *value = cuda_host_block_shared + (of_block ? 0 : 1024);
   return cudaSuccess;
 }
 

@@ -1,0 +1,166 @@
+// A thread's two roles in the windows of shared memory, and the correlation over them.
+//
+// Windows slide: each frame is staged once, and a tile's last K - 1 frames are carried to the front
+// as the next one's halo. In the role that moves packs a thread keeps to its own lines, those that
+// are `row` modulo kStep. So reading results, carrying and staging need no barrier between them.
+#pragma once
+
+#include "cuda/conv_plan.cuh"
+
+namespace fastctc::cuda {
+
+struct alignas(8) Pair {
+  float a, b;
+
+  __device__ void operator+=(Pair other) { a += other.a, b += other.b; }
+};
+
+struct alignas(16) HalfPack {
+  float a, b, c, d;
+};
+
+// sums[r] += w[k * Step] * x[r + k] for k < Taps, where indices count lines of Pitch pairs. Each
+// value is read from shared memory once.
+template <int Taps, int Step, int Pitch, int Run>
+__device__ __forceinline__ void add_taps(Pair (&sums)[Run], const Pair* w, const Pair* x) {
+  Pair window[Run + Taps - 1];
+#pragma unroll
+  for (int r = 0; r < Run - 1; ++r) window[r] = x[r * Pitch];
+#pragma unroll
+  for (int k = 0; k < Taps; ++k) {
+    window[k + Run - 1] = x[(k + Run - 1) * Pitch];
+    const Pair weight = w[k * Step * Pitch];
+#pragma unroll
+    for (int r = 0; r < Run; ++r) sums[r].a += weight.a * window[r + k].a;
+#pragma unroll
+    for (int r = 0; r < Run; ++r) sums[r].b += weight.b * window[r + k].b;
+  }
+}
+
+template <int Step, int Pitch, int Taps, int... Shorter, int Run>
+__device__ __forceinline__ void add_pieces(Pair (&sums)[Run], const Pair* w, const Pair* x,
+                                           int taps) {
+#pragma unroll 1
+  for (; taps >= Taps; taps -= Taps, w += Taps * Step * Pitch, x += Taps * Pitch) {
+    add_taps<Taps, Step, Pitch>(sums, w, x);
+  }
+  if constexpr (sizeof...(Shorter) > 0) {
+    if (taps > 0) add_pieces<Step, Pitch, Shorter...>(sums, w, x, taps);
+  }
+}
+
+// The frames [first, end) of a sample, in whole tiles.
+struct Segment : Sample {
+  int first, end;
+};
+
+template <class G>
+struct Thread {
+  static constexpr int kPairPitch = G::kPitch / 2;
+  using Run = Pair[G::kRun];
+
+  int strip, group, halo;
+  int row, lead;  // its first line of a window, and the first of those after the halo, less `halo`
+  int pack;       // where in a line
+  int64_t c;      // the pack's first channel
+  int pair, slot, run;
+  float *norm_weight, *norm_bias, *bias, *weights, *window;  // the first window
+
+  __device__ Thread(const ConvParams& p, const Plan& plan) {
+    strip = blockIdx.x % unsigned(plan.strips), group = blockIdx.x / unsigned(plan.strips);
+    halo = p.taps - 1;
+    row = threadIdx.x / G::kPacks, lead = unsigned(row - halo) % G::kStep;
+    const int channel = threadIdx.x % G::kPacks * kChannels;
+    pack = G::position(channel), c = int64_t{strip} * G::kStrip + channel;
+    pair = threadIdx.x % G::kPairs, slot = threadIdx.x / G::kPairs, run = slot * G::kRun;
+    norm_weight = shared<float>(), norm_bias = line(norm_weight, 1), bias = line(norm_bias, 1);
+    weights = line(bias, 1), window = line(weights, p.taps);
+  }
+
+  static __device__ float* line(float* lines, int i) { return lines + i * G::kPitch; }
+  __device__ float* after(float* a_window) const { return line(a_window, halo + G::kTile); }
+
+  // Is a barrier.
+  __device__ __forceinline__ void stage_parameters(const ConvParams& p) const {
+    const int channel = threadIdx.x % G::kStrip, at = G::position(channel);
+    const int64_t own = int64_t{strip} * G::kStrip + channel;
+    const bool exists = own < p.x.width;
+    if (threadIdx.x < G::kStrip) {
+      norm_weight[at] = read(p.norm_weight, own, exists);
+      norm_bias[at] = read(p.norm_bias, own, exists);
+      bias[at] = read(p.bias, own, exists);
+    }
+    const auto stage_weights = [&](auto element) {
+      const auto* from = static_cast<const decltype(element)*>(p.weight.data) + own * p.taps;
+#pragma unroll 4
+      for (int k = threadIdx.x / G::kStrip; k < p.taps; k += G::kThreads / G::kStrip) {
+        const float w = exists ? widen(from[k]) : 0.0f;
+        line(weights, k)[at] = p.residual && k == p.left ? w + 1 : w;
+      }
+    };
+    if (p.weight.dtype == Dtype::float32) stage_weights(float{});
+    if (p.weight.dtype == Dtype::float16) stage_weights(__half{});
+    if (p.weight.dtype == Dtype::bfloat16) stage_weights(__nv_bfloat16{});
+    __syncthreads();
+  }
+
+  template <class F>
+  __device__ __forceinline__ void for_each_segment(const ConvParams& p, const Plan& plan,
+                                                   F visit) const {
+    const int64_t begin = group * plan.share;
+    int64_t b = begin / plan.tiles_per_sample;
+    int64_t left = clamp<int64_t>(plan.tiles - begin, 0, plan.share);
+    for (int first = begin - b * plan.tiles_per_sample; left > 0; first = 0, ++b) {
+      const int count = clamp<int64_t>(left, 0, plan.tiles_per_sample - first);
+      visit(Segment{{p, b}, first * G::kTile, (first + count) * G::kTile});
+      left -= count;
+    }
+  }
+
+  // Its pack in line i.
+  __device__ __forceinline__ void put(float* lines, int i, const Values& v) const {
+    float* at = line(lines, i) + pack;
+    *reinterpret_cast<HalfPack*>(at) = {v[0], v[1], v[2], v[3]};
+    *reinterpret_cast<HalfPack*>(at + G::kSecondHalf) = {v[4], v[5], v[6], v[7]};
+  }
+
+  __device__ __forceinline__ void get(float* lines, int i, Values& v) const {
+    const float* at = line(lines, i) + pack;
+    const HalfPack low = *reinterpret_cast<const HalfPack*>(at);
+    const HalfPack high = *reinterpret_cast<const HalfPack*>(at + G::kSecondHalf);
+    v[0] = low.a, v[1] = low.b, v[2] = low.c, v[3] = low.d;
+    v[4] = high.a, v[5] = high.b, v[6] = high.c, v[7] = high.d;
+  }
+
+  __device__ __forceinline__ void clear(float* lines, int i) const { put(lines, i, Values{}); }
+
+  // In this order, a halo may be longer than a tile.
+  __device__ __forceinline__ void carry(float* lines) const {
+#pragma unroll 1
+    for (int i = row; i < halo; i += G::kStep) {
+      Values values;
+      get(lines, i + G::kTile, values);
+      put(lines, i, values);
+    }
+  }
+
+  // Its pair in line i.
+  __device__ Pair* pair_at(float* lines, int i) const {
+    return reinterpret_cast<Pair*>(line(lines, i)) + pair;
+  }
+
+  // Adds the taps for its run: in order for a Step of 1, and from the last for -1. A common width
+  // is one unrolled piece, and any other is made of several.
+  template <int Step>
+  __device__ __forceinline__ void correlate(Run& sums, float* lines) const {
+    add_pieces<Step, kPairPitch, 31, 15, 9, 7, 4, 3, 1>(sums, pair_at(weights, Step > 0 ? 0 : halo),
+                                                        pair_at(lines, run), halo + 1);
+  }
+
+  __device__ __forceinline__ void put_run(float* lines, const Run& values) const {
+#pragma unroll
+    for (int r = 0; r < G::kRun; ++r) *pair_at(lines, run + r) = values[r];
+  }
+};
+
+}  // namespace fastctc::cuda
