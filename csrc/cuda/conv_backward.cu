@@ -11,28 +11,42 @@
 namespace fastctc::cuda {
 namespace {
 
-using Short = Tiling<32, 64, 16>;           // for K = 31 with a gate, in 64 KiB
-constexpr int kTapRun = 8, kFrameRun = 32;  // the shape of a step of dw
+using Short = Tiling<32, 64, 16>;  // for K = 31 with a gate, in 64 KiB
 // These bound the partial sums.
 constexpr int64_t kMaxBlocks = 1024, kMaxGroups = 256;
 
 struct Backward {
   ConvBackwardParams p;
   Plan plan;
+  Sources sources;
+  PackedRows grad_x, grad_gate;
   StripSums sums;  // none without a norm or without grad_x
   Partials partials;
 };
 
+// For dw, runs of taps go round the slots. In a strip of a warp's width, two slots share each run
+// and split the frames. Each part has its own sums, with the last tap's first.
+constexpr int kTapRun = 8;
+template <class G>
+constexpr int kParts = G::kStrip == kWarp ? 2 : 1;
+
+__host__ __device__ constexpr int whole_runs(unsigned taps) {
+  return (taps + kTapRun - 1) / kTapRun * kTapRun;
+}
+
 template <class G>
 constexpr size_t shared_bytes(int taps, bool gate) {
-  return G::parameter_bytes(taps) + (2 + gate) * G::window_bytes(taps) + G::line_bytes(taps) +
-         G::kTile * sizeof(FrameSums);
+  return G::parameter_bytes(taps) + (2 + gate) * G::window_bytes(taps) +
+         G::line_bytes(kParts<G> * whole_runs(taps)) + G::kTile * sizeof(FrameSums);
 }
 static_assert(shared_bytes<Narrow>(kMaxTaps, true) <= kUsualShared);
+static_assert(shared_bytes<Short>(31, true) <= 64 << 10);
 
 // A block's shared memory, and a thread's sums over all its tiles.
 template <class G>
 struct Block {
+  using Share = typename Thread<G>::Share;
+
   const Backward& q;
   const ConvParams& p;
   const Thread<G>& me;
@@ -43,10 +57,11 @@ struct Block {
 
   __device__ __forceinline__ Block(const Backward& q, const Thread<G>& me)
       : q(q), p(q.p.conv), me(me), dy(me.window), n(me.after(dy)), tap_sums(me.after(n)) {
-    means = reinterpret_cast<FrameSums*>(me.line(tap_sums, p.taps));
+    const int lines = kParts<G> * whole_runs(p.taps);
+    means = reinterpret_cast<FrameSums*>(me.line(tap_sums, lines));
     factors = reinterpret_cast<float*>(means + G::kTile);
 #pragma unroll 1
-    for (int k = me.row; k < p.taps; k += G::kStep) me.clear(tap_sums, k);
+    for (int k = me.row; k < lines; k += G::kStep) me.put(tap_sums, k, Values{});
   }
 
   __device__ __forceinline__ void stage_means(const Sample& sample, int start) const {
@@ -55,75 +70,61 @@ struct Block {
     for (int i = threadIdx.x; i < G::kTile && sample.counts(start + i); i += G::kThreads) {
       const FrameSums* from = q.sums.data + (sample.b * p.x.time + start + i) * q.sums.strips;
       float h = 0, hz = 0;
-#pragma unroll 8
-      for (int strip = 0; strip < q.sums.strips; ++strip) {
-        const FrameSums sums = from[strip];
-        h += sums.h, hz += sums.hz;
+      const auto add = [&](FrameSums sums) { h += sums.h, hz += sums.hz; };
+      constexpr int kBatch = 8;  // loads in flight
+      int left = q.sums.strips;
+#pragma unroll 1
+      for (; left >= kBatch; left -= kBatch, from += kBatch) {
+#pragma unroll
+        for (int strip = 0; strip < kBatch; ++strip) add(from[strip]);
       }
+#pragma unroll
+      for (int strip = 0; strip < kBatch - 1 && strip < left; ++strip) add(from[strip]);
       means[i] = {h * per_channel, hz * per_channel};
     }
   }
 
-  __device__ __forceinline__ void stage_dn(const Sample& sample, int start) const {
-    if (!sample.counts(start + me.run)) return;
-    Pair dn[G::kRun] = {};
-    me.template correlate<-1>(dn, dy);
-    me.put_run(me.line(n, me.halo), dn);
-  }
-
   // Turns dn into x's gradient, and puts n in its place.
   template <class T, class Fetched>
-  __device__ __forceinline__ void through_norm(const Sample& sample, int start, const Fetched& x,
+  __device__ __forceinline__ void through_norm(Share frames, const Fetched& x,
                                                const Column<T>& grad_x) {
-    Values weight, bias;
-    me.get(me.norm_weight, 0, weight), me.get(me.norm_bias, 0, bias);
-#pragma unroll
-    for (int f = 0; f < G::kRows; ++f) {
-      const int i = me.lead + f * G::kStep, t = start + i;
-      if (!sample.counts(t)) {
-        me.clear(n, me.halo + i);
-        if (q.p.grad_x.data) grad_x.clear(t);
-        continue;
-      }
-      Values v, slope, grad;
-      x.packs[f].unpack(p.x.dtype, v);
-      activate(p.activation, v, slope);
-      me.get(n, me.halo + i, grad);
-      const FrameSums mean = means[i];
-#pragma unroll
-      for (int j = 0; j < kChannels; ++j) {
-        const float z = (v[j] - x.means[f]) * x.scales[f];
-        v[j] = z * weight[j] + bias[j];
-        norm_weight_sums[j] += grad[j] * z;
-        norm_bias_sums[j] += grad[j];
-        grad[j] = (grad[j] * weight[j] - mean.h - z * mean.hz) * (slope[j] * x.scales[f]);
-      }
-      me.put(n, me.halo + i, v);
-      if (q.p.grad_x.data) grad_x.store(t, grad);
+    const int i = me.halo + me.row;
+    me.mask(n, i, frames);
+    if (frames.outside()) {
+      if (q.grad_x.data) grad_x.clear(frames);
+      return;
     }
+    Values v[G::kRows], slope[G::kRows], grad[G::kRows], weight, bias;
+    activate(p, x.packs, v, slope);
+    me.get(me.norm_weight, 0, weight), me.get(me.norm_bias, 0, bias), me.get(n, i, grad);
+    for_each_element<G::kRows>([&](int f, int j) {
+      const FrameSums mean = means[me.row + f * G::kStep];
+      const float z = (v[f][j] - x.means[f]) * x.scales[f], dn = grad[f][j];
+      v[f][j] = z * weight[j] + bias[j];
+      norm_weight_sums[j] += dn * z;
+      norm_bias_sums[j] += dn;
+      grad[f][j] = (dn * weight[j] - mean.h - z * mean.hz) * (slope[f][j] * x.scales[f]);
+    });
+    me.put(n, i, v);
+    me.mask(n, i, frames);
+    if (q.grad_x.data) grad_x.store(frames, grad);
   }
 
-  // Writes this thread's lines of a tile, from line i on, which is frame t.
+  // Writes this thread's share of a tile, from line i on.
   template <class T>
-  __device__ __forceinline__ void write(const Sample& sample, int t, float* lines, int i,
+  __device__ __forceinline__ void write(Share frames, float* lines, int i,
                                         const Column<T>& to) const {
-#pragma unroll
-    for (int f = 0; f < G::kRows; ++f, t += G::kStep, i += G::kStep) {
-      if (!sample.counts(t)) {
-        to.clear(t);
-        continue;
-      }
-      Values values;
-      me.get(lines, i, values);
-      to.store(t, values);
-    }
+    if (frames.outside()) return to.clear(frames);
+    Values values[G::kRows];
+    me.get(lines, i, values);
+    to.store(frames, values);
   }
 
   // Turns the factors into the gate's gradient. Their first line is frame `origin`.
   __device__ __forceinline__ void multiply_by_y(const Sample& sample, int origin) const {
     if (origin + me.run >= sample.frames || origin + me.run + G::kRun <= 0) return;
-    Pair y[G::kRun] = {};
-    me.template correlate<1>(y, n);
+    Pair y[G::kRun];
+    me.template correlate<1>(n, y);
     const Pair bias = *me.pair_at(me.bias, 0);
 #pragma unroll
     for (int r = 0; r < G::kRun; ++r) {
@@ -132,27 +133,18 @@ struct Block {
     }
   }
 
-  // Runs of taps go round the slots, so each sum is always the same thread's. In a full strip the
-  // two slots of a warp have the same run, and take turns at the frames.
   __device__ __forceinline__ void add_tap_sums(int frames) const {
-    constexpr int kParts = G::kPairs == kWarp / 2 ? 2 : 1;
-    static_assert(G::kTile % (kParts * kFrameRun) == 0);
-    const int part = me.slot % kParts;
-    for (int k = me.slot / kParts * kTapRun; k < p.taps; k += G::kSlots / kParts * kTapRun) {
-      Pair sums[kTapRun] = {};
+    constexpr int kFrames = G::kTile / kParts<G>;
+    const int part = me.slot % kParts<G>, i = part * kFrames;
+    if (i >= frames) return;
+    float* own = me.line(tap_sums, part * whole_runs(p.taps));
 #pragma unroll 1
-      for (int i = part * kFrameRun; i < frames; i += kParts * kFrameRun) {
-        add_taps<kFrameRun, 1, Thread<G>::kPairPitch>(sums, me.pair_at(n, me.halo + i),
-                                                      me.pair_at(dy, i + k));
-      }
+    for (int k = me.slot / kParts<G> * kTapRun; k < p.taps; k += G::kSlots / kParts<G> * kTapRun) {
+      Pair sums[kTapRun];
+      add_taps<true, kFrames, 1, Thread<G>::kPairPitch>(sums, me.pair_at(n, me.halo + i),
+                                                        me.pair_at(dy, i + k));
 #pragma unroll
-      for (int r = 0; r < kTapRun; ++r) {
-        if constexpr (kParts == 2) {
-          sums[r] += {__shfl_xor_sync(kAllLanes, sums[r].a, G::kPairs),
-                      __shfl_xor_sync(kAllLanes, sums[r].b, G::kPairs)};
-        }
-        if (part == 0 && k + r < p.taps) *me.pair_at(tap_sums, me.halo - k - r) += sums[r];
-      }
+      for (int r = 0; r < kTapRun; ++r) *me.pair_at(own, k + r) += sums[r];
     }
   }
 
@@ -187,56 +179,67 @@ struct Block {
     add(Partials::kNormBias, q.p.grad_norm_bias, me.line(dy, G::kStep), G::kStep);
     add(Partials::kBias, q.p.grad_bias, n, G::kSlots);
     if (!q.p.grad_weight.data) return;
+    const float* from = me.line(tap_sums, me.halo - team) + at;
+    const int second = whole_runs(p.taps) * G::kPitch;
+    to += (Partials::kFirstTap + team) * width;
 #pragma unroll 1
-    for (int k = team; k < p.taps; k += kTeams) {
-      to[(Partials::kFirstTap + k) * width] = me.line(tap_sums, k)[at];
+    for (int k = team; k < p.taps; k += kTeams, from -= kTeams * G::kPitch, to += kTeams * width) {
+      *to = kParts<G> == 2 ? from[0] + from[second] : from[0];
     }
   }
 };
 
 template <class T, class G>
-__global__ void __launch_bounds__(G::kThreads) conv_backward_kernel(const Backward q) {
+__global__ void __launch_bounds__(G::kThreads, 1) conv_backward_kernel(const Backward q) {
+  using Share = typename Thread<G>::Share;
   const ConvParams& p = q.p.conv;
   const Thread<G> me(p, q.plan);
   Block<G> block(q, me);
   me.stage_parameters(p);
-  const int right = me.halo - p.left, ahead = p.left + me.lead;
-  const bool gated = q.p.grad_gate.data, needs_x = p.stats || gated || q.p.grad_weight.data;
+  const int right = me.halo - p.left, fresh = me.halo + me.row;
+  const bool gated = q.grad_gate.data, needs_x = p.stats || gated || q.p.grad_weight.data;
   const Factors factors{block.factors, gated};
 
   me.for_each_segment(p, q.plan, [&](const Segment& segment) {
-    const Gradient<T, G> gradient(q.p, me, segment);
-    const Input<T, G> input(p, me, segment);
-    typename Gradient<T, G>::template Fetched<G::kRows> d;
-    gradient.fetch(d, segment.first + ahead);
-    stage_halo(gradient, segment.first - right, block.dy, factors);
-    if (gated) stage_halo(input, segment.first - me.halo, block.n);
-    const Column<T> grad_x(q.p.grad_x, segment.b, me.c), grad_gate(q.p.grad_gate, segment.b, me.c);
+    const Gradient<T, G> gradient(p, q.sources, me, segment, segment.factor * p.kept_scale);
+    const Input<T, G> input(p, q.sources, me, segment);
+    Share next{segment.first + p.left + me.row, segment.frames};
+    auto d = gradient.fetch(next);
+    stage_halo(gradient, segment, segment.first - right, block.dy, factors);
+    if (gated) stage_halo(input, segment, segment.first - me.halo, block.n);
+    const Column<T> grad_x(q.grad_x, segment.b, me.c), grad_gate(q.grad_gate, segment.b, me.c);
 
     for (int start = segment.first; start < segment.end; start += G::kTile) {
-      const int frames = min(segment.frames - start, G::kTile);
-      gradient.stage(d, start + ahead, block.dy, factors, me.halo + me.lead);
-      typename Input<T, G>::template Fetched<G::kRows> x;
-      input.fetch(x, start + me.lead, needs_x);
-      if (p.stats) block.stage_means(segment, start);
-      __syncthreads();
-      if (p.stats || q.p.grad_x.data) block.stage_dn(segment, start);
-      __syncthreads();
-      if (p.stats) {
-        block.through_norm(segment, start, x, grad_x);
+      const Share own{start + me.row, segment.frames};
+      const int frames = segment.frames - start;
+      const Share lagging{start - right + me.top, segment.frames};
+      if (frames <= 0) {  // only y can be left
+        if (q.grad_x.data) grad_x.clear(own);
+        me.mask(block.n, fresh, own);
       } else {
-        if (q.p.grad_x.data) {
-          block.write(segment, start + me.lead, block.n, me.halo + me.lead, grad_x);
+        gradient.stage(next, d, fresh, block.dy, factors);
+        const auto x = input.fetch(Share{own.t, needs_x ? own.length : 0});
+        if (p.stats) block.stage_means(segment, start);
+        __syncthreads();
+        if ((p.stats || q.grad_x.data) && me.run < frames) {
+          me.template correlate<-1>(block.dy, me.line(block.n, me.halo));
         }
-        if (needs_x) input.stage(x, start + me.lead, block.n, me.halo + me.lead);
+        __syncthreads();
+        if (p.stats) {
+          block.through_norm(own, x, grad_x);
+        } else {
+          if (q.grad_x.data) block.write(own, block.n, fresh, grad_x);
+          if (needs_x) input.stage(own, x, fresh, block.n);
+        }
+        next = segment.after(next, start + G::kTile);
+        d = gradient.fetch(next);
       }
-      gradient.fetch(d, start + G::kTile + ahead, start + G::kTile < segment.end);
       __syncthreads();
       if (gated) block.multiply_by_y(segment, start - right);
-      if (q.p.grad_weight.data && frames > 0) block.add_tap_sums(frames);
-      if (q.p.grad_bias.data && frames > 0) block.add_bias_sums();
+      if (q.p.grad_weight.data) block.add_tap_sums(frames);
+      if (q.p.grad_bias.data && me.run < frames) block.add_bias_sums();
       __syncthreads();
-      if (gated) block.write(segment, start - right + me.row, block.factors, me.row, grad_gate);
+      if (gated) block.write(lagging, block.factors, me.top, grad_gate);
       if (start + G::kTile >= segment.end) break;
       me.carry(block.dy);
       if (gated) me.carry(block.factors), me.carry(block.n);
@@ -264,7 +267,13 @@ void conv_backward(const ConvBackwardParams& p, Queue queue,
   with_tiling<Usual, Short, Narrow>(queue, bytes, [&](auto tiling) {
     const int64_t groups = kMaxBlocks / ceil_div(x.width, tiling.kStrip);
     const Plan plan(tiling, x, lag, Plan::kWave, clamp<int64_t>(groups, 1, kMaxGroups));
-    Backward q{p, plan, {nullptr, strips}, {nullptr, int(plan.groups), lines}};
+    Backward q{p,
+               plan,
+               {x, p.conv.gate, p.upstream},
+               p.grad_x,
+               p.grad_gate,
+               {nullptr, strips},
+               {nullptr, int(plan.groups), lines}};
     Arena arena{0};
     const auto lay_out = [&] {
       q.partials.data = arena.take<float>(plan.groups * lines * x.width);

@@ -1,5 +1,5 @@
 // The convolution's forward kernel. conv.cuh has the derivation. For the tile at `start`, line i of
-// the window is frame start + i - left of n, until frame start + i of y takes its place.
+// the window is frame start + i - left of n.
 #include "cuda/conv.cuh"
 #include "cuda/conv_stage.cuh"
 
@@ -9,68 +9,61 @@ namespace {
 struct Forward {
   ConvForwardParams p;
   Plan plan;
+  Sources sources;
+  PackedRows out;
 };
 
-// Writes this thread's frames of the tile, of which t is the first.
+// Writes this thread's share of a tile.
 template <class T, class G>
 __device__ __forceinline__ void finish(const ConvParams& p, const Thread<G>& me,
-                                       const Sample& sample, const Pack<T> (&gates)[G::kRows],
-                                       const Dropout& dropout, const Column<T>& out, int t) {
-  Values bias;
-  me.get(me.bias, 0, bias);
-#pragma unroll
-  for (int f = 0; f < G::kRows; ++f, t += G::kStep) {
-    if (!sample.counts(t)) {
-      out.clear(t);
-      continue;
-    }
-    Values y;
-    me.get(me.window, me.row + f * G::kStep, y);
-#pragma unroll
-    for (int j = 0; j < kChannels; ++j) y[j] += bias[j];
-    if (p.gate.data) {
-      Values gate;
-      gates[f].unpack(p.x.dtype, gate);
-      activate(p.activation, gate);
-#pragma unroll
-      for (int j = 0; j < kChannels; ++j) y[j] *= gate[j];
-    }
-    dropout.apply(t, y);
-    out.store(t, y);
+                                       typename Thread<G>::Share frames, float* results,
+                                       const Pack<T> (&gates)[G::kRows], float scale,
+                                       const Column<T>& out) {
+  if (frames.outside()) return out.clear(frames);
+  Values y[G::kRows], bias;
+  me.get(results, me.row, y), me.get(me.bias, 0, bias);
+  for_each_element<G::kRows>(
+      [&](int f, int j) { y[f][j] = fmaf(y[f][j], scale, bias[j] * scale); });
+  if (p.gate.data) {
+    Values gate[G::kRows];
+    activate(p, gates, gate);
+    for_each_element<G::kRows>([&](int f, int j) { y[f][j] *= gate[f][j]; });
   }
+  me.drop(p, frames, y);
+  out.store(frames, y);
 }
 
 template <class T, class G>
 __global__ void __launch_bounds__(G::kThreads) conv_forward_kernel(const Forward q) {
+  using Share = typename Thread<G>::Share;
   const ConvParams& p = q.p.conv;
   const Thread<G> me(p, q.plan);
   me.stage_parameters(p);
-  const int ahead = me.halo - p.left + me.lead;
+  float *n = me.window, *results = me.after(n);
+  const int ahead = me.halo - p.left + me.row;
 
   me.for_each_segment(p, q.plan, [&](const Segment& segment) {
     if (p.lengths && segment.first == 0 && me.strip == 0 && threadIdx.x == 0) {
       q.p.lengths_copy[segment.b] = p.lengths[segment.b];
     }
-    const Input<T, G> input(p, me, segment);
-    typename Input<T, G>::template Fetched<G::kRows> x;
-    input.fetch(x, segment.first + ahead);
-    stage_halo(input, segment.first - p.left, me.window);
-    const Column<T> gate(p.gate, segment.b, me.c), out(q.p.out, segment.b, me.c);
-    const Dropout dropout(p, segment, me.c);
+    const Input<T, G> input(p, q.sources, me, segment);
+    Share next{segment.first + ahead, segment.frames};
+    auto x = input.fetch(next);
+    stage_halo(input, segment, segment.first - p.left, n);
+    const Column<T> gate(q.sources.gate, segment.b, me.c), out(q.out, segment.b, me.c);
 
     for (int start = segment.first; start < segment.end; start += G::kTile) {
-      input.stage(x, start + ahead, me.window, me.halo + me.lead);
+      const Share own{start + me.row, segment.frames};
+      input.stage(next, x, me.halo + me.row, n);
       Pack<T> gates[G::kRows] = {};
-      if (p.gate.data) gate.template load<G::kStep>(gates, start + me.row, segment.frames);
-      input.fetch(x, start + G::kTile + ahead, start + G::kTile < segment.end);
+      if (p.gate.data) gate.load(own, gates);
+      next = segment.after(next, start + G::kTile);
+      x = input.fetch(next);
       __syncthreads();
-      Pair y[G::kRun] = {};
-      if (segment.counts(start + me.run)) me.template correlate<1>(y, me.window);
+      if (segment.counts(start + me.run)) me.template correlate<1>(n, results);
       __syncthreads();
-      me.put_run(me.window, y);
-      __syncthreads();
-      finish(p, me, segment, gates, dropout, out, start + me.row);
-      me.carry(me.window);
+      finish(p, me, own, results, gates, segment.factor * p.kept_scale, out);
+      me.carry(n);
     }
   });
 }
@@ -84,13 +77,14 @@ void conv_forward(const ConvForwardParams& p, Queue queue) {
   // Without a norm a halo costs little, and more blocks keep more loads in flight.
   const int64_t wave = Plan::kWave * (p.conv.stats ? 1 : 4);
   const auto bytes = [&](auto tiling) {
-    return tiling.parameter_bytes(p.conv.taps) + tiling.window_bytes(p.conv.taps);
+    return tiling.parameter_bytes(p.conv.taps) + tiling.window_bytes(p.conv.taps) +
+           tiling.line_bytes(tiling.kTile);
   };
   with_tiling<Usual, Narrow>(queue, bytes, [&](auto tiling) {
     const Plan plan(tiling, p.conv.x, 0, wave);
     with_storage(p.conv.x.dtype, [&](auto element) {
       plan.launch("convolution", conv_forward_kernel<decltype(element), decltype(tiling)>,
-                  bytes(tiling), queue, Forward{p, plan});
+                  bytes(tiling), queue, Forward{p, plan, {p.conv.x, p.conv.gate, Rows{}}, p.out});
     });
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "conv_params.h"
 #include "cuda/device.cuh"
@@ -31,116 +32,167 @@ struct Pack {
     return pack;
   }
 
-  // Zeros past `count`. Not inlined, or its addresses would take registers from the usual path.
-  static __device__ __attribute__((noinline)) Pack gather(const T* at, int64_t stride, int count) {
+  // These two take any strides, and stop at the last channel. They are not inlined and find their
+  // own addresses, or that work would take registers and instructions from the usual path.
+  static __device__ __attribute__((noinline)) Pack gather(Rows rows, int64_t b, int t, int64_t c) {
+    const T* at = row_at<T>(rows, b, t) + c * rows.stride_v;
     T elements[kChannels];
 #pragma unroll
-    for (int j = 0; j < kChannels; ++j) elements[j] = j < count ? at[j * stride] : T{};
+    for (int j = 0; j < kChannels; ++j)
+      elements[j] = j < rows.width - c ? at[j * rows.stride_v] : T{};
     Pack pack;
     memcpy(pack.words, elements, sizeof pack.words);
     return pack;
   }
 
-  static __device__ __forceinline__ Pack rounded(Dtype dtype, const Values& values) {
-    Pack pack;
-    const auto round_to = [&](auto element) {
-      decltype(element) elements[kChannels];
-#pragma unroll
-      for (int j = 0; j < kChannels; ++j) assign(elements[j], values[j]);
-      memcpy(pack.words, elements, sizeof pack.words);
-    };
-    if constexpr (sizeof(T) == sizeof(float)) {
-      round_to(float{});
-    } else {
-      dtype == Dtype::float16 ? round_to(__half{}) : round_to(__nv_bfloat16{});
-    }
-    return pack;
-  }
-
-  __device__ __forceinline__ void unpack(Dtype dtype, Values& values) const {
-    if constexpr (sizeof(T) == sizeof(float)) {
-      memcpy(values, words, sizeof words);
-    } else if (dtype == Dtype::float16) {
-      __half elements[kChannels];
-      memcpy(elements, words, sizeof words);
-#pragma unroll
-      for (int j = 0; j < kChannels; ++j) values[j] = widen(elements[j]);
-    } else {  // `widen` takes two instructions for the upper half of a word
-      uint32_t pairs[kChannels / 2];
-      memcpy(pairs, words, sizeof words);
-#pragma unroll
-      for (int j = 0; j < kChannels; ++j) {
-        values[j] = __uint_as_float(j % 2 ? pairs[j / 2] & 0xffff0000u : pairs[j / 2] << 16);
-      }
-    }
-  }
-};
-
-// Whether 0 <= t < frames.
-__device__ __forceinline__ bool within(int t, int frames) { return unsigned(t) < unsigned(frames); }
-
-// The pack of channels from c on, through the frames of sample b. It moves 16 bytes at a time if
-// its channels are adjacent and aligned in every frame.
-template <class T>
-struct Column {
-  const Rows& rows;
-  T* origin;
-  int count;  // of its channels that exist
-  bool whole;
-
-  __device__ __forceinline__ Column(const Rows& rows, int64_t b, int64_t c)
-      : rows(rows), count(clamp<int64_t>(rows.width - c, 0, kChannels)) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(rows.data) +
-                              (b * rows.stride_b + c * rows.stride_v) * sizeof(T);
-    origin = rows.data ? row_at<T>(rows, b, 0) + c * rows.stride_v : nullptr;
-    whole = rows.stride_v == 1 && count == kChannels &&
-            (address | rows.stride_t * sizeof(T)) % sizeof(uint4) == 0;
-  }
-
-  // Frames first, first + Step, and so on. Those that are not within `frames` are left alone.
-  template <int Step, int Count>
-  __device__ __forceinline__ void load(Pack<T> (&packs)[Count], int first, int frames) const {
-    const T* at = origin + first * rows.stride_t;
-    if (whole) {
-#pragma unroll
-      for (int f = 0; f < Count; ++f, at += Step * rows.stride_t) {
-        if (within(first + f * Step, frames)) packs[f] = Pack<T>::whole(at);
-      }
-    } else {
-#pragma unroll
-      for (int f = 0; f < Count; ++f, at += Step * rows.stride_t) {
-        if (within(first + f * Step, frames)) packs[f] = Pack<T>::gather(at, rows.stride_v, count);
-      }
-    }
-  }
-
-  // Needs a stride_v of 1.
-  __device__ __forceinline__ void store(int t, const Pack<T>& pack) const {
-    T* at = origin + t * rows.stride_t;
-    if (whole) {
-#pragma unroll
-      for (int i = 0; i < pack.kWords; ++i) reinterpret_cast<uint4*>(at)[i] = pack.words[i];
-    } else {
-      scatter(at, pack, count);
-    }
-  }
-
-  __device__ __forceinline__ void store(int t, const Values& values) const {
-    store(t, Pack<T>::rounded(rows.dtype, values));
-  }
-
-  // Does nothing if there is no such frame.
-  __device__ __forceinline__ void clear(int t) const {
-    if (within(t, rows.time)) store(t, Pack<T>{});
-  }
-
-  static __device__ __attribute__((noinline)) void scatter(T* at, Pack<T> pack, int count) {
-    T elements[kChannels];
+  static __device__ __attribute__((noinline)) void scatter(Rows rows, int64_t b, int t, int64_t c,
+                                                           Pack pack) {
+    T *at = row_at<T>(rows, b, t) + c, elements[kChannels];
     memcpy(elements, pack.words, sizeof elements);
 #pragma unroll
     for (int j = 0; j < kChannels; ++j) {
-      if (j < count) at[j] = elements[j];
+      if (j < rows.width - c) at[j] = elements[j];
     }
+  }
+
+  __device__ __forceinline__ void store(T* at) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) reinterpret_cast<uint4*>(at)[i] = words[i];
+  }
+};
+
+// Calls f with an element of the dtype that T stores.
+template <class T, class F>
+__device__ __forceinline__ void as_dtype(Dtype dtype, F f) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    f(float{});
+  } else {
+    dtype == Dtype::float16 ? f(__half{}) : f(__nv_bfloat16{});
+  }
+}
+
+// Calls f(frame, channel) for each element of Count packs. A thread works on all its packs at once,
+// so that a choice at run time is made once for all of them.
+template <int Count, class F>
+__device__ __forceinline__ void for_each_element(F f) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+#pragma unroll
+    for (int j = 0; j < kChannels; ++j) f(i, j);
+  }
+}
+
+template <class T, int Count>
+__device__ __forceinline__ void unpack(Dtype dtype, const Pack<T> (&packs)[Count],
+                                       Values (&values)[Count]) {
+  as_dtype<T>(dtype, [&](auto element) {
+    if constexpr (std::is_same_v<decltype(element), __nv_bfloat16>) {
+      uint32_t pairs[Count][kChannels / 2];  // `widen` takes two instructions for an upper half
+      memcpy(pairs, packs, sizeof pairs);
+      for_each_element<Count>([&](int f, int j) {
+        const uint32_t pair = pairs[f][j / 2];
+        values[f][j] = __uint_as_float(j % 2 ? pair & 0xffff0000u : pair << 16);
+      });
+    } else {
+      decltype(element) elements[Count][kChannels];
+      memcpy(elements, packs, sizeof elements);
+      for_each_element<Count>([&](int f, int j) { values[f][j] = widen(elements[f][j]); });
+    }
+  });
+}
+
+// A thread's frames t, t + Step, and so on, of a sample in which the first `length` count.
+template <int Step, int Count>
+struct Frames {
+  int t, length;
+
+  __device__ int operator[](int f) const { return t + f * Step; }
+  __device__ bool counts(int f) const { return unsigned((*this)[f]) < unsigned(length); }
+  __device__ bool all_count() const { return t >= 0 && (*this)[Count - 1] < length; }
+  __device__ bool outside() const { return t >= length || (*this)[Count - 1] < 0; }
+
+  // The frame if it counts, and otherwise one that exists.
+  __device__ unsigned source(int f) const {
+    const unsigned frame = (*this)[f], last = max(length - 1, 0);
+    return frame < last ? frame : last;
+  }
+};
+
+// Rows, with what the host can tell of their packs.
+struct PackedRows : Rows {
+  int64_t whole_channels = 0;  // those in packs that are adjacent and aligned in every frame
+  unsigned pitch = 0;          // stride_t in bytes, if there are any
+
+  PackedRows(const Rows& rows) : Rows(rows.data ? rows : Rows{}) {
+    const int64_t size = dtype == Dtype::float32 ? 4 : 2;
+    const uintptr_t offsets = reinterpret_cast<uintptr_t>(data) | (stride_b | stride_t) * size;
+    if (stride_v != 1 || offsets % sizeof(uint4) != 0 || stride_t * size > INT32_MAX) return;
+    whole_channels = width / kChannels * kChannels, pitch = stride_t * size;
+  }
+};
+
+// The pack of channels from c on, through the frames of sample b.
+template <class T>
+struct Column {
+  const PackedRows& rows;
+  int64_t b, c;
+  T* origin;
+  bool whole;
+
+  __device__ __forceinline__ Column(const PackedRows& rows, int64_t b, int64_t c)
+      : rows(rows), b(b), c(c), origin(row_at<T>(rows, b, 0) + c), whole(c < rows.whole_channels) {}
+
+  __device__ T* whole_at(unsigned t) const {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(origin) + uint64_t{t} * rows.pitch);
+  }
+
+  // Frames that do not count get another's values, which is cheaper than a condition on each load.
+  template <int Step, int Count>
+  __device__ __forceinline__ void load(Frames<Step, Count> frames, Pack<T> (&packs)[Count]) const {
+    if (whole) {
+#pragma unroll
+      for (int f = 0; f < Count; ++f) packs[f] = Pack<T>::whole(whole_at(frames.source(f)));
+    } else {
+#pragma unroll
+      for (int f = 0; f < Count; ++f) packs[f] = Pack<T>::gather(rows, b, frames.source(f), c);
+    }
+  }
+
+  // Zeros in the frames that exist but do not count. Needs a stride_v of 1.
+  template <int Step, int Count>
+  __device__ __forceinline__ void store(Frames<Step, Count> frames,
+                                        const Values (&values)[Count]) const {
+    Pack<T> packs[Count];
+    as_dtype<T>(rows.dtype, [&](auto element) {
+      decltype(element) rounded[Count][kChannels];
+      for_each_element<Count>([&](int f, int j) { assign(rounded[f][j], values[f][j]); });
+      memcpy(packs, rounded, sizeof packs);
+    });
+    if (whole && frames.all_count()) {
+#pragma unroll
+      for (int f = 0; f < Count; ++f) packs[f].store(whole_at(frames[f]));
+      return;
+    }
+#pragma unroll
+    for (int f = 0; f < Count; ++f) {
+      if (!exists(frames[f])) continue;
+      store(frames[f], frames.counts(f) ? packs[f] : Pack<T>{});
+    }
+  }
+
+  template <int Step, int Count>
+  __device__ __forceinline__ void clear(Frames<Step, Count> frames) const {
+#pragma unroll 1
+    for (int f = 0; f < Count && frames[f] < int(rows.time); ++f) {
+      if (frames[f] >= 0) store(frames[f], Pack<T>{});
+    }
+  }
+
+ private:
+  __device__ bool exists(int t) const { return unsigned(t) < unsigned(rows.time); }
+
+  __device__ __forceinline__ void store(int t, const Pack<T>& pack) const {
+    whole ? pack.store(whole_at(t)) : Pack<T>::scatter(rows, b, t, c, pack);
   }
 };
 
@@ -165,7 +217,7 @@ struct Sample {
     factor = valid ? 1.0f : NAN;
   }
 
-  __device__ bool counts(int t) const { return within(t, frames); }
+  __device__ bool counts(int t) const { return unsigned(t) < unsigned(frames); }
 };
 
 }  // namespace fastctc::cuda

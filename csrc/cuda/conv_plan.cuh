@@ -30,7 +30,7 @@ struct Tiling {
 
   // A window is a tile after its halo, the K - 1 frames before it.
   static constexpr size_t window_bytes(int taps) { return line_bytes(taps - 1 + kTile); }
-  static constexpr size_t parameter_bytes(int taps) { return line_bytes(3 + taps); }
+  static constexpr size_t parameter_bytes(int taps) { return line_bytes(4 + taps); }
   static constexpr size_t line_bytes(int lines) { return sizeof(float) * kPitch * lines; }
 };
 

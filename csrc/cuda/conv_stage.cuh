@@ -1,15 +1,19 @@
 // The convolution's prologues: n and dy, from memory into windows.
 //
-// A fetch starts the loads of a thread's packs in frames t, t + kStep, and so on. Staging turns
-// them into lines i, i + kStep, and so on, with zeros for frames that do not count. The two are
-// apart so that data can arrive during a correlation. A fetch first clears its registers, even if
-// it is not wanted: otherwise the compiler keeps what they held all round the loop.
+// A fetch starts the loads of a thread's packs in some frames. Staging turns them into lines i,
+// i + kStep, and so on, with zeros for frames that do not count. The two are apart so that data can
+// arrive during a correlation. What is absent is fetched as zeros: registers that are
+// written on only some paths would be held all round the loop.
 #pragma once
 
-#include "cuda/conv_math.cuh"
 #include "cuda/conv_window.cuh"
 
 namespace fastctc::cuda {
+
+// The `(B, T, C)` tensors that the prologues read.
+struct Sources {
+  PackedRows x, gate, upstream;
+};
 
 template <class T, class G>
 struct Input {
@@ -21,46 +25,47 @@ struct Input {
 
   const ConvParams& p;
   const Thread<G>& me;
-  const Sample& sample;
   Column<T> x;
+  const float* stats;
 
-  __device__ __forceinline__ Input(const ConvParams& p, const Thread<G>& me, const Sample& sample)
-      : p(p), me(me), sample(sample), x(p.x, sample.b, me.c) {}
+  __device__ __forceinline__ Input(const ConvParams& p, const Sources& from, const Thread<G>& me,
+                                   const Sample& sample)
+      : p(p),
+        me(me),
+        x(from.x, sample.b, me.c),
+        stats(p.stats + (p.stats ? 2 * sample.b * p.x.time : 0)) {}
 
   template <int Count>
-  __device__ __forceinline__ void fetch(Fetched<Count>& to, int t, bool wanted = true) const {
-    to = {};
-    if (!wanted) return;
-    x.template load<G::kStep>(to.packs, t, sample.frames);
-    if (!p.stats) return;
-    const float* stats = p.stats + 2 * (sample.b * p.x.time + t);
+  __device__ __forceinline__ Fetched<Count> fetch(Frames<G::kStep, Count> frames) const {
+    Fetched<Count> fetched{};
+    x.load(frames, fetched.packs);
+    if (!p.stats) return fetched;
 #pragma unroll
-    for (int f = 0; f < Count; ++f, stats += 2 * G::kStep) {
-      if (sample.counts(t + f * G::kStep)) to.means[f] = stats[0], to.scales[f] = stats[1];
+    for (int f = 0; f < Count; ++f) {
+      const float* at = stats + size_t{2} * frames.source(f);
+      fetched.means[f] = at[0], fetched.scales[f] = at[1];
     }
+    return fetched;
   }
 
   template <int Count>
-  __device__ __forceinline__ void stage(const Fetched<Count>& from, int t, float* n, int i) const {
-    Values weight, bias;
-    me.get(me.norm_weight, 0, weight), me.get(me.norm_bias, 0, bias);
-#pragma unroll
-    for (int f = 0; f < Count; ++f, t += G::kStep, i += G::kStep) {
-      if (!sample.counts(t)) {
-        me.clear(n, i);
-        continue;
-      }
-      Values v;
-      from.packs[f].unpack(p.x.dtype, v);
+  __device__ __forceinline__ void stage(Frames<G::kStep, Count> frames, const Fetched<Count>& from,
+                                        int i, float* n) const {
+    if (!frames.outside()) {
+      Values v[Count];
       if (p.stats) {
-        activate(p.activation, v);
-#pragma unroll
-        for (int j = 0; j < kChannels; ++j) {
-          v[j] = (v[j] - from.means[f]) * from.scales[f] * weight[j] + bias[j];
-        }
+        Values weight, bias;
+        me.get(me.norm_weight, 0, weight), me.get(me.norm_bias, 0, bias);
+        activate(p, from.packs, v);
+        for_each_element<Count>([&](int f, int j) {
+          v[f][j] = (v[f][j] - from.means[f]) * from.scales[f] * weight[j] + bias[j];
+        });
+      } else {
+        unpack(p.x.dtype, from.packs, v);
       }
       me.put(n, i, v);
     }
+    me.mask(n, i, frames);
   }
 };
 
@@ -79,62 +84,62 @@ struct Gradient {
 
   const ConvParams& p;
   const Thread<G>& me;
-  const Sample& sample;
   Column<T> upstream, gate;
-  Dropout dropout;
+  float scale;  // of what dropout keeps
 
-  __device__ __forceinline__ Gradient(const ConvBackwardParams& q, const Thread<G>& me,
-                                      const Sample& sample)
-      : p(q.conv),
+  __device__ __forceinline__ Gradient(const ConvParams& p, const Sources& from, const Thread<G>& me,
+                                      const Sample& sample, float scale)
+      : p(p),
         me(me),
-        sample(sample),
-        upstream(q.upstream, sample.b, me.c),
-        gate(p.gate, sample.b, me.c),
-        dropout(p, sample, me.c) {}
+        upstream(from.upstream, sample.b, me.c),
+        gate(from.gate, sample.b, me.c),
+        scale(scale) {}
 
   template <int Count>
-  __device__ __forceinline__ void fetch(Fetched<Count>& to, int t, bool wanted = true) const {
-    to = {};
-    if (!wanted) return;
-    upstream.template load<G::kStep>(to.upstreams, t, sample.frames);
-    if (p.gate.data) gate.template load<G::kStep>(to.gates, t, sample.frames);
+  __device__ __forceinline__ Fetched<Count> fetch(Frames<G::kStep, Count> frames) const {
+    Fetched<Count> fetched;
+    upstream.load(frames, fetched.upstreams);
+    if (p.gate.data) {
+      gate.load(frames, fetched.gates);
+    } else {
+#pragma unroll
+      for (Pack<T>& pack : fetched.gates) pack = {};
+    }
+    return fetched;
   }
 
   template <int Count>
-  __device__ __forceinline__ void stage(const Fetched<Count>& from, int t, float* dy,
-                                        Factors factors, int i) const {
-#pragma unroll
-    for (int f = 0; f < Count; ++f, t += G::kStep, i += G::kStep) {
-      if (!sample.counts(t)) {
-        me.clear(dy, i);
-        if (factors.wanted) me.clear(factors.lines, i);
-        continue;
-      }
-      Values d;
-      from.upstreams[f].unpack(p.x.dtype, d);
-      dropout.apply(t, d);
-      if (p.gate.data) {
-        Values value, slope;
-        from.gates[f].unpack(p.x.dtype, value);
-        activate(p.activation, value, slope);
-#pragma unroll
-        for (int j = 0; j < kChannels; ++j) slope[j] *= d[j], d[j] *= value[j];
-        if (factors.wanted) me.put(factors.lines, i, slope);
-      }
-      me.put(dy, i, d);
+  __device__ __forceinline__ void stage(Frames<G::kStep, Count> frames, const Fetched<Count>& from,
+                                        int i, float* dy, Factors factors = {}) const {
+    if (frames.outside()) return me.mask(dy, i, frames);
+    Values d[Count];
+    unpack(p.x.dtype, from.upstreams, d);
+    me.drop(p, frames, d);
+    if (scale != 1) for_each_element<Count>([&](int f, int j) { d[f][j] *= scale; });
+    if (p.gate.data) {
+      Values value[Count], slope[Count];
+      activate(p, from.gates, value, slope);
+      for_each_element<Count>(
+          [&](int f, int j) { slope[f][j] *= d[f][j], d[f][j] *= value[f][j]; });
+      if (factors.wanted) me.put(factors.lines, i, slope);
     }
+    me.put(dy, i, d);
+    me.mask(dy, i, frames);
   }
 };
 
 // Stages the halo with which a segment starts, whose first frame is `origin`.
-template <template <class, class> class Source, class T, class G, class... Windows>
-__device__ __forceinline__ void stage_halo(const Source<T, G>& source, int origin,
-                                           Windows... windows) {
+template <template <class, class> class Source, class T, class G, class... Others>
+__device__ __forceinline__ void stage_halo(const Source<T, G>& source, const Sample& sample,
+                                           int origin, float* window, Others... others) {
 #pragma unroll 1
-  for (int i = source.me.row; i < source.me.halo; i += G::kStep) {
-    typename Source<T, G>::template Fetched<1> fetched;
-    source.fetch(fetched, origin + i);
-    source.stage(fetched, origin + i, windows..., i);
+  for (int i = source.me.top; i < source.me.halo; i += G::kStep) {
+    const Frames<G::kStep, 1> frame{origin + i, sample.frames};
+    if (frame.outside()) {
+      source.me.mask(window, i, frame);
+    } else {
+      source.stage(frame, source.fetch(frame), i, window, others...);
+    }
   }
 }
 

@@ -2,9 +2,11 @@
 //
 // Windows slide: each frame is staged once, and a tile's last K - 1 frames are carried to the front
 // as the next one's halo. In the role that moves packs a thread keeps to its own lines, those that
-// are `row` modulo kStep. So reading results, carrying and staging need no barrier between them.
+// are `row` modulo kStep from the end of the halo. So reading results, carrying and staging need no
+// barrier between them.
 #pragma once
 
+#include "cuda/conv_math.cuh"
 #include "cuda/conv_plan.cuh"
 
 namespace fastctc::cuda {
@@ -19,9 +21,9 @@ struct alignas(16) HalfPack {
   float a, b, c, d;
 };
 
-// sums[r] += w[k * Step] * x[r + k] for k < Taps, where indices count lines of Pitch pairs. Each
-// value is read from shared memory once.
-template <int Taps, int Step, int Pitch, int Run>
+// sums[r] += w[k * Step] * x[r + k] for k < Taps, from zero if `First`. Indices count lines of
+// Pitch pairs. Each value is read from shared memory once.
+template <bool First, int Taps, int Step, int Pitch, int Run>
 __device__ __forceinline__ void add_taps(Pair (&sums)[Run], const Pair* w, const Pair* x) {
   Pair window[Run + Taps - 1];
 #pragma unroll
@@ -30,11 +32,23 @@ __device__ __forceinline__ void add_taps(Pair (&sums)[Run], const Pair* w, const
   for (int k = 0; k < Taps; ++k) {
     window[k + Run - 1] = x[(k + Run - 1) * Pitch];
     const Pair weight = w[k * Step * Pitch];
+    const bool fresh = First && k == 0;
 #pragma unroll
-    for (int r = 0; r < Run; ++r) sums[r].a += weight.a * window[r + k].a;
+    for (int r = 0; r < Run; ++r) sums[r].a = weight.a * window[r + k].a + (fresh ? 0 : sums[r].a);
 #pragma unroll
-    for (int r = 0; r < Run; ++r) sums[r].b += weight.b * window[r + k].b;
+    for (int r = 0; r < Run; ++r) sums[r].b = weight.b * window[r + k].b + (fresh ? 0 : sums[r].b);
   }
+}
+
+// The longest piece that fits. Returns its taps.
+template <int Step, int Pitch, int Taps, int... Shorter, int Run>
+__device__ __forceinline__ int first_piece(Pair (&sums)[Run], const Pair* w, const Pair* x,
+                                           int taps) {
+  if constexpr (sizeof...(Shorter) > 0) {
+    if (taps < Taps) return first_piece<Step, Pitch, Shorter...>(sums, w, x, taps);
+  }
+  add_taps<true, Taps, Step, Pitch>(sums, w, x);
+  return Taps;
 }
 
 template <int Step, int Pitch, int Taps, int... Shorter, int Run>
@@ -42,66 +56,103 @@ __device__ __forceinline__ void add_pieces(Pair (&sums)[Run], const Pair* w, con
                                            int taps) {
 #pragma unroll 1
   for (; taps >= Taps; taps -= Taps, w += Taps * Step * Pitch, x += Taps * Pitch) {
-    add_taps<Taps, Step, Pitch>(sums, w, x);
+    add_taps<false, Taps, Step, Pitch>(sums, w, x);
   }
-  if constexpr (sizeof...(Shorter) > 0) {
-    if (taps > 0) add_pieces<Step, Pitch, Shorter...>(sums, w, x, taps);
-  }
+  if constexpr (sizeof...(Shorter) > 0) add_pieces<Step, Pitch, Shorter...>(sums, w, x, taps);
 }
 
 // The frames [first, end) of a sample, in whole tiles.
 struct Segment : Sample {
   int first, end;
+
+  // A thread's share of the next tile, which is at `start`. Past the end, none of it counts.
+  template <int Step, int Count>
+  __device__ Frames<Step, Count> after(Frames<Step, Count> share, int start) const {
+    return {share.t + Step * Count, start < end ? frames : 0};
+  }
 };
 
 template <class G>
 struct Thread {
   static constexpr int kPairPitch = G::kPitch / 2;
   using Run = Pair[G::kRun];
+  using Share = Frames<G::kStep, G::kRows>;  // of a tile
 
   int strip, group, halo;
-  int row, lead;  // its first line of a window, and the first of those after the halo, less `halo`
-  int pack;       // where in a line
-  int64_t c;      // the pack's first channel
+  int row, top;  // its first frame of a tile, and its first line of a window
+  int pack;      // where in a line
+  int64_t c;     // the pack's first channel
   int pair, slot, run;
-  float *norm_weight, *norm_bias, *bias, *weights, *window;  // the first window
+  float *norm_weight, *norm_bias, *bias, *keys, *weights, *window;  // the first window
 
   __device__ Thread(const ConvParams& p, const Plan& plan) {
     strip = blockIdx.x % unsigned(plan.strips), group = blockIdx.x / unsigned(plan.strips);
     halo = p.taps - 1;
-    row = threadIdx.x / G::kPacks, lead = unsigned(row - halo) % G::kStep;
+    row = threadIdx.x / G::kPacks, top = unsigned(row + halo) % G::kStep;
     const int channel = threadIdx.x % G::kPacks * kChannels;
     pack = G::position(channel), c = int64_t{strip} * G::kStrip + channel;
     pair = threadIdx.x % G::kPairs, slot = threadIdx.x / G::kPairs, run = slot * G::kRun;
     norm_weight = shared<float>(), norm_bias = line(norm_weight, 1), bias = line(norm_bias, 1);
-    weights = line(bias, 1), window = line(weights, p.taps);
+    keys = line(bias, 1), weights = line(keys, 1), window = line(weights, p.taps);
   }
 
   static __device__ float* line(float* lines, int i) { return lines + i * G::kPitch; }
   __device__ float* after(float* a_window) const { return line(a_window, halo + G::kTile); }
 
-  // Is a barrier.
+  // The taps are staged times norm_weight if `Scaled`. `for_each_segment` has the barrier.
+  template <bool Scaled = false>
   __device__ __forceinline__ void stage_parameters(const ConvParams& p) const {
     const int channel = threadIdx.x % G::kStrip, at = G::position(channel);
     const int64_t own = int64_t{strip} * G::kStrip + channel;
     const bool exists = own < p.x.width;
-    if (threadIdx.x < G::kStrip) {
+    const float scale = Scaled ? read(p.norm_weight, own, exists) : 1.0f;
+    if (!Scaled && threadIdx.x < G::kStrip) {
       norm_weight[at] = read(p.norm_weight, own, exists);
       norm_bias[at] = read(p.norm_bias, own, exists);
       bias[at] = read(p.bias, own, exists);
     }
     const auto stage_weights = [&](auto element) {
-      const auto* from = static_cast<const decltype(element)*>(p.weight.data) + own * p.taps;
-#pragma unroll 4
-      for (int k = threadIdx.x / G::kStrip; k < p.taps; k += G::kThreads / G::kStrip) {
-        const float w = exists ? widen(from[k]) : 0.0f;
-        line(weights, k)[at] = p.residual && k == p.left ? w + 1 : w;
+      constexpr int kTeams = G::kThreads / G::kStrip, kBatch = 8;  // loads in flight
+      const int team = threadIdx.x / G::kStrip, present = exists ? p.taps : 0;
+      const auto* from = static_cast<const decltype(element)*>(p.weight.data) + own * p.taps + team;
+#pragma unroll 1
+      for (int k = team; k < p.taps; k += kBatch * kTeams, from += kBatch * kTeams) {
+        decltype(element) w[kBatch] = {};
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (i * kTeams < present - k) w[i] = from[i * kTeams];
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (i * kTeams < p.taps - k) line(weights, k + i * kTeams)[at] = widen(w[i]) * scale;
+        }
       }
+      if (p.residual && p.left % kTeams == team) line(weights, p.left)[at] += scale;
     };
     if (p.weight.dtype == Dtype::float32) stage_weights(float{});
     if (p.weight.dtype == Dtype::float16) stage_weights(__half{});
     if (p.weight.dtype == Dtype::bfloat16) stage_weights(__nv_bfloat16{});
+  }
+
+  // Is a barrier. Also stages dropout's keys for the sample.
+  __device__ __forceinline__ void begin_sample(const ConvParams& p, int64_t b) const {
     __syncthreads();
+    if (!p.seed) return;
+    if (threadIdx.x < G::kStrip) {
+      keys[G::position(threadIdx.x)] =
+          dropout::key(*p.seed, b, int64_t{strip} * G::kStrip + threadIdx.x);
+    }
+    __syncthreads();
+  }
+
+  // Leaves it to the caller to scale the values that are kept.
+  template <int Count>
+  __device__ __forceinline__ void drop(const ConvParams& p, Frames<G::kStep, Count> frames,
+                                       Values (&values)[Count]) const {
+    if (!p.seed || p.threshold == 0) return;
+    Values own;
+    get(keys, 0, own);
+    dropout::drop(own, p.threshold, frames, values);
   }
 
   template <class F>
@@ -112,6 +163,7 @@ struct Thread {
     int64_t left = clamp<int64_t>(plan.tiles - begin, 0, plan.share);
     for (int first = begin - b * plan.tiles_per_sample; left > 0; first = 0, ++b) {
       const int count = clamp<int64_t>(left, 0, plan.tiles_per_sample - first);
+      begin_sample(p, b);
       visit(Segment{{p, b}, first * G::kTile, (first + count) * G::kTile});
       left -= count;
     }
@@ -132,12 +184,33 @@ struct Thread {
     v[4] = high.a, v[5] = high.b, v[6] = high.c, v[7] = high.d;
   }
 
-  __device__ __forceinline__ void clear(float* lines, int i) const { put(lines, i, Values{}); }
+  // Its packs in lines i, i + kStep, and so on.
+  template <int Count>
+  __device__ __forceinline__ void put(float* lines, int i, const Values (&v)[Count]) const {
+#pragma unroll
+    for (int f = 0; f < Count; ++f) put(lines, i + f * G::kStep, v[f]);
+  }
+
+  template <int Count>
+  __device__ __forceinline__ void get(float* lines, int i, Values (&v)[Count]) const {
+#pragma unroll
+    for (int f = 0; f < Count; ++f) get(lines, i + f * G::kStep, v[f]);
+  }
+
+  // Zeros for the frames that do not count.
+  template <int Count>
+  __device__ __forceinline__ void mask(float* lines, int i, Frames<G::kStep, Count> frames) const {
+    if (frames.all_count()) return;
+#pragma unroll
+    for (int f = 0; f < Count; ++f) {
+      if (!frames.counts(f)) put(lines, i + f * G::kStep, Values{});
+    }
+  }
 
   // In this order, a halo may be longer than a tile.
   __device__ __forceinline__ void carry(float* lines) const {
 #pragma unroll 1
-    for (int i = row; i < halo; i += G::kStep) {
+    for (int i = top; i < halo; i += G::kStep) {
       Values values;
       get(lines, i + G::kTile, values);
       put(lines, i, values);
@@ -149,17 +222,23 @@ struct Thread {
     return reinterpret_cast<Pair*>(line(lines, i)) + pair;
   }
 
-  // Adds the taps for its run: in order for a Step of 1, and from the last for -1. A common width
-  // is one unrolled piece, and any other is made of several.
+  // The sums for its run, with the taps in order for a Step of 1, and from the last for -1. A
+  // common width is one unrolled piece, and any other is made of several.
   template <int Step>
-  __device__ __forceinline__ void correlate(Run& sums, float* lines) const {
-    add_pieces<Step, kPairPitch, 31, 15, 9, 7, 4, 3, 1>(sums, pair_at(weights, Step > 0 ? 0 : halo),
-                                                        pair_at(lines, run), halo + 1);
+  __device__ __forceinline__ void correlate(float* lines, Run& sums) const {
+    const Pair *w = pair_at(weights, Step > 0 ? 0 : halo), *x = pair_at(lines, run);
+    const int done = first_piece<Step, kPairPitch, 31, 15, 9, 7, 4, 3, 1>(sums, w, x, halo + 1);
+    if (done > halo) return;
+    add_pieces<Step, kPairPitch, 16, 4, 1>(sums, w + done * Step * kPairPitch,
+                                           x + done * kPairPitch, halo + 1 - done);
   }
 
-  __device__ __forceinline__ void put_run(float* lines, const Run& values) const {
+  template <int Step>
+  __device__ __forceinline__ void correlate(float* lines, float* results) const {
+    Run sums;
+    correlate<Step>(lines, sums);
 #pragma unroll
-    for (int r = 0; r < G::kRun; ++r) *pair_at(lines, run + r) = values[r];
+    for (int r = 0; r < G::kRun; ++r) *pair_at(results, run + r) = sums[r];
   }
 };
 
