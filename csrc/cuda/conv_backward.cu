@@ -22,6 +22,7 @@ struct Backward {
   PackedRows grad_x, grad_gate;
   StripSums sums;  // none without a norm or without grad_x
   Partials partials;
+  float per_channel = 1.0 / p.conv.x.width;
 };
 
 // For dw, runs of taps go round the slots. In a strip of a warp's width, two slots share each run
@@ -64,23 +65,26 @@ struct Block {
     for (int k = me.row; k < lines; k += G::kStep) me.put(tap_sums, k, Values{});
   }
 
-  __device__ __forceinline__ void stage_means(const Sample& sample, int start) const {
-    const float per_channel = rows::reciprocal_flushed(p.x.width);
+  __device__ __forceinline__ void stage_means(const Sample& sample, const FrameSums* sums,
+                                              int start) const {
 #pragma unroll 1
     for (int i = threadIdx.x; i < G::kTile && sample.counts(start + i); i += G::kThreads) {
-      const FrameSums* from = q.sums.data + (sample.b * p.x.time + start + i) * q.sums.strips;
+      const FrameSums* from = sums + uint64_t{unsigned(start + i)} * unsigned(q.sums.strips);
       float h = 0, hz = 0;
-      const auto add = [&](FrameSums sums) { h += sums.h, hz += sums.hz; };
-      constexpr int kBatch = 8;  // loads in flight
+      const auto add = [&](FrameSums part) { h += part.h, hz += part.hz; };
+      constexpr int kBatch = 16;  // loads in flight
       int left = q.sums.strips;
 #pragma unroll 1
       for (; left >= kBatch; left -= kBatch, from += kBatch) {
 #pragma unroll
         for (int strip = 0; strip < kBatch; ++strip) add(from[strip]);
       }
+      if (left > 0) {
 #pragma unroll
-      for (int strip = 0; strip < kBatch - 1 && strip < left; ++strip) add(from[strip]);
-      means[i] = {h * per_channel, hz * per_channel};
+        for (int strip = 0; strip < kBatch - 1; ++strip)
+          add(strip < left ? from[strip] : FrameSums{});
+      }
+      means[i] = {h * q.per_channel, hz * q.per_channel};
     }
   }
 
@@ -124,7 +128,7 @@ struct Block {
   __device__ __forceinline__ void multiply_by_y(const Sample& sample, int origin) const {
     if (origin + me.run >= sample.frames || origin + me.run + G::kRun <= 0) return;
     Pair y[G::kRun];
-    me.template correlate<1>(n, y);
+    me.template correlate<false>(n, y);
     const Pair bias = *me.pair_at(me.bias, 0);
 #pragma unroll
     for (int r = 0; r < G::kRun; ++r) {
@@ -134,15 +138,16 @@ struct Block {
   }
 
   __device__ __forceinline__ void add_tap_sums(int frames) const {
-    constexpr int kFrames = G::kTile / kParts<G>;
+    constexpr int kFrames = G::kTile / kParts<G>, kPitch = Thread<G>::kPairPitch;
     const int part = me.slot % kParts<G>, i = part * kFrames;
     if (i >= frames) return;
     float* own = me.line(tap_sums, part * whole_runs(p.taps));
 #pragma unroll 1
     for (int k = me.slot / kParts<G> * kTapRun; k < p.taps; k += G::kSlots / kParts<G> * kTapRun) {
       Pair sums[kTapRun];
-      add_taps<true, kFrames, 1, Thread<G>::kPairPitch>(sums, me.pair_at(n, me.halo + i),
-                                                        me.pair_at(dy, i + k));
+      const Pair* x = me.pair_at(n, me.halo + i);
+      add_taps<true, kFrames, kPitch>(
+          sums, [&](int t) { return x[t * kPitch]; }, me.pair_at(dy, i + k));
 #pragma unroll
       for (int r = 0; r < kTapRun; ++r) *me.pair_at(own, k + r) += sums[r];
     }
@@ -160,7 +165,7 @@ struct Block {
     __syncthreads();
     me.put(dy, me.row, norm_weight_sums);
     me.put(dy, G::kStep + me.row, norm_bias_sums);
-    *me.pair_at(n, me.slot) = bias_sums;
+    *me.pair_at(n, me.slot) = {bias_sums.a * p.kept_scale, bias_sums.b * p.kept_scale};
     __syncthreads();
     const int channel = threadIdx.x % G::kStrip, at = G::position(channel);
     const int64_t width = p.x.width, c = int64_t{me.strip} * G::kStrip + channel;
@@ -184,7 +189,7 @@ struct Block {
     to += (Partials::kFirstTap + team) * width;
 #pragma unroll 1
     for (int k = team; k < p.taps; k += kTeams, from -= kTeams * G::kPitch, to += kTeams * width) {
-      *to = kParts<G> == 2 ? from[0] + from[second] : from[0];
+      *to = (kParts<G> == 2 ? from[0] + from[second] : from[0]) * p.kept_scale;
     }
   }
 };
@@ -201,13 +206,14 @@ __global__ void __launch_bounds__(G::kThreads, 1) conv_backward_kernel(const Bac
   const Factors factors{block.factors, gated};
 
   me.for_each_segment(p, q.plan, [&](const Segment& segment) {
-    const Gradient<T, G> gradient(p, q.sources, me, segment, segment.factor * p.kept_scale);
+    const Gradient<T, G> gradient(p, q.sources, me, segment);
     const Input<T, G> input(p, q.sources, me, segment);
     Share next{segment.first + p.left + me.row, segment.frames};
     auto d = gradient.fetch(next);
     stage_halo(gradient, segment, segment.first - right, block.dy, factors);
     if (gated) stage_halo(input, segment, segment.first - me.halo, block.n);
     const Column<T> grad_x(q.grad_x, segment.b, me.c), grad_gate(q.grad_gate, segment.b, me.c);
+    const FrameSums* sums = held(q.sums.data + segment.b * p.x.time * q.sums.strips);
 
     for (int start = segment.first; start < segment.end; start += G::kTile) {
       const Share own{start + me.row, segment.frames};
@@ -219,10 +225,10 @@ __global__ void __launch_bounds__(G::kThreads, 1) conv_backward_kernel(const Bac
       } else {
         gradient.stage(next, d, fresh, block.dy, factors);
         const auto x = input.fetch(Share{own.t, needs_x ? own.length : 0});
-        if (p.stats) block.stage_means(segment, start);
+        if (p.stats) block.stage_means(segment, sums, start);
         __syncthreads();
         if ((p.stats || q.grad_x.data) && me.run < frames) {
-          me.template correlate<-1>(block.dy, me.line(block.n, me.halo));
+          me.template correlate<true>(block.dy, me.line(block.n, me.halo));
         }
         __syncthreads();
         if (p.stats) {
@@ -241,8 +247,7 @@ __global__ void __launch_bounds__(G::kThreads, 1) conv_backward_kernel(const Bac
       __syncthreads();
       if (gated) block.write(lagging, block.factors, me.top, grad_gate);
       if (start + G::kTile >= segment.end) break;
-      me.carry(block.dy);
-      if (gated) me.carry(block.factors), me.carry(block.n);
+      gated ? me.carry(block.dy, block.factors, block.n) : me.carry(block.dy);
     }
   });
   if (q.partials.lines > 0) block.write_partials();

@@ -17,13 +17,12 @@ struct Forward {
 template <class T, class G>
 __device__ __forceinline__ void finish(const ConvParams& p, const Thread<G>& me,
                                        typename Thread<G>::Share frames, float* results,
-                                       const Pack<T> (&gates)[G::kRows], float scale,
+                                       const Pack<T> (&gates)[G::kRows], float factor,
                                        const Column<T>& out) {
   if (frames.outside()) return out.clear(frames);
   Values y[G::kRows], bias;
   me.get(results, me.row, y), me.get(me.bias, 0, bias);
-  for_each_element<G::kRows>(
-      [&](int f, int j) { y[f][j] = fmaf(y[f][j], scale, bias[j] * scale); });
+  for_each_element<G::kRows>([&](int f, int j) { y[f][j] = fmaf(y[f][j], factor, bias[j]); });
   if (p.gate.data) {
     Values gate[G::kRows];
     activate(p, gates, gate);
@@ -38,14 +37,16 @@ __global__ void __launch_bounds__(G::kThreads) conv_forward_kernel(const Forward
   using Share = typename Thread<G>::Share;
   const ConvParams& p = q.p.conv;
   const Thread<G> me(p, q.plan);
+  if (p.lengths && blockIdx.x == 0) {
+#pragma unroll 1
+    for (int64_t b = threadIdx.x; b < p.x.batch; b += G::kThreads)
+      q.p.lengths_copy[b] = p.lengths[b];
+  }
   me.stage_parameters(p);
   float *n = me.window, *results = me.after(n);
   const int ahead = me.halo - p.left + me.row;
 
   me.for_each_segment(p, q.plan, [&](const Segment& segment) {
-    if (p.lengths && segment.first == 0 && me.strip == 0 && threadIdx.x == 0) {
-      q.p.lengths_copy[segment.b] = p.lengths[segment.b];
-    }
     const Input<T, G> input(p, q.sources, me, segment);
     Share next{segment.first + ahead, segment.frames};
     auto x = input.fetch(next);
@@ -55,14 +56,14 @@ __global__ void __launch_bounds__(G::kThreads) conv_forward_kernel(const Forward
     for (int start = segment.first; start < segment.end; start += G::kTile) {
       const Share own{start + me.row, segment.frames};
       input.stage(next, x, me.halo + me.row, n);
-      Pack<T> gates[G::kRows] = {};
-      if (p.gate.data) gate.load(own, gates);
+      Pack<T> gates[G::kRows];
+      gate.load(own, gates);
       next = segment.after(next, start + G::kTile);
       x = input.fetch(next);
       __syncthreads();
-      if (segment.counts(start + me.run)) me.template correlate<1>(n, results);
+      if (segment.counts(start + me.run)) me.template correlate<false>(n, results);
       __syncthreads();
-      finish(p, me, own, results, gates, segment.factor * p.kept_scale, out);
+      finish(p, me, own, results, gates, segment.factor, out);
       me.carry(n);
     }
   });

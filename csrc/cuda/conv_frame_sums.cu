@@ -67,7 +67,7 @@ __device__ __forceinline__ void add_up(const Sums& q, const Thread<G>& me, const
   add_across<G::kPacks, 2 * G::kRows>(sums, 0, [&](unsigned i, float total) {
     if (!frames.counts(i / 2)) return;
     const int64_t row = sample.b * p.x.time + frames[i / 2];
-    q.sums[(row * q.plan.strips + me.strip) * 2 + i % 2] = total * (sample.factor * p.kept_scale);
+    q.sums[(row * q.plan.strips + me.strip) * 2 + i % 2] = total;
   });
 }
 
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(G::kThreads, 1) frame_sums_kernel(const Sums q
 
   me.for_each_segment(p, q.plan, [&](const Segment& segment) {
     if (segment.first >= segment.frames) return;
-    const Gradient<T, G> gradient(p, q.sources, me, segment, 1);  // `add_up` scales the totals
+    const Gradient<T, G> gradient(p, q.sources, me, segment);
     Share next{segment.first + p.left + me.row, segment.frames};
     auto d = gradient.fetch(next);
     stage_halo(gradient, segment, segment.first + p.left - me.halo, dy);
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(G::kThreads, 1) frame_sums_kernel(const Sums q
       next = segment.after(next, start + G::kTile);
       d = gradient.fetch(next);
       __syncthreads();
-      if (segment.counts(start + me.run)) me.template correlate<-1>(dy, results);
+      if (segment.counts(start + me.run)) me.template correlate<true>(dy, results);
       __syncthreads();
       add_up(q, me, segment, own, x, results);
       me.carry(dy);

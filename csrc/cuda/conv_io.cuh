@@ -18,6 +18,24 @@ void with_storage(Dtype dtype, F f) {
   dtype == Dtype::float32 ? f(float{}) : f(uint16_t{});
 }
 
+// Hides where a value came from. The compiler then holds it in a register, where it would otherwise
+// compute it again at each use.
+__device__ __forceinline__ int held(int x) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+r"(x));
+#endif
+  return x;
+}
+
+template <class T>
+__device__ __forceinline__ T* held(T* global) {
+#ifdef __CUDA_ARCH__
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+#endif
+  return global;
+}
+
 // Adjacent channels of a frame, as they are in memory. Loading is apart from widening, so that
 // loads can overlap arithmetic.
 template <class T>
@@ -140,13 +158,18 @@ struct Column {
   bool whole;
 
   __device__ __forceinline__ Column(const PackedRows& rows, int64_t b, int64_t c)
-      : rows(rows), b(b), c(c), origin(row_at<T>(rows, b, 0) + c), whole(c < rows.whole_channels) {}
+      : rows(rows),
+        b(b),
+        c(c),
+        origin(held(row_at<T>(rows, b, 0) + c)),
+        whole(c < rows.whole_channels) {}
 
   __device__ T* whole_at(unsigned t) const {
     return reinterpret_cast<T*>(reinterpret_cast<char*>(origin) + uint64_t{t} * rows.pitch);
   }
 
   // Frames that do not count get another's values, which is cheaper than a condition on each load.
+  // Absent rows give zeros.
   template <int Step, int Count>
   __device__ __forceinline__ void load(Frames<Step, Count> frames, Pack<T> (&packs)[Count]) const {
     if (whole) {
@@ -154,7 +177,9 @@ struct Column {
       for (int f = 0; f < Count; ++f) packs[f] = Pack<T>::whole(whole_at(frames.source(f)));
     } else {
 #pragma unroll
-      for (int f = 0; f < Count; ++f) packs[f] = Pack<T>::gather(rows, b, frames.source(f), c);
+      for (int f = 0; f < Count; ++f) {
+        packs[f] = rows.data ? Pack<T>::gather(rows, b, frames.source(f), c) : Pack<T>{};
+      }
     }
   }
 

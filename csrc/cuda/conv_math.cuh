@@ -25,39 +25,48 @@ __device__ __forceinline__ float tail_ratio(float size) {
   }
 }
 
+// A value that ends in a sum cannot be fused with what follows, so every kernel gets the same bits,
+// which the norm of a constant frame needs. Beside a slope, a product takes an instruction less.
+enum class Form { sum, product };
+
 // Both activations are x F(x) for a symmetric distribution F. Working from its tail 1 - F(|x|)
-// keeps the digits of small results. And since the value ends in a sum, the compiler cannot fuse it
-// with what follows: every kernel gets the same bits, which the norm of a constant frame needs.
-template <class T, Activation Kind>
+// keeps the digits of small results.
+template <class T, Activation Kind, Form As = Form::sum>
 __device__ __forceinline__ void activate(float& x, float& slope) {
   const float size = fabsf(x);
-  float tail;
+  float tail, steep, bell;  // the last two multiply to the density times `along`
+  const float along = As == Form::sum ? -size : x;
   if constexpr (Kind == Activation::gelu) {
-    // exp(-x^2 / 2), scaled so that its product with `steep` is |x| times the density.
-    constexpr float kLog2Scale = -0.8545144f;
-    const float steep = 0.5f * rows::kLog2e * size;
-    const float bell = rows::exp2_flushed(fmaf(-steep, size, kLog2Scale));
+    constexpr float kLog2Scale = -0.8545144f;  // the density's peak, over steep's factor
+    steep = 0.5f * rows::kLog2e * along;
+    bell = rows::exp2_flushed(fmaf(steep, -along, kLog2Scale));
     tail = tail_ratio<T>(size) * bell;
-    slope = fmaf(-steep, bell, tail);
   } else {
     const float e = rows::exp_flushed(-size);
     tail = e * rows::reciprocal_flushed(1 + e);
-    slope = fmaf(-size, tail * (1 - tail), tail);
+    steep = along, bell = tail * (1 - tail);
   }
-  if (x > 0) slope = 1 - slope;  // until here, that at -|x|
-  x = fmaf(-size, tail, fmaxf(x, 0.0f));
+  if constexpr (As == Form::sum) {
+    slope = fmaf(steep, bell, tail);  // at -|x|
+    if (x > 0) slope = 1 - slope;
+    x = fmaf(-size, tail, fmaxf(x, 0.0f));
+  } else {
+    const float share = x > 0 ? 1 - tail : tail;
+    slope = fmaf(steep, bell, share);
+    x *= share;
+  }
 }
 
-template <class T, int Count>
+template <Form As = Form::sum, class T, int Count>
 __device__ __forceinline__ void activate(const ConvParams& p, const Pack<T> (&packs)[Count],
                                          Values (&x)[Count], Values (&slope)[Count]) {
   unpack(p.x.dtype, packs, x);
   if (p.activation == Activation::gelu) {
     for_each_element<Count>(
-        [&](int f, int j) { activate<T, Activation::gelu>(x[f][j], slope[f][j]); });
+        [&](int f, int j) { activate<T, Activation::gelu, As>(x[f][j], slope[f][j]); });
   } else if (p.activation == Activation::silu) {
     for_each_element<Count>(
-        [&](int f, int j) { activate<T, Activation::silu>(x[f][j], slope[f][j]); });
+        [&](int f, int j) { activate<T, Activation::silu, As>(x[f][j], slope[f][j]); });
   } else {
     for_each_element<Count>([&](int f, int j) { slope[f][j] = 1; });
   }

@@ -28,9 +28,15 @@ struct Tiling {
     return kPacks >= 8 ? channel / 8 * 4 + channel % 8 / 4 * kSecondHalf + channel % 4 : channel;
   }
 
+  // A pair's taps are adjacent, so that a load gets two. An odd number of loads spreads the pairs
+  // over all banks.
+  static __host__ __device__ constexpr int tap_pitch(int taps) { return ((taps + 1) >> 1 | 1) * 4; }
+
   // A window is a tile after its halo, the K - 1 frames before it.
   static constexpr size_t window_bytes(int taps) { return line_bytes(taps - 1 + kTile); }
-  static constexpr size_t parameter_bytes(int taps) { return line_bytes(4 + taps); }
+  static constexpr size_t parameter_bytes(int taps) {
+    return line_bytes(4) + sizeof(float) * kPairs * tap_pitch(taps);
+  }
   static constexpr size_t line_bytes(int lines) { return sizeof(float) * kPitch * lines; }
 };
 

@@ -33,7 +33,7 @@ struct Input {
       : p(p),
         me(me),
         x(from.x, sample.b, me.c),
-        stats(p.stats + (p.stats ? 2 * sample.b * p.x.time : 0)) {}
+        stats(held(p.stats + (p.stats ? 2 * sample.b * p.x.time : 0))) {}
 
   template <int Count>
   __device__ __forceinline__ Fetched<Count> fetch(Frames<G::kStep, Count> frames) const {
@@ -75,6 +75,7 @@ struct Factors {
   bool wanted;
 };
 
+// These lack dropout's factor for what it keeps, which is in the staged taps.
 template <class T, class G>
 struct Gradient {
   template <int Count>
@@ -85,46 +86,53 @@ struct Gradient {
   const ConvParams& p;
   const Thread<G>& me;
   Column<T> upstream, gate;
-  float scale;  // of what dropout keeps
+  float factor;
 
   __device__ __forceinline__ Gradient(const ConvParams& p, const Sources& from, const Thread<G>& me,
-                                      const Sample& sample, float scale)
+                                      const Sample& sample)
       : p(p),
         me(me),
         upstream(from.upstream, sample.b, me.c),
         gate(from.gate, sample.b, me.c),
-        scale(scale) {}
+        factor(sample.factor) {}
 
   template <int Count>
   __device__ __forceinline__ Fetched<Count> fetch(Frames<G::kStep, Count> frames) const {
     Fetched<Count> fetched;
     upstream.load(frames, fetched.upstreams);
-    if (p.gate.data) {
-      gate.load(frames, fetched.gates);
-    } else {
-#pragma unroll
-      for (Pack<T>& pack : fetched.gates) pack = {};
-    }
+    gate.load(frames, fetched.gates);
     return fetched;
   }
 
-  template <int Count>
+  template <int Count, class... Maybe>
   __device__ __forceinline__ void stage(Frames<G::kStep, Count> frames, const Fetched<Count>& from,
-                                        int i, float* dy, Factors factors = {}) const {
+                                        int i, float* dy, Maybe... factors) const {
     if (frames.outside()) return me.mask(dy, i, frames);
     Values d[Count];
     unpack(p.x.dtype, from.upstreams, d);
     me.drop(p, frames, d);
-    if (scale != 1) for_each_element<Count>([&](int f, int j) { d[f][j] *= scale; });
-    if (p.gate.data) {
-      Values value[Count], slope[Count];
-      activate(p, from.gates, value, slope);
-      for_each_element<Count>(
-          [&](int f, int j) { slope[f][j] *= d[f][j], d[f][j] *= value[f][j]; });
-      if (factors.wanted) me.put(factors.lines, i, slope);
-    }
+    if (factor != 1) for_each_element<Count>([&](int f, int j) { d[f][j] *= factor; });
+    if (p.gate.data) through_gate(from.gates, d, i, factors...);
     me.put(dy, i, d);
     me.mask(dy, i, frames);
+  }
+
+ private:
+  template <int Count>
+  __device__ __forceinline__ void through_gate(const Pack<T> (&gates)[Count], Values (&d)[Count],
+                                               int) const {
+    Values value[Count];
+    activate(p, gates, value);
+    for_each_element<Count>([&](int f, int j) { d[f][j] *= value[f][j]; });
+  }
+
+  template <int Count>
+  __device__ __forceinline__ void through_gate(const Pack<T> (&gates)[Count], Values (&d)[Count],
+                                               int i, Factors factors) const {
+    Values value[Count], slope[Count];
+    activate<Form::product>(p, gates, value, slope);
+    for_each_element<Count>([&](int f, int j) { slope[f][j] *= d[f][j], d[f][j] *= value[f][j]; });
+    if (factors.wanted) me.put(factors.lines, i, slope);
   }
 };
 

@@ -21,17 +21,17 @@ struct alignas(16) HalfPack {
   float a, b, c, d;
 };
 
-// sums[r] += w[k * Step] * x[r + k] for k < Taps, from zero if `First`. Indices count lines of
-// Pitch pairs. Each value is read from shared memory once.
-template <bool First, int Taps, int Step, int Pitch, int Run>
-__device__ __forceinline__ void add_taps(Pair (&sums)[Run], const Pair* w, const Pair* x) {
+// sums[r] += w(k) * x[r + k] for k < Taps, from zero if `First`. Indices of x count lines of Pitch
+// pairs. Each value is read from shared memory once.
+template <bool First, int Taps, int Pitch, int Run, class Weights>
+__device__ __forceinline__ void add_taps(Pair (&sums)[Run], Weights w, const Pair* x) {
   Pair window[Run + Taps - 1];
 #pragma unroll
   for (int r = 0; r < Run - 1; ++r) window[r] = x[r * Pitch];
 #pragma unroll
   for (int k = 0; k < Taps; ++k) {
     window[k + Run - 1] = x[(k + Run - 1) * Pitch];
-    const Pair weight = w[k * Step * Pitch];
+    const Pair weight = w(k);
     const bool fresh = First && k == 0;
 #pragma unroll
     for (int r = 0; r < Run; ++r) sums[r].a = weight.a * window[r + k].a + (fresh ? 0 : sums[r].a);
@@ -40,26 +40,42 @@ __device__ __forceinline__ void add_taps(Pair (&sums)[Run], const Pair* w, const
   }
 }
 
-// The longest piece that fits. Returns its taps.
-template <int Step, int Pitch, int Taps, int... Shorter, int Run>
-__device__ __forceinline__ int first_piece(Pair (&sums)[Run], const Pair* w, const Pair* x,
-                                           int taps) {
-  if constexpr (sizeof...(Shorter) > 0) {
-    if (taps < Taps) return first_piece<Step, Pitch, Shorter...>(sums, w, x, taps);
-  }
-  add_taps<true, Taps, Step, Pitch>(sums, w, x);
-  return Taps;
-}
+// A correlation in unrolled pieces of taps. Tap k meets line k, or if `Reversed` line K - 1 - k.
+template <bool Reversed, int Pitch>
+struct Correlation {
+  const Pair *w, *x;
+  int taps;
 
-template <int Step, int Pitch, int Taps, int... Shorter, int Run>
-__device__ __forceinline__ void add_pieces(Pair (&sums)[Run], const Pair* w, const Pair* x,
-                                           int taps) {
-#pragma unroll 1
-  for (; taps >= Taps; taps -= Taps, w += Taps * Step * Pitch, x += Taps * Pitch) {
-    add_taps<false, Taps, Step, Pitch>(sums, w, x);
+  // The first piece is the longest that fits, so a common width needs no other.
+  template <int Taps, int... Shorter, int Run>
+  __device__ __forceinline__ void begin(Pair (&sums)[Run]) {
+    if constexpr (sizeof...(Shorter) > 0) {
+      if (taps < Taps) return begin<Shorter...>(sums);
+    }
+    piece<true, Taps>(sums, [&](int k) {
+      const HalfPack two = reinterpret_cast<const HalfPack*>(w)[k / 2];
+      return k % 2 ? Pair{two.c, two.d} : Pair{two.a, two.b};
+    });
   }
-  if constexpr (sizeof...(Shorter) > 0) add_pieces<Step, Pitch, Shorter...>(sums, w, x, taps);
-}
+
+  template <int Taps, int... Shorter, int Run>
+  __device__ __forceinline__ void finish(Pair (&sums)[Run]) {
+#pragma unroll 1
+    while (taps >= Taps) piece<false, Taps>(sums, [&](int k) { return w[k]; });
+    if constexpr (sizeof...(Shorter) > 0) finish<Shorter...>(sums);
+  }
+
+ private:
+  template <bool First, int Taps, int Run, class F>
+  __device__ __forceinline__ void piece(Pair (&sums)[Run], F tap) {
+    taps -= Taps;
+    add_taps<First, Taps, Pitch>(
+        sums, [&](int k) { return tap(Reversed ? Taps - 1 - k : k); },
+        Reversed ? x + taps * Pitch : x);
+    w += Taps;
+    if (!Reversed) x += Taps * Pitch;
+  }
+};
 
 // The frames [first, end) of a sample, in whole tiles.
 struct Segment : Sample {
@@ -83,33 +99,39 @@ struct Thread {
   int pack;      // where in a line
   int64_t c;     // the pack's first channel
   int pair, slot, run;
+  int own_taps;                                                     // where its pair's are
   float *norm_weight, *norm_bias, *bias, *keys, *weights, *window;  // the first window
 
   __device__ Thread(const ConvParams& p, const Plan& plan) {
     strip = blockIdx.x % unsigned(plan.strips), group = blockIdx.x / unsigned(plan.strips);
     halo = p.taps - 1;
-    row = threadIdx.x / G::kPacks, top = unsigned(row + halo) % G::kStep;
+    row = held(threadIdx.x / G::kPacks), top = held(unsigned(row + halo) % G::kStep);
     const int channel = threadIdx.x % G::kPacks * kChannels;
-    pack = G::position(channel), c = int64_t{strip} * G::kStrip + channel;
-    pair = threadIdx.x % G::kPairs, slot = threadIdx.x / G::kPairs, run = slot * G::kRun;
+    pack = held(G::position(channel)), c = int64_t{strip} * G::kStrip + channel;
+    pair = held(threadIdx.x % G::kPairs), slot = threadIdx.x / G::kPairs,
+    run = held(slot * G::kRun);
+    own_taps = held(pair * G::tap_pitch(p.taps));
     norm_weight = shared<float>(), norm_bias = line(norm_weight, 1), bias = line(norm_bias, 1);
-    keys = line(bias, 1), weights = line(keys, 1), window = line(weights, p.taps);
+    keys = line(bias, 1), weights = line(keys, 1);
+    window = weights + held(G::kPairs * G::tap_pitch(p.taps));
   }
 
   static __device__ float* line(float* lines, int i) { return lines + i * G::kPitch; }
   __device__ float* after(float* a_window) const { return line(a_window, halo + G::kTile); }
 
-  // The taps are staged times norm_weight if `Scaled`. `for_each_segment` has the barrier.
+  // The taps and the bias are staged times dropout's factor for what it keeps, and the taps times
+  // norm_weight too if `Scaled`. `for_each_segment` has the barrier.
   template <bool Scaled = false>
   __device__ __forceinline__ void stage_parameters(const ConvParams& p) const {
     const int channel = threadIdx.x % G::kStrip, at = G::position(channel);
     const int64_t own = int64_t{strip} * G::kStrip + channel;
     const bool exists = own < p.x.width;
-    const float scale = Scaled ? read(p.norm_weight, own, exists) : 1.0f;
+    const float scale = p.kept_scale * (Scaled ? read(p.norm_weight, own, exists) : 1.0f);
+    float* taps = weights + at / 2 * G::tap_pitch(p.taps) + at % 2;
     if (!Scaled && threadIdx.x < G::kStrip) {
       norm_weight[at] = read(p.norm_weight, own, exists);
       norm_bias[at] = read(p.norm_bias, own, exists);
-      bias[at] = read(p.bias, own, exists);
+      bias[at] = read(p.bias, own, exists) * scale;
     }
     const auto stage_weights = [&](auto element) {
       constexpr int kTeams = G::kThreads / G::kStrip, kBatch = 8;  // loads in flight
@@ -124,10 +146,10 @@ struct Thread {
         }
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          if (i * kTeams < p.taps - k) line(weights, k + i * kTeams)[at] = widen(w[i]) * scale;
+          if (i * kTeams < p.taps - k) taps[2 * (k + i * kTeams)] = widen(w[i]) * scale;
         }
       }
-      if (p.residual && p.left % kTeams == team) line(weights, p.left)[at] += scale;
+      if (p.residual && p.left % kTeams == team) taps[2 * p.left] += scale;
     };
     if (p.weight.dtype == Dtype::float32) stage_weights(float{});
     if (p.weight.dtype == Dtype::float16) stage_weights(__half{});
@@ -145,7 +167,7 @@ struct Thread {
     __syncthreads();
   }
 
-  // Leaves it to the caller to scale the values that are kept.
+  // Does not scale the values that are kept.
   template <int Count>
   __device__ __forceinline__ void drop(const ConvParams& p, Frames<G::kStep, Count> frames,
                                        Values (&values)[Count]) const {
@@ -208,12 +230,12 @@ struct Thread {
   }
 
   // In this order, a halo may be longer than a tile.
-  __device__ __forceinline__ void carry(float* lines) const {
+  template <class... Windows>
+  __device__ __forceinline__ void carry(Windows... windows) const {
 #pragma unroll 1
     for (int i = top; i < halo; i += G::kStep) {
       Values values;
-      get(lines, i + G::kTile, values);
-      put(lines, i, values);
+      ((get(windows, i + G::kTile, values), put(windows, i, values)), ...);
     }
   }
 
@@ -222,21 +244,19 @@ struct Thread {
     return reinterpret_cast<Pair*>(line(lines, i)) + pair;
   }
 
-  // The sums for its run, with the taps in order for a Step of 1, and from the last for -1. A
-  // common width is one unrolled piece, and any other is made of several.
-  template <int Step>
+  // The sums for its run.
+  template <bool Reversed>
   __device__ __forceinline__ void correlate(float* lines, Run& sums) const {
-    const Pair *w = pair_at(weights, Step > 0 ? 0 : halo), *x = pair_at(lines, run);
-    const int done = first_piece<Step, kPairPitch, 31, 15, 9, 7, 4, 3, 1>(sums, w, x, halo + 1);
-    if (done > halo) return;
-    add_pieces<Step, kPairPitch, 16, 4, 1>(sums, w + done * Step * kPairPitch,
-                                           x + done * kPairPitch, halo + 1 - done);
+    Correlation<Reversed, kPairPitch> rest{reinterpret_cast<const Pair*>(weights + own_taps),
+                                           pair_at(lines, run), halo + 1};
+    rest.template begin<31, 15, 9, 7, 4, 3, 1>(sums);
+    if (rest.taps > 0) rest.template finish<16, 4, 1>(sums);
   }
 
-  template <int Step>
+  template <bool Reversed>
   __device__ __forceinline__ void correlate(float* lines, float* results) const {
     Run sums;
-    correlate<Step>(lines, sums);
+    correlate<Reversed>(lines, sums);
 #pragma unroll
     for (int r = 0; r < G::kRun; ++r) *pair_at(results, run + r) = sums[r];
   }
