@@ -175,7 +175,7 @@ def _token_gradient_kernel(
 def token_loss(p: TokenProblem, out: TokenResults) -> None:
     # Left alone, ptxas spills with an address for each element, or with all the options at once.
     everything = p.options.softcap and p.options.smoothing
-    registers = 255 if p.x.stride(2) != 1 else 128 if everything else None
+    registers = 255 if p.x.stride(2) != 1 else 168 if everything else None
     grid, tile = tiling(*p.x.shape)
     launch(
         _token_loss_kernel,

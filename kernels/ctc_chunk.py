@@ -222,7 +222,8 @@ def ctc_chunk(p: CtcChunk) -> None:
         rows, first_row = p.rows, -1
     grid, tile = tiling(1, count, width)
     size = width * p.logits.itemsize
-    streams = size > (_MOST_HELD if p.feedback is None else _MOST_HELD // 4)  # d needs registers
+    # d needs registers too, and ROCm's compiler spills sooner.
+    streams = size > _MOST_HELD // (4 if p.feedback is not None else 2 if torch.version.hip else 1)
     heavy = p.feedback is not None and p.logits.itemsize == 4
     launch(
         _ctc_chunk_kernel,

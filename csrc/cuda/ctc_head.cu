@@ -16,7 +16,7 @@ __device__ float element(const Rows& rows, int64_t b, int64_t t, int64_t v) {
 
 // A block for each column. A sample's first also takes its target.
 template <class T>
-__global__ void __launch_bounds__(kThreads) label_layer_kernel(const LabelLayerParams p) {
+__global__ void __launch_bounds__(kThreads, 1) label_layer_kernel(const LabelLayerParams p) {
   const int max_columns = p.weight_out.time;
   const int64_t i = blockIdx.x, b = i / max_columns, u = i % max_columns;
   const int64_t column = p.columns[i], row = column < 0 ? p.weight.time - 1 : column;

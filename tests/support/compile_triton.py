@@ -177,6 +177,7 @@ def main(target, *cases):
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: gpu
     )
     triton.runtime.driver.set_active(driver)
+    torch.version.hip = "7.0" if vendor == "hip" else None
     records = []
 
     def compile_only(kernel, grid, *args, **settings):
