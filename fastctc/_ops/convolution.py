@@ -52,8 +52,6 @@ def _problem(t: Inputs, o: Options) -> ConvProblem:
     x, gate, scale, shift, weight, bias, lengths, seed, _ = t
     if scale is not None:
         (x, gate), scale, shift = _halves(x), scale.contiguous(), contiguous(shift)
-    elif gate is not None:
-        gate = cast(gate, x.dtype)  # an exported program's may differ
     lengths = None if lengths is None else to_device("lengths", lengths, x.device)
     weight, bias = weight.contiguous(), contiguous(bias)
     return ConvProblem(x, gate, scale, shift, weight, bias, lengths, seed, *o)
@@ -64,6 +62,8 @@ class Convolution(Op):
 
     def forward(self, backend: Backend, t: Inputs, o: Options, needs: Needs) -> Any:
         x, (batch, time, _), stats, lengths = t.x, t.x.shape, None, None
+        if t.gate is not None and t.gate.dtype is not x.dtype:  # only in an exported program
+            t = t._replace(gate=t.gate.to(x.dtype))
         if t.lengths is not None:
             if backend is not SHAPES_ONLY and (t.lengths.is_cpu or x.is_cpu or debugging()):
                 check_lengths("lengths", t.lengths.tolist(), time, "the frames of x")
@@ -88,7 +88,8 @@ class Convolution(Op):
 
     def flops(self, backend: Backend, t: Inputs, o: Options, needs: Needs, upstream: Any) -> int:
         """Backward convolves for the input, for the weight, and again for a gate's gradient."""
-        known = t.lengths is not None and backend is not SHAPES_ONLY
+        # With empty input no kernel has run, so the saved lengths were never written.
+        known = t.lengths is not None and backend is not SHAPES_ONLY and t.x.numel() > 0
         frames = int(t.lengths.sum()) if known and t.lengths is not None else t.x.shape[:2].numel()
         x, gate, norm_weight, norm_bias, weight, _ = needs
         passes = (x or norm_weight or norm_bias) + weight + (gate if t.norm_weight is None else x)

@@ -16,7 +16,7 @@ from fastctc import _cpu, backends
 from fastctc.backends import cuda
 
 ROW_KERNELS = r"\d(stats|gradient|token_loss|token_gradient|ctc_chunk)_kernel"
-CONV_KERNELS = r"\d(conv_forward|conv_backward|norm_stats|norm_backward)_kernel"
+CONV_KERNELS = r"\d(conv_forward|conv_backward|norm_stats|frame_sums)_kernel"
 
 
 @pytest.mark.release

@@ -142,24 +142,43 @@ def test_exported_and_then_compiled(label, way):
     train(torch.compile(exported(case, way), fullgraph=True, backend="aot_eager"), case)
 
 
+class Stateless(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.loss, self.names = case.loss(), list(case.constants)
+
+    def forward(self, inputs, constants):
+        return self.loss(*inputs, **{k: constants[i] for i, k in enumerate(self.names)})
+
+
 @each_way(["default", "strict"], quick=[])
 def test_exported_with_dynamic_shapes(label, way):
     case = example(label, 2)
-    loss, names = case.loss(), list(case.constants)
-
-    class Stateless(nn.Module):
-        def forward(self, inputs, constants):
-            return loss(*inputs, **{k: constants[i] for i, k in enumerate(names)})
-
     arguments = (list(case.tensors), list(case.constants.values()))
     shapes = [[[torch.export.Dim.AUTO] * x.dim() for x in group] for group in arguments]
     program = torch.export.export(
-        Stateless(), arguments, dynamic_shapes=shapes, strict=way == "strict"
+        Stateless(case), arguments, dynamic_shapes=shapes, strict=way == "strict"
     )
     case = example(label, 3)
     leaves = case.leaves()
     value = program.module()(leaves, list(case.constants.values()))
     case.check(value, *torch.autograd.grad(value, leaves))
+
+
+@each_example(quick=["depthwise_conv1d"], labels=TABLE)
+def test_exported_and_then_given_an_input_of_another_dtype(device, label):
+    """A program checks only shapes, so the op gets mixtures that its function would refuse."""
+    case = example(label)
+    case = case.with_inputs([x.bfloat16().float() for x in case.tensors])
+    exact, case = case.exact(), case.mapped(lambda x: x.to(device))
+    constants = list(case.constants.values())
+    module = torch.export.export(Stateless(case), (list(case.tensors), constants)).module()
+    for odd in range(len(case.tensors)):
+        leaves = case.leaves()
+        leaves[odd] = case.tensors[odd].bfloat16().requires_grad_()
+        value = module(leaves, constants)
+        found = [x.detach().cpu() for x in (value, *torch.autograd.grad(value, leaves))]
+        assert_all_close(found, exact, 3e-2)
 
 
 @each_way(["default", "decomposed"], quick=["decomposed"])

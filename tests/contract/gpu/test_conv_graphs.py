@@ -68,13 +68,21 @@ def test_a_captured_graph_follows_its_inputs_and_draws_fresh_masks(device):
     assert not torch.equal(*masks)
 
 
-@pytest.mark.parametrize("make", [depthwise_case, gate_case])
+@pytest.mark.parametrize(
+    ("make", "size", "dtype"),
+    [
+        (depthwise_case, 31, torch.bfloat16),
+        (gate_case, 31, torch.bfloat16),
+        pytest.param(gate_case, 31, torch.float32, marks=pytest.mark.release),
+        pytest.param(gate_case, 65, torch.bfloat16, marks=pytest.mark.release),
+    ],
+)
 @on_both_backends
-def test_a_full_gpu_gives_the_right_bits_every_time(device, make):
-    """Enough tiles that each block takes several, where a missing barrier would show."""
-    batch, channels = (2, 16) if simulated_gpu.is_active() else (24, 2048)
-    case = make(batch, 376, channels, 31, dtype=torch.bfloat16)
-    lengths = [376 - 9 * b for b in range(batch)]
+def test_a_full_gpu_gives_the_right_bits_every_time(device, make, size, dtype):
+    """Each block takes several tiles and most begin inside a sample, so a missing barrier shows."""
+    batch, time, channels = (2, 270, 16) if simulated_gpu.is_active() else (25, 520, 2048)
+    case = make(batch, time, channels, size, dtype=dtype)
+    lengths = [0 if b == 7 else time - 9 * b for b in range(batch)]
     first = run(case, device, lengths=lengths)
     assert_matches(first, expected(case, device=device, lengths=lengths), tolerance=1e-5)
     for _ in range(3):
