@@ -43,8 +43,7 @@ __device__ __forceinline__ void add_bias(const T* bias, int first, int width, fl
 }
 
 template <class T, int Size, bool Feedback>
-__global__ void __launch_bounds__(kThreads, Feedback ? 1 : 2)
-    ctc_chunk_kernel(const HeldChunk p) {
+__global__ void __launch_bounds__(kThreads, Feedback ? 1 : 2) ctc_chunk_kernel(const HeldChunk p) {
   using Us = Team<Size>;
   using Packs = Flight<T, Size>;
   constexpr int kCount = kInFlight * kPack<T>;

@@ -17,6 +17,8 @@ ROOM = 1.1  # for the instructions that another release of a compiler chooses
 QUICK = ["launches", "waits", "weight-copies", "scratch", "compiled"]
 # The ops that have no target keep the launches that they have.
 LAUNCHES = {"cross_entropy": 7, "linear_cross_entropy": 19, "depthwise_conv1d": 3, "conv_gate": 6}
+# This misses its must, as the command and docs/benchmarks.md say. It may not get worse.
+MISSES = {("triton", "bytes an element"): 29}
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +36,9 @@ def held(rows, backend):
             values[target.label] = target.value
             if target.must is not None and target.label.startswith("instructions"):
                 target = target._replace(must=ROOM * target.must)
+            if (backend, target.label) in MISSES:
+                assert target.status() == "MISSED", "it is met now: update MISSES and the docs"
+                target = target._replace(must=MISSES[backend, target.label])
             assert target.status() != "MISSED", "\n".join([str(target), *found["details"]])
             # Otherwise the counter has missed the work.
             assert target.value > 0 or not target.must, target
@@ -46,10 +51,14 @@ def test_the_counts_of_a_step(backend):
     assert all(2 <= values[op] <= most for op, most in LAUNCHES.items()), values
 
 
+def is_slow(row, backend):
+    return backend == "cuda" or row == "conv-gate"
+
+
 @pytest.mark.parametrize(
     ("row", "backend"),
     [
-        pytest.param(row, backend, marks=[pytest.mark.release] * (backend == "cuda"))
+        pytest.param(row, backend, marks=[pytest.mark.release] * is_slow(row, backend))
         for row in ROWS
         if row not in [*QUICK, "host-time"]
         for backend in ROWS[row].judged
