@@ -32,8 +32,10 @@ __device__ __forceinline__ void finish(const ConvParams& p, const Thread<G>& me,
   out.store(frames, y);
 }
 
+// With float32's wider loads, the registers of three blocks to a multiprocessor would spill.
 template <class T, class G>
-__global__ void __launch_bounds__(G::kThreads) conv_forward_kernel(const Forward q) {
+__global__ void __launch_bounds__(G::kThreads, sizeof(T) == 2 ? 3 : 2)
+    conv_forward_kernel(const Forward q) {
   using Share = typename Thread<G>::Share;
   const ConvParams& p = q.p.conv;
   const Thread<G> me(p, q.plan);

@@ -41,7 +41,8 @@ def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
         only_reads = re.search("stats_k|token_loss_k", name)
         assert only_reads or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
     convs = {name: code for name, code in kernels.items() if re.search(CONV_KERNELS, name)}
-    assert len(convs) == 4 * 2  # for elements of 32 and of 16 bits
+    # The tilings of each kernel, for elements of 32 and of 16 bits.
+    assert len(convs) == (2 + 3 + 1 + 3) * 2
     for name, code in convs.items():
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
         assert "stats_k" in name or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
