@@ -207,12 +207,11 @@ def half_products(request, monkeypatch):
         assert (total.dtype, a.dtype.itemsize, b.dtype) == (torch.float32, 2, a.dtype)
         total.addmm_(a.float(), b.float(), beta=int(add))
 
-    monkeypatch.setattr(products, "method_for", method_for)
+    for module in (products, head):
+        monkeypatch.setattr(module, "method_for", method_for)
     monkeypatch.setattr(products, "_TILE_ELEMENTS", 1)
-    if method.name == "WIDE":
-        monkeypatch.setattr(head, "keeps_bfloat16", lambda device: True)
-        if not GPU:
-            monkeypatch.setattr(products, "wide_product", wide_product)
+    if method.name == "WIDE" and not GPU:
+        monkeypatch.setattr(products, "wide_product", wide_product)
     return method
 
 

@@ -52,13 +52,14 @@ def check(case, device, scratch, cut, spans):
     """Segments change no bit, with or without a gradient, and do save memory."""
     whole = run(case, device, **OPTIONS)
     assert_matches(whole, expected(case, **OPTIONS))
-    whole_bytes = scratch[-1]
+    whole_bytes = sum(scratch)
     for span in spans:
         cut(span)
+        scratch.clear()
         torch.testing.assert_close(
             run(case, device, **OPTIONS), whole, rtol=0, atol=0, equal_nan=True
         )
-        assert scratch[-1] < whole_bytes
+        assert 0 < sum(scratch) < whole_bytes
     loss = fastctc.ctc_loss(*case.to(device), **OPTIONS)
     torch.testing.assert_close(loss.cpu(), whole[0], rtol=0, atol=0, equal_nan=True)
 
@@ -87,9 +88,10 @@ def test_a_sample_without_frames_or_with_a_bad_value(device, cut):
 def test_several_tiles_of_labels(device, scratch, cut, monkeypatch):
     """Three tiles, two with a repeat across their edge, and a target that ends at the edge."""
     if backends.requested_backend() == "triton":
-        monkeypatch.setattr(ctc_lattice, "MIN_BLOCK", 8)
-        monkeypatch.setattr(ctc_lattice, "MAX_BLOCK", 8)
-        tile, spans = 7, [7]
+        block = 32 if device.type == "cuda" else 8  # a compiled block is at least a warp
+        monkeypatch.setattr(ctc_lattice, "MIN_BLOCK", block)
+        monkeypatch.setattr(ctc_lattice, "MAX_BLOCK", block)
+        tile, spans = block - 1, [7]
     else:
         tile, spans = 512, [203]
     first = [1 + i % 4 for i in range(2 * tile + 1)]

@@ -107,6 +107,8 @@ class Rules(TorchDispatchMode):
         tensors = tensors_in([*args, *kwargs.values()])
         if torch._guards.active_fake_mode() or any(tensor.is_meta for tensor in tensors):
             return op(*args, **kwargs)
+        if name == "_assert_tensor_metadata" and kwargs.get("device") == args[0].device:
+            kwargs = {**kwargs, "device": None}  # torch's C++ sees every tensor on the CPU
         if (key := _key_of_its_parts(op)) is not None:
             with self, _capture_for(op, tensors):
                 return op._op_dk(key, *args, **kwargs)
