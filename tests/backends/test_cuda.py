@@ -45,7 +45,8 @@ def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
     assert len(convs) == (2 + 3 + 1 + 3) * 2
     for name, code in convs.items():
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
-        assert "stats_k" in name or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
+        only_sums = re.search("stats_k|frame_sums_k", name)  # two numbers for a frame
+        assert only_sums or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
 
 
 @pytest.mark.skipif(bool(_cpu.why_no_cuda), reason=_cpu.why_no_cuda)

@@ -128,7 +128,7 @@ class _CudaModule:
         import cuda_host
 
         member = getattr(cuda_host.module(), name)
-        if name == "probe" or isinstance(member, type):
+        if name in ("probe", "force_segment_frames") or isinstance(member, type):
             return member
 
         def launch(queue, *args):
