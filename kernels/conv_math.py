@@ -22,14 +22,15 @@ def as_rows(x: Tensor | None) -> tuple[Any, ...] | None:
     """A `(B, T, C)` tensor and its strides, as one argument of a kernel.
 
     Triton compiles anew for a stride that is a multiple of 16. Where that cannot widen an access
-    it would only make the kernel depend on T, so there strides are made odd, and marked by a None.
+    it would only make the kernel depend on T, so there strides are made odd, and marked by a
+    further 1. Triton 3.6 cannot take the length of a tuple that holds None.
     """
     if x is None:
         return None
     stride_b, stride_t, stride_c = x.stride()
     if stride_c == 1 and (stride_b | stride_t) % 16 == 0:
         return x, stride_b, stride_t, 1
-    return x, 2 * stride_b - 1, 2 * stride_t - 1, 2 * stride_c - 1, None
+    return x, 2 * stride_b - 1, 2 * stride_t - 1, 2 * stride_c - 1, 1
 
 
 def is_wide(rows: tuple[Any, ...]) -> bool:

@@ -14,7 +14,7 @@ import torch
 import torch._dynamo  # which must see torch's functions before they are replaced
 from torch._C._autograd import DeviceType
 from torch._dynamo.backends import debugging, registry
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensorMode, fake_tensor
 
 from simulated_gpu.state import state, tensors_in
 
@@ -55,6 +55,7 @@ def _allow_fake_cuda_tensors():
     guards = (ctypes.c_void_p * 16).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
     guards[int(DeviceType.CUDA)] = guards[int(DeviceType.Meta)]
     FakeTensorMode.avoid_device_init = True
+    fake_tensor.init_gpu_context = lambda device: None
     # Dynamo notes this stream, and would be told of the meta device's.
     stream = torch.Stream(stream_id=0, device_index=0, device_type=int(DeviceType.CUDA))
     torch.accelerator.current_stream = lambda device=None: stream
