@@ -147,6 +147,8 @@ def _conv_backward_kernel(
                     _write_frame_sums(frame_sums, place, t, as_tile(dn), as_tile(zs), norm[0])
                 elif grad_n is not None:
                     write(grad_n, place, t, as_tile(convolve(weights, dy, True, TAPS, SPAN, TILE)))
+                if GRAD_BIAS:
+                    bias_sums += _total(_runs(lines(dy, SPAN - left), TILE))
             # Any sooner, the next tile's input would take registers that the work above needs.
             for_dy = fetch_upstream(upstream, gate, place, start + TILE + left, TILE)
             if INPUT:
@@ -154,13 +156,11 @@ def _conv_backward_kernel(
             if start >= first:
                 if GRAD_WEIGHT:
                     _add_weight_sums(weight_sums, lines(dy, SPAN - left), n, TAPS, SPAN, TILE)
-                if GRAD_BIAS:
-                    bias_sums += _total(_runs(lines(dy, SPAN - left), TILE))
                 barrier_and_carry(n, 2 + GATE + NORM, SPAN, TILE)
             if start + TILE < last:
-                stage_upstream(dy, factors if GATE else None, SPAN, for_dy, dropout, ACTIVATION)
                 if INPUT:
                     stage_input(n, z if NORM else None, SPAN, for_n, norm, place, ACTIVATION)
+                stage_upstream(dy, factors if GATE else None, SPAN, for_dy, dropout, ACTIVATION)
         if GATE:
             clear(grad_gate, place, end, first, SPAN)
         if grad_n is not None and not NORM:

@@ -70,10 +70,10 @@ def _conv_forward_kernel(
                 tl.debug_barrier()
                 y = as_tile(convolve(weights, window, False, TAPS, SPAN, TILE))
                 y += parameter(bias, place)
-                barrier_and_carry(window, 1, SPAN, TILE)
                 if gate is not None:
                     y *= activate(raw, ACTIVATION)[0]
                 write(out, place, t, y * dropout_factor(dropout, t))
+                barrier_and_carry(window, 1, SPAN, TILE)
             if start + TILE < last:
                 stage_input(window, None, SPAN, fetched, norm, place, ACTIVATION)
         clear(out, place, end, first, SPAN)
