@@ -56,7 +56,7 @@ def _norm_stats_kernel(
     mean, squares = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     for first in range(0, width, BLOCK):  # each block is centred on its own mean, then merged
         c = first + tl.arange(0, BLOCK)[None, :]
-        mask = c < tl.where(live, width, 0)
+        mask = live & (c < width)  # with one comparison, Triton 3.8 would not widen the loads
         raw = tl.load(address(x, b, t, c.to(tl.int64)), mask=mask, other=0.0)
         v = activate(raw, ACTIVATION)[0] - origin
         size = tl.minimum(width - first, BLOCK).to(tl.float32)
@@ -104,7 +104,7 @@ def _norm_backward_kernel(
     along = tl.sum(hz, 1, keep_dims=True) / width * scale
     for first in range(0, width, BLOCK):
         c = first + tl.arange(0, BLOCK)[None, :]
-        mask, far = c < tl.where(live, width, 0), c.to(tl.int64)
+        mask, far = live & (c < width), c.to(tl.int64)
         v, slope = activate(tl.load(address(x, b, t, far), mask=mask, other=0.0), ACTIVATION)
         d = tl.load(address(dn, b, t, far), mask=mask, other=0.0)
         weight = widen(tl.load(norm_weight + c, mask=c < width, other=0.0))
@@ -112,7 +112,7 @@ def _norm_backward_kernel(
         tl.debug_barrier()  # grad_x may be dn, and a thread may write what another reads
         at = address(grad_x, b, t, far)
         tl.store(at, grad, mask=mask)
-        tl.store(at, 0.0, mask=c < tl.where(~live & (row < rows), width, 0))
+        tl.store(at, 0.0, mask=~live & (row < rows) & (c < width))
 
 
 def _launch(kernel: Any, p: ConvProblem, tile: int, *args: Any, **settings: Any) -> None:

@@ -112,6 +112,8 @@ def test_eager(label, way):
 
 @each_way(TRANSFORMS, quick=["grad", "vjp", "vmap", "vmap_of_grad"], varied=["vmap_of_grad"])
 def test_compiled(label, way):
+    if way == "jacrev" and label.startswith("self_conditioned") and torch.__version__ < "2.12":
+        pytest.skip("this torch raises on compiling jacrev of any function with two results")
     check(example(label), TRANSFORMS[way], compiler("aot_eager"))
 
 
