@@ -37,6 +37,7 @@ def begin(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's channels, its first window, and the lines in which it puts the weights."""
     strip = tl.program_id(0).to(tl.int64)
+    # Widened last, since 64-bit arithmetic here makes some compilers spill.
     c = (tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :]).to(tl.int64)
     own = scratch + (strip * tl.num_programs(1) + tl.program_id(1)) * (LINES * STRIP)
     own += tl.arange(0, STRIP)[None, :]

@@ -1,8 +1,11 @@
 """Every op under torch.func, eager and compiled."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import func
+from torch._dynamo.exc import UserError
 
 from fastctc._core.op import TABLE
 from op_cases import assert_right, each_example, each_way, example
@@ -112,9 +115,10 @@ def test_eager(label, way):
 
 @each_way(TRANSFORMS, quick=["grad", "vjp", "vmap", "vmap_of_grad"], varied=["vmap_of_grad"])
 def test_compiled(label, way):
-    if way == "jacrev" and label.startswith("self_conditioned") and torch.__version__ < "2.12":
-        pytest.skip("this torch raises on compiling jacrev of any function with two results")
-    check(example(label), TRANSFORMS[way], compiler("aot_eager"))
+    # torch 2.11 cannot compile jacrev of any function with two results.
+    refused = way == "jacrev" and label.startswith("self_cond") and torch.__version__ < "2.12"
+    with pytest.raises(UserError, match="data-dependent") if refused else nullcontext():
+        check(example(label), TRANSFORMS[way], compiler("aot_eager"))
 
 
 @each_way(["vmap_of_grad"], quick=[])
