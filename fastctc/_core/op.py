@@ -39,9 +39,10 @@ def entry(returns: type[_R]) -> Callable[[Callable[_P, Any]], Callable[_P, _R]]:
                 return checked
             inputs, options = checked
             if not internals.is_plain((*args, *kwargs.values()) if kwargs else args):
-                if (
-                    internals.is_jit_tracing()
-                ):  # which records a Function, and so repeats its checks
+                if hasattr(type(inputs[0]), "_fastctc_loss"):  # logits that `patch` has put off
+                    _, *others = op.signature.bind(*args, **kwargs).arguments.items()
+                    return inputs[0]._fastctc_loss(name, dict(others))
+                if internals.is_jit_tracing():  # it records a Function, and so repeats its checks
                     bound = op.signature.bind(*args, **kwargs)
                     bound.apply_defaults()
                     return internals.bare_apply(op.Function)(*bound.arguments.values())

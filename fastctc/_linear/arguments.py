@@ -15,6 +15,10 @@ class Layer(NamedTuple):
     linear_bias: Tensor | None  # (V,)
 
 
+class PartlyFrozen(Layer):
+    frozen: int  # the weight's gradient leaves out this many of its first columns
+
+
 class Dtypes(NamedTuple):
     """Of the products' operands, and of a `Layer`'s tensors, which differ under autocast."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastctc._core.devices import is_capturing
-from fastctc._linear.arguments import Layer
+from fastctc._linear.arguments import Layer, PartlyFrozen
 from fastctc._linear.products import WHOLE, Accumulator, Products, large_empty, padded_stride, part
 
 Wanted: TypeAlias = Sequence[torch.dtype | None]  # each gradient's dtype, or None for no gradient
@@ -61,6 +61,7 @@ class OutputLayer:
     ) -> None:
         x, weight, bias = layer
         self.products, self._shape = products, x.shape
+        self._frozen = layer.frozen if type(layer) is PartlyFrozen else 0
         self._x_dtype, self._weight_dtype, self._bias_dtype = dtypes
         total = math.prod(self._shape[:-1])
         self._x = x if x.dim() == 2 else x.reshape(total, self._shape[-1])
@@ -82,7 +83,8 @@ class OutputLayer:
             new = x.new_empty if self.picked is None else x.new_zeros
             self._x_grad = new(total, self._shape[-1], dtype=self._x_dtype)
         if self._weight_dtype is not None:
-            self._weight_grad = Accumulator(products, weight, self._weight_dtype, self.chunk_count)
+            trained = weight[:, self._frozen :] if self._frozen else weight
+            self._weight_grad = Accumulator(products, trained, self._weight_dtype, self.chunk_count)
 
     def _rows_per_chunk(self) -> int:
         working, rows = self.products.working, max(self.size, 1)
@@ -90,7 +92,7 @@ class OutputLayer:
         floor, budget = (CPU_ROWS, CPU_BYTES) if self._x.is_cpu else (GPU_ROWS, GPU_BYTES)
         limit = max(floor, budget // row_bytes)
         # A single chunk needs no float32 accumulator, and may be smaller than one.
-        avoidable = self._weight_dtype == working != self.products.real
+        avoidable = self._weight_dtype == working != self.products.real and not self._frozen
         if rows <= limit or (avoidable and (rows - limit) * row_bytes <= 4 * self.matrix.numel()):
             return rows
         even = -(-rows // -(-rows // limit))
@@ -137,7 +139,8 @@ class OutputLayer:
         if self._x_grad is not None:
             self._fill_rows(self._x_grad, chunk)
         if self._weight_grad is not None:
-            self._weight_grad.add(grad.t(), chunk.x)
+            x = chunk.x[:, self._frozen :].contiguous() if self._frozen else chunk.x
+            self._weight_grad.add(grad.t(), x)
         if self._bias_dtype is not None:
             sums = self.products.column_sums(grad, self._bias_dtype, self.chunk_count)
             self._bias_grad = sums if self._bias_grad is None else self._bias_grad.add_(sums)

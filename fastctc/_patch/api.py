@@ -3,11 +3,13 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
-from fastctc._patch import swap, torch_modules
+from fastctc._patch import composer, swap, torch_modules, usage
+from fastctc._patch import heads as output_layers
 from fastctc._patch.swap import Choice
 from fastctc._patch.swap import restore_swap as restore_swap
 
@@ -19,10 +21,16 @@ class PatchReport:
     Attributes:
         swapped: what each swapped module now runs.
         left: why each module that came close was left.
+        calls: for each swapped module, `ran`, how often its op has run so far, and `declined`, why
+            it last ran its own code instead, or None. Calls in compiled graphs are not counted.
     """
 
     swapped: dict[str, str]
     left: dict[str, str]
+    calls: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"calls": {}} | state)
 
     def __str__(self) -> str:
         lines = [f"fastctc swapped {len(self.swapped)} modules and left {len(self.left)}"]
@@ -34,30 +42,45 @@ class PatchReport:
         return "\n".join(lines)
 
 
-def patch(model: nn.Module) -> PatchReport:
+def patch(model: nn.Module, *, heads: Iterable[str] | str = ()) -> PatchReport:
     """Swaps fastctc's ops into this one model, in place. Parameters and state-dict keys stay.
 
-    It knows torch's losses and depthwise convolutions, transformers' CTC models and causal language
-    models, and ESPnet's CTC, gating unit and OWSM-CTC. What it cannot match it leaves and reports,
-    and it warns if that is everything.
+    It knows torch's losses and depthwise convolutions, transformers' models with a language or CTC
+    head, and ESPnet's losses, gating unit and self-conditioning. What it cannot match it leaves and
+    reports, and it warns if that is everything.
+
+    Args:
+        heads: the names of more modules whose logits go to a cross-entropy or CTC loss. Those of
+            transformers' models, and any `lm_head`, `ctc_head` or `ctc_lin`, are found anyway.
     """
     names = {module: name for name, module in _checked(model).named_modules()}
     outcomes: dict[nn.Module, type[swap.Swap] | str | None] = {}
+    for name in [heads] if isinstance(heads, str) else heads:
+        try:
+            outcomes.update(output_layers.choices(model.get_submodule(name)))
+        except AttributeError as error:
+            raise ValueError(f"heads names {name!r}, which the model lacks: {error}") from None
     rules = _rules()
     for module in names:  # parents come first, and decide for the children that they work with
         for rule in rules:
             for part, outcome in rule(module):
                 outcomes.setdefault(part, outcome)
 
-    report = PatchReport({}, {})
+    report, swapped = PatchReport({}, {}), {}
     for module, name in names.items():
         if (chosen := outcomes.get(module)) is None:
             continue
         if isinstance(chosen, str):
+            swap.undo(module)  # it may have changed since an earlier call
             report.left[name] = chosen
         else:
             swap.apply(module, chosen)
-            report.swapped[name] = chosen.what
+            report.swapped[name], report.calls[name] = chosen.what, usage.usage(module)
+            swapped[name] = module
+    for module in swapped.values():
+        module._fastctc_patched()
+    usage.Review(model, swapped)
+    composer.update_columns(swapped.values())
     if not report.swapped:
         details = f"\n{report}" if report.left else ""
         message = f"fastctc.patch found nothing to swap in {type(model).__name__}{details}"
@@ -67,8 +90,10 @@ def patch(model: nn.Module) -> PatchReport:
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`."""
-    for module in _checked(model).modules():
+    swapped = [module for module in _checked(model).modules() if isinstance(module, swap.Swap)]
+    for module in swapped:
         swap.undo(module)
+    composer.update_columns(swapped)
 
 
 def _checked(model: object) -> nn.Module:
@@ -81,14 +106,15 @@ def _rules() -> list[Callable[[nn.Module], Iterable[Choice]]]:
     """A library that has not been imported has no modules in the model."""
     rules: list[Callable[[nn.Module], Iterable[Choice]]] = []
     if "transformers.modeling_utils" in sys.modules:
-        from fastctc._patch import causal_lm, transformers_ctc
+        from fastctc._patch import transformers_models
 
-        rules += [transformers_ctc.choose, causal_lm.choose]
+        rules += [transformers_models.choose]
     if "espnet2" in sys.modules:
-        from fastctc._patch import espnet_conv, espnet_ctc
+        from fastctc._patch import espnet_attention, espnet_conv, espnet_ctc
 
         rules += [espnet_ctc.choose, espnet_conv.choose, espnet_conv.choose_merge]
-    return [*rules, torch_modules.choose]
+        rules += [espnet_attention.choose]
+    return [*rules, output_layers.choose, torch_modules.choose]
 
 
 # For pickles, as `_pickles.publish` does for what is imported with the package.

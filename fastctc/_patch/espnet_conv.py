@@ -5,13 +5,17 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
 from fastctc._core.internals import is_unhooked
-from fastctc._patch.swap import Choice, Swap, own, sharing, why_not_stock
-from fastctc._patch.torch_modules import is_ordinary, why_not_depthwise
+from fastctc._patch.proof import miniature, why_unproven
+from fastctc._patch.sharing import shared, sharing
+from fastctc._patch.swap import Choice, Swap, own, why_declined, why_not_stock
+from fastctc._patch.torch_modules import why_conv_declines, why_not_depthwise, why_not_same
+from fastctc._patch.usage import note
 
 _RECOGNISERS = (
     ("asr.espnet_model", "ESPnetASRModel"),
@@ -33,7 +37,7 @@ def _why_not_fused(unit: Any) -> str | None:
         return "its norm is not a LayerNorm over channels"
     if not isinstance(unit.dropout, nn.Dropout) or not all(is_unhooked(part) for part in parts):
         return "its parts have been wrapped or hooked"
-    return None if isinstance(unit.conv, nn.Conv1d) else "its convolution has been wrapped"
+    return why_not_same(unit.conv)
 
 
 class GatingUnit(Swap):
@@ -41,20 +45,25 @@ class GatingUnit(Swap):
     ignores_padding = False  # whether nothing in training reads the result's padding frames
 
     def forward(self: Any, x: Tensor, gate_add: Any = None, mask_pad: Any = None) -> Any:
-        activation = self._fastctc_call  # which the GELU before this has left to it
+        activation = shared(self)  # which the GELU before this has left to it
+        reason = _why_not_fused(self) or (None if gate_add is None else "it was given gate_add")
+        parts = () if reason else (self.norm, self.conv)
+        weights = [weight for part in parts for weight in (part.weight, part.bias)]
+        reason = reason or why_declined(x, *weights)
         # Releases with `mask_pad` keep padding out of the convolution, if the mask has this shape.
         lengths = None
-        fused = gate_add is None and is_ordinary(x) and not _why_not_fused(self)
-        if fused and mask_pad is not None and mask_pad.shape[1:] == (1, x.shape[1]):
+        if reason is None and mask_pad is not None and mask_pad.shape[1:] == (1, x.shape[1]):
             counts = (mask_pad[:, 0] != 0).expand(x.shape[:2])
             lengths = counts.sum(1)
             # Ours is zero in the padding, where ESPnet's is not, and its error rates read that.
             fused = self.ignores_padding and self.training
             # It pads at the end. Only on the host is it cheap to make sure.
             fused = fused and not (counts.is_cpu and (counts[:, 1:] > counts[:, :-1]).any())
-        if not fused:
+            reason = None if fused else "ESPnet's values in padding frames might be read"
+        if not note(self, reason):
             masks = () if mask_pad is None else (mask_pad,)
             return super().forward(F.gelu(x) if activation else x, gate_add, *masks)
+        note(self.conv, None)
         return fastctc.conv_gate(
             x,
             self.norm.weight,
@@ -77,7 +86,8 @@ class Gelu(Swap):
     what = "nothing, where conv_gate takes it in"
 
     def forward(self, input: Tensor) -> Any:
-        return input if self._fastctc_call else super().forward(input)
+        taken = note(self, None if shared(self) else "conv_gate could not take it in")
+        return input if taken else super().forward(input)
 
 
 class GatingMlp(Swap):
@@ -87,7 +97,9 @@ class GatingMlp(Swap):
         first, unit = self.channel_proj1, self.csgu
         parts = [first[-1], unit] if isinstance(first, nn.Sequential) else []
         ours = len(parts) == 2 and isinstance(parts[0], Gelu) and isinstance(unit, GatingUnit)
-        if not (ours and all(is_unhooked(part) for part in (first, *parts))):
+        ours = ours and parts[0].approximate == "none"
+        ours = ours and all(is_unhooked(part) for part in (first, *parts))
+        if not note(self, None if ours else "its parts have been changed, wrapped or hooked"):
             return super().forward(*args, **kwargs)
         with sharing(parts, "gelu"):
             return super().forward(*args, **kwargs)
@@ -97,11 +109,23 @@ class TransposedConv(Swap):
     what = "depthwise_conv1d"
 
     def forward(self: Any, input: Tensor) -> Any:
-        if not is_ordinary(input):
+        weight, bias = self.weight, self.bias
+        if not note(self, why_conv_declines(self, input, weight, bias)):
             return super().forward(input)
-        return fastctc.depthwise_conv1d(
-            input.mT, self.weight, self.bias
-        ).mT  # the layer turns it back
+        return fastctc.depthwise_conv1d(input.mT, weight, bias).mT  # the layer turns it back
+
+
+def _trial(unit: Any) -> Any:
+    size, masked = unit.conv.kernel_size[0], "mask_pad" in inspect.signature(own(unit)).parameters
+    norm = miniature(unit.norm, normalized_shape=(4,), **dict(nn.LayerNorm(4).named_parameters()))
+    conv = nn.Conv1d(4, 4, size, padding=unit.conv.padding, groups=4)
+    small = miniature(unit, norm=norm, conv=conv, dropout=nn.Dropout(0.0))
+    x = torch.randn(2, 9, 8, dtype=torch.float64)
+    if not masked:
+        return small, (x,)
+    mask = torch.arange(9) < torch.tensor([[9], [6]])
+    small.register_forward_hook(lambda _, inputs, result: result * mask[..., None])
+    return small, (x, None, mask[:, None])
 
 
 def _why_not_swapped(unit: Any) -> str | None:
@@ -109,7 +133,9 @@ def _why_not_swapped(unit: Any) -> str | None:
     if reason := why_not_stock(unit, cls) or _why_not_fused(unit) or why_not_depthwise(unit.conv):
         return reason
     known = set(inspect.signature(own(unit)).parameters) <= {"self", "x", "gate_add", "mask_pad"}
-    return None if known else "its forward has arguments that fastctc does not know"
+    if not known:
+        return "its forward has arguments that fastctc does not know"
+    return why_unproven(GatingUnitOfRecogniser, lambda: _trial(unit))
 
 
 def choose(module: Any) -> Iterator[Choice]:

@@ -6,19 +6,27 @@ copy of it uses its own weights. The subclass keeps the name of the class, which
 
 import functools
 import importlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import inspect
+import warnings
 from typing import Any, ClassVar, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from fastctc._core import watching
+from fastctc._patch import usage
 
 
 class Swap(nn.Module):
     """The methods that come before a module's own."""
 
     what: ClassVar[str]  # for the report
-    _fastctc_call: Any = None  # what an enclosing module shares with this one, while it runs
+    # If set, they come only before this base class's, so that a subclass's `super()` finds them.
+    beneath: ClassVar[type[nn.Module] | None] = None
+
+    def _fastctc_patched(self) -> None:
+        """Called once `patch` has swapped the whole model."""
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
@@ -28,10 +36,47 @@ class Swap(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle could not find the subclass by its name.
         reduced: Any = super().__reduce_ex__(2)
-        ours = next(cls for cls in type(self).__mro__ if "_fastctc_original" in vars(cls))
-        swap = ours.__bases__[0]
-        name = f"{swap.__module__.rpartition('.')[2]}.{swap.__name__}"
+        swap = self._fastctc_swap
+        name = f"{swap.__module__.rpartition('.')[2]}.{swap.__name__}"  # type: ignore[union-attr]
         return (restore_swap, (name, _without_swap(type(self))), *reduced[2:])
+
+    def _replicate_for_data_parallel(self) -> Any:
+        usage.count_with(usage.usage(self), replica := super()._replicate_for_data_parallel())
+        return replica
+
+    def __prepare_scriptable__(self) -> Any:
+        _retire(self, "torch.jit.script undid the swap")
+        return getattr(self, "__prepare_scriptable__", lambda: self)()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "qconfig":
+            return super().__setattr__(name, value)
+        # torch.ao.quantization looks each module's class up, and then sets this, parents first.
+        if value is None and isinstance(self, (nn.Linear, nn.Conv1d)):
+            warnings.warn(
+                f"quantisation by class passes over a {type(self).__name__} that fastctc has "
+                "swapped: call fastctc.unpatch(model) first",
+                stacklevel=2,
+            )
+        for part in self.modules():
+            _retire(part, "quantisation undid the swap")
+        return setattr(self, name, value)
+
+
+def _retire(module: nn.Module, reason: str) -> None:
+    if isinstance(module, Swap):
+        usage.note(module, reason)
+        undo(module)
+
+
+class _Swapped(type):
+    """For whoever takes `type(module)`."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _without_swap(cls)(*args, **kwargs)  # as peft does, to build its adapters
+
+    def __repr__(cls) -> str:  # in the errors of tools that look classes up
+        return f"<{cls.__name__} swapped by fastctc.patch: call fastctc.unpatch(model) first>"
 
 
 class Choice(NamedTuple):
@@ -42,15 +87,24 @@ class Choice(NamedTuple):
 
 
 @functools.cache
-def _subclass(swap: Any, original: Any) -> type[Any]:
+def _metaclass(other: Any) -> Any:
+    return _Swapped if other is type else type("_Swapped", (_Swapped, other), {})
+
+
+@functools.cache
+def subclass(swap: Any, original: Any) -> Any:
     names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = {**names, **swap.members_for(original), "_fastctc_original": original}
-    return type(original.__name__, (swap, original), members)
+    members = names | swap.members_for(original)
+    members |= {"_fastctc_original": original, "_fastctc_swap": swap}
+    bases = (swap, original)
+    if swap.beneath not in (None, original):
+        bases = (original, subclass(swap, swap.beneath))
+    return _metaclass(original.__class__)(original.__name__, bases, members)
 
 
 def _blank(swap: Any, original: Any) -> Any:
     """Pickles of earlier releases call this, with a swap by its module and name."""
-    return object.__new__(_subclass(swap, original))
+    return object.__new__(subclass(swap, original))
 
 
 def restore_swap(name: str, original: Any) -> Any:
@@ -71,15 +125,20 @@ def _without_swap(cls: type[Any]) -> Any:
     return type(cls.__name__, tuple(map(_without_swap, cls.__bases__)), dict(vars(cls)))
 
 
+def own_class(module: nn.Module) -> Any:
+    return _without_swap(type(module))
+
+
 def apply(module: nn.Module, swap: Any) -> None:
     if not isinstance(module, swap):
-        module.__class__ = _subclass(swap, _without_swap(type(module)))
+        module.__class__ = subclass(swap, own_class(module))
 
 
 def undo(module: nn.Module) -> None:
     if isinstance(module, Swap):
-        module.__class__ = _without_swap(type(module))
-        module.__dict__.pop("_fastctc_call", None)
+        module.__class__ = own_class(module)
+        module.__dict__.pop("_fastctc_call", None)  # from the pickles of earlier releases
+        usage.end_review(module)
 
 
 def own(module: nn.Module, method: str = "forward") -> Any:
@@ -95,22 +154,39 @@ def class_method(module: nn.Module, method: str) -> Any:
     return None
 
 
+def names_in(module: nn.Module, method: str = "forward") -> tuple[str, ...]:
+    """The attributes and globals that its class's method mentions."""
+    code = getattr(inspect.unwrap(class_method(module, method)), "__code__", None)
+    return () if code is None else code.co_names
+
+
 def why_not_stock(module: nn.Module, cls: type[Any], *methods: str) -> str | None:
     if parametrize.is_parametrized(module) and not isinstance(module, Swap):
         return "it is parametrized, and torch needs its class to undo that"
-    for method in ("forward", *methods):
+    for method in methods or ("forward",):
         if own(module, method) is not getattr(cls, method):
             return f"its {method} is not that of {cls.__name__}"
     return None
 
 
-@contextmanager
-def sharing(modules: Iterable[Any], call: object) -> Iterator[None]:
-    modules = list(modules)
-    for module in modules:
-        module._fastctc_call = call
-    try:
-        yield
-    finally:
-        for module in modules:
-            module._fastctc_call = None
+def why_not_plain_weights(module: nn.Module) -> str | None:
+    """FSDP's shards are plain tensors again by the time that they are used."""
+    for weight in module.parameters():
+        sharded = watching.is_under_fsdp(module) and hasattr(weight, "device_mesh")
+        if type(weight) not in (Tensor, nn.Parameter) and not sharded:
+            return f"its weight is a {type(weight).__name__}, which has products of its own"
+    return None
+
+
+def why_declined(first: Any, *others: Any) -> str | None:
+    """Why a module's own code has to run on these tensors, of which the `others` may be None."""
+    if tool := watching.transform():
+        return f"it ran under {tool}"
+    for x in (first, *others):
+        if x is None:
+            continue
+        if type(x) not in (Tensor, nn.Parameter) and not hasattr(type(x), "_fastctc_loss"):
+            return f"it was given a {type(x).__name__}, not a plain tensor"
+        if x.layout != torch.strided or x.is_nested or x.is_meta:
+            return "it was given a sparse, nested or meta tensor"
+    return None if first.is_floating_point() else f"its input was {first.dtype}"

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 import fastctc
+from fastctc._patch.causal_lm import has_stock_causal_loss
 from fastctc.train.documents import Window, read_windows
 from fastctc.train.task import Recipe, UserError, digest, model_digest
 
@@ -131,7 +132,7 @@ class Text:
         fused = False
         if options.ops == "fastctc":
             report = fastctc.patch(lm)
-            fused = "" in report.swapped
+            fused = "" in report.swapped and has_stock_causal_loss(lm)
             self.notes.append(str(report))
         self.blocks = _blocks(lm)
         self.product = "adapter" if options.lora else "model"

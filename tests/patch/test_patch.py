@@ -18,6 +18,11 @@ class Smoothed(nn.CrossEntropyLoss):
         return 0.5 * super().forward(x, target)
 
 
+class Custom(nn.CrossEntropyLoss):
+    def forward(self, x, target):
+        return x.square().mean()
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -35,12 +40,12 @@ class Model(nn.Module):
         )
         self.ctc = nn.CTCLoss(blank=5, reduction="sum", zero_infinity=True)
         self.ce = nn.CrossEntropyLoss(torch.rand(6), ignore_index=2, label_smoothing=0.1)
-        self.custom = Smoothed()
+        self.smoothed, self.custom = Smoothed(), Custom()
 
     def forward(self, x, target):
         y = sum(conv(x.mT).view(2, -1)[:, : 6 * 9] for conv in self.convs).view(2, 6, 9)
         ctc = self.ctc(y.permute(2, 0, 1).log_softmax(-1), target[:, :3], [9, 7], [3, 2])
-        return [ctc + self.ce(y, target) + self.custom(y, target)]
+        return [ctc + self.ce(y, target) + self.smoothed(y, target) + self.custom(y, target)]
 
 
 BATCH = dict(x=torch.randn(2, 9, 6), target=torch.randint(5, (2, 9)))
@@ -52,15 +57,13 @@ def test_torchs_modules_are_swapped_or_left_with_the_reason(calls):
     parameters = list(model.parameters())
     report = assert_patch_changes_nothing(model, BATCH)
     assert isinstance(report, fastctc.PatchReport)
-    assert list(report.swapped) == ["convs.0", "convs.1", "convs.2", "ctc", "ce"]
+    assert list(report.swapped) == ["convs.0", "convs.1", "convs.2", "ctc", "ce", "smoothed"]
     assert list(report.left) == ["convs.3", "convs.4", "convs.5", "custom"]
     assert "left custom: its forward is not that of CrossEntropyLoss" in str(report)
-    assert str(report).startswith("fastctc swapped 5 modules and left 4\n")
-    assert [ran(calls).count(f) for f in ("conv_forward", "ctc_forward", "token_total")] == [
-        3,
-        1,
-        1,
-    ]
+    assert str(report).startswith("fastctc swapped 6 modules and left 4\n")
+    counts = [ran(calls).count(f) for f in ("conv_forward", "ctc_forward", "token_total")]
+    assert counts == [3, 1, 2]
+    assert [(used.ran, used.declined) for used in report.calls.values()] == [(1, None)] * 6
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert repr(model) == repr(Model())
     assert type(Model().ctc) is nn.CTCLoss

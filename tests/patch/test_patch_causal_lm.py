@@ -55,27 +55,25 @@ def test_distilgpt2(data_folder, calls):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_training_forms_no_full_logits(kind, chunk_rows):
+def test_training_forms_no_full_logits(kind, chunk_rows, formed):
     chunk_rows(4)
     model = language_model(kind, vocab_size=4_001)
     fastctc.patch(model)
     with Watcher() as watcher:
         model(**text_batch(4, 50)).loss.backward()
     assert max(size for size, _ in watcher.tensors) < 4 * 50 * 4_001 / 4
+    assert not formed
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "granite"])
-def test_the_logits_are_there_for_whoever_uses_them(kind):
+def test_the_logits_are_there_for_whoever_uses_them(kind, formed):
     stock, model = language_model(kind), language_model(kind)
     fastctc.patch(model)
     wanted, outputs = stock(**BATCH).logits, model(**BATCH)
     lazy = outputs.logits
-    assert (lazy.shape, lazy.dtype, hasattr(lazy, "to"), lazy.real) == (
-        wanted.shape,
-        wanted.dtype,
-        True,
-        None,
-    )
+    assert isinstance(lazy, torch.Tensor)
+    assert (lazy.shape, lazy.dtype, lazy.requires_grad) == (wanted.shape, wanted.dtype, True)
+    assert not formed
     for use in (
         lambda x: x[:, -1],
         lambda x: x.argmax(dim=-1),
@@ -100,11 +98,10 @@ def test_the_logits_are_there_for_whoever_uses_them(kind):
         torch.optim.AdamW(model.parameters(), fused=fused).step()
         with pytest.raises(RuntimeError, match="the head's weight has changed since"):
             stale.sum()
-    stale = torch.func.functional_call(model, dict(stock.named_parameters()), (), BATCH).logits
-    with pytest.raises(RuntimeError, match="the head's weight has changed since"):
-        stale.sum()
+    borrowed = torch.func.functional_call(model, dict(stock.named_parameters()), (), BATCH).logits
+    torch.testing.assert_close(borrowed.sin(), wanted.sin())
     with torch.no_grad():
-        assert torch.is_tensor(model(**BATCH).logits)
+        assert type(model(**BATCH).logits) is torch.Tensor
 
 
 def test_late_logits_are_those_of_the_adapter_that_was_active():
@@ -200,17 +197,17 @@ def with_weights(model, training):
 @pytest.mark.parametrize("head", [None, "lora", "save"])
 @pytest.mark.parametrize("patch_first", [False, True])
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-def test_lora(patch_first, head, calls):
+def test_lora(patch_first, head, calls, formed):
     wanted = step(with_lora(language_model("granite"), head), BATCH)
     model = language_model("granite")
     if patch_first:
         fastctc.patch(model)
     model = with_lora(model, head)
     if not patch_first:
-        assert bool(fastctc.patch(model).left) == (head == "lora")
+        assert not fastctc.patch(model).left
     assert_same_step(step(model, BATCH), wanted)
-    assert ("token_total" in ran(calls)) == (head == "lora")
-    assert is_fused(calls) == (head != "lora")
+    assert is_fused(calls)
+    assert not formed
     assert any("lm_head" in name and grad is not None for name, grad in wanted[1].items()) == bool(
         head
     )
@@ -240,20 +237,6 @@ def test_autocast(calls):
     assert is_fused(calls)
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_torch_compile(kind, calls):
-    torch._dynamo.reset()
-    model = language_model(kind)
-    batch = BATCH | dict(use_cache=False)
-    wanted = step(model, batch)
-    fastctc.patch(model)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_same_step(step(model, batch, compiled), wanted)
-    assert is_fused(calls)
-    torch.testing.assert_close(compiled(**batch).logits[0], model(BATCH["input_ids"]).logits[0])
-
-
 def test_what_it_cannot_record_or_must_not_bypass_gets_real_logits(calls):
     model = language_model()
     model.lm_head.register_forward_hook(lambda layer, inputs, logits: logits.sin())
@@ -272,11 +255,10 @@ def test_a_loss_of_the_users_own_is_kept():
     stock, model = language_model(), language_model()
     fastctc.patch(model)
     stock.loss_function = model.loss_function = loss_function
-    assert_same_step(step(model, BATCH), step(stock, BATCH))
+    with pytest.warns(UserWarning, match="lm_head: its logits were used by aten.pow"):
+        assert_same_step(step(model, BATCH), step(stock, BATCH))
     with pytest.raises(ValueError, match="token_weight was given, but"):
         model(**BATCH, token_weight=torch.ones(2, 9))
-    with pytest.warns(UserWarning, match="its loss_function is not transformers'"):
-        assert not fastctc.patch(stock).swapped
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -1,6 +1,7 @@
 """Patched models under FSDP2 and DDP. Run as a script, this file is one of two ranks."""
 
 import importlib.util
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ import torch.distributed as dist
 
 import fastctc
 import ranks
+from fastctc._patch.projection import Projection
 from fastctc.backends import cpu
 from patch_cases import (
     assert_same_step,
     language_model,
+    other_model,
     owsm_batch,
     owsm_model,
     small_wav2vec2,
@@ -21,14 +24,16 @@ from patch_cases import (
 )
 
 
-def shard(model, names):
+def shard(model, names, together=(), **options):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh("cpu", (2,))
+    if together:
+        fully_shard([model.get_submodule(name) for name in together], mesh=mesh)
     for name, module in reversed(list(model.named_modules())):
         if name == "" or name.endswith(names):
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -53,6 +58,33 @@ def check(title, build, batch, groups, function):
     setattr(cpu.backend, function, real)
 
 
+def check_late_logits(batch, *layout, **options):
+    """One rank alone reads them, which must need no other: at once, or after the step."""
+    print("late logits", layout, options, flush=True)
+    found = []
+    for patched in (False, True):
+        model, seen = language_model("granite"), []
+        report = fastctc.patch(model) if patched else None
+        optimizer = torch.optim.SGD(shard(model, *layout, **options).parameters(), 0.1)
+        for when in ("at once", "after the step", "in the loss", "hooked"):
+            outputs = model(**batch)
+            loss = outputs.loss
+            if when == "in the loss":
+                loss = loss + outputs.logits.square().mean()
+            if when == "hooked":
+                outputs.logits.register_hook(lambda grad: 2 * grad)
+            if when == "at once" and dist.get_rank():
+                seen.append(outputs.logits.sin())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if when == "after the step" and dist.get_rank():
+                seen.append(outputs.logits.sin())
+        found.append([seen, [p.full_tensor() for p in model.parameters()]])
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert report.calls["lm_head"].ran == 4
+
+
 def main():
     rank = dist.get_rank()
     batch = text_batch(2, 9 + 4 * rank, seed=rank)
@@ -60,16 +92,25 @@ def main():
         check("mixtral", lambda: language_model("mixtral"), batch, groups, "rescale")
         untied = lambda: language_model("gemma2", tie_word_embeddings=False)  # noqa: E731
         check("gemma2", untied, batch, groups, "rescale")
-        for head, function in ((None, "rescale"), ("save", "rescale"), ("lora", "token_total")):
+        for head, function in ((None, "rescale"), ("save", "rescale"), ("lora", "rescale")):
             check(head, lambda h=head: with_lora(language_model(), h), batch, groups, function)
         speech = small_wav2vec2()[1]
         check("wav2vec2", lambda: small_wav2vec2()[0], speech, groups, "ctc_forward")
     check("tied", lambda: language_model("qwen3"), batch, ("layers.0",), "rescale")
 
-    stock, model = language_model("qwen3"), language_model("qwen3")
-    fastctc.patch(model)
-    wrapped = [torch.nn.parallel.DistributedDataParallel(m) for m in (model, stock)]
-    assert_same_step(*(step(m, batch) for m in wrapped))
+    check("bert", lambda: other_model("bert")[0], batch, ("layer.0",), "rescale")
+    check_late_logits(batch, ("layers.0",), ("model.norm", "lm_head"))
+    check_late_logits(batch, ("layers.0", "lm_head"))
+    check_late_logits(batch, ("layers.0",))
+    check_late_logits(batch, ("layers.0",), reshard_after_forward=True)
+
+    for options in ({}, dict(find_unused_parameters=True), dict(static_graph=True)):
+        stock, model = language_model("qwen3"), language_model("qwen3")
+        fastctc.patch(model)
+        wrapped = [torch.nn.parallel.DistributedDataParallel(m, **options) for m in (model, stock)]
+        with mock.patch.object(Projection, "form", side_effect=AssertionError):
+            for _ in range(3):
+                assert_same_step(*(step(m, batch) for m in wrapped))
 
     if importlib.util.find_spec("espnet2"):
         layers = tuple(f"encoder.encoders.{i}" for i in range(3))

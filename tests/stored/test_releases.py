@@ -55,7 +55,10 @@ def test_a_pickle_gives_its_stored_step_on_our_ops(path, calls):
     assert_stored_step(model, stored)
     assert not calls
     assert b"fastctc" not in saved(model).getvalue()
-    assert report.swapped.keys() <= fastctc.patch(model).swapped.keys()
+    again = fastctc.patch(model)
+    assert report.swapped.keys() <= again.swapped.keys() | again.left.keys()  # if it never ran
+    assert report.calls == {}
+    calls.clear()
     assert_stored_step(model, stored)
     assert calls == ours
 

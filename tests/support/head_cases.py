@@ -115,6 +115,7 @@ class Watcher(TorchDispatchMode):
         if name in ("mm", "addmm", "bmm", "baddbmm"):
             a, b = args[-2:]
             self.multiplications += math.prod(a.shape) * b.shape[-1]
-        if isinstance(result, torch.Tensor) and not any(r.alias_info for r in func._schema.returns):
+        has_memory = type(result) is torch.Tensor and not result.is_meta
+        if has_memory and not any(r.alias_info for r in func._schema.returns):
             self.tensors.append((result.numel(), result.dtype))
         return result

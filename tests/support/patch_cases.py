@@ -31,6 +31,35 @@ def language_model(kind="llama", **changes):
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
+def other_model(kind):
+    """An encoder-decoder, a masked language model or a CTC model, and a batch."""
+    import transformers
+
+    if kind == "wav2vec2":
+        return small_wav2vec2()
+    torch.manual_seed(0)
+    batch, sizes = text_batch(), dict(vocab_size=97, decoder_start_token_id=1, pad_token_id=0)
+    if kind == "bert":
+        no_dropout = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+        config = transformers.BertConfig(**SMALL, **no_dropout)
+        return transformers.BertForMaskedLM(config).train(), batch
+    if kind == "t5":
+        sizes |= dict(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, dropout_rate=0.0)
+    else:
+        each = dict(layers=1, attention_heads=2, ffn_dim=16)
+        sizes |= {f"{part}coder_{name}": each[name] for part in ("en", "de") for name in each}
+        sizes |= dict(d_model=16, dropout=0.0, init_std=0.3, bos_token_id=1, eos_token_id=2)
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    if kind == "whisper":
+        config.update(dict(num_mel_bins=8, max_source_positions=10))
+        batch = dict(input_features=torch.randn(2, 8, 20), labels=batch["labels"])
+        return transformers.WhisperForConditionalGeneration(config).train(), batch
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).train()
+    if kind == "bart":
+        model.final_logits_bias.normal_()
+    return model, batch
+
+
 def text_batch(batch=2, time=9, classes=97, seed=0):
     ids = torch.randint(3, classes, (batch, time), generator=torch.Generator().manual_seed(seed))
     labels = ids.clone()
@@ -162,4 +191,5 @@ def assert_patch_changes_nothing(model, batch, tolerance=2e-5):
 
 
 def ran(calls):
-    return [function for _, function in calls]
+    """Without the reference's, on which `patch` tries its swaps."""
+    return [function for backend, function in calls if backend != "reference"]

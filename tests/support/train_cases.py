@@ -10,7 +10,7 @@ import torch
 from fastctc.train.command import main
 
 WORDS = "the a cat dog café sat ran on under mat tree and then naïve was".split()  # noqa: SIM905
-# Its forward computes the loss itself, so `patch` leaves it, and its cross-attention is never used.
+# Its own loss does not shift the labels, and its cross-attention is never used.
 BART = dict(decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=8, init_std=0.3)
 BART |= dict(decoder_layerdrop=0.5)
 EXACT = ["--dropout", 0, "--no-augment", "--warmup", 0]

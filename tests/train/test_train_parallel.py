@@ -76,7 +76,6 @@ def main():
 
 
 @pytest.mark.release
-@pytest.mark.filterwarnings("ignore:fastctc.patch found nothing")
 def test_four_processes(tmp_path, subtests):
     folder = make_inputs(tmp_path)
     spoilt = dict(audio=write_audio(folder / "nan.wav", tones(0.5) * math.nan), text="a")

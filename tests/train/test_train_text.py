@@ -78,7 +78,6 @@ MODELS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:fastctc.patch found nothing")
 @pytest.mark.parametrize("ops", ["fastctc", "torch"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_step_equals_its_windows_run_separately(inputs, tmp_path, calls, kind, ops):
@@ -90,7 +89,7 @@ def test_a_step_equals_its_windows_run_separately(inputs, tmp_path, calls, kind,
     assert (line["loss"], line["grad_norm"]) == pytest.approx(wanted, rel=1e-5)
     assert line["targets"] == 18 + 4 + 3 + 7 + 2
     assert bool(calls) == (ops == "fastctc")
-    assert ("rescale" in ran(calls)) == (ops == "fastctc" and kind != "bart")  # the fused head
+    assert ("rescale" in ran(calls)) == (ops == "fastctc")  # the fused head
 
 
 @pytest.mark.parametrize("task", ["text", "lora"])

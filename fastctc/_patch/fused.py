@@ -1,0 +1,126 @@
+"""Runs a loss as a fused head, on the hidden states behind logits that have no values yet."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastctc._core import internals
+from fastctc._core.op import TABLE
+from fastctc._linear.adapted import adapted
+from fastctc._patch.form import Form
+from fastctc._patch.projection import linear_in
+from fastctc._patch.swap import why_declined
+from fastctc._patch.usage import NO_LOSS
+
+_UNUSED = ("dim", "inplace_backward", "from_logits", "batch_first", "exact_grad")
+
+
+def unfused(name: str, logits: Tensor, arguments: dict[str, Any]) -> Tensor:
+    loss: Tensor = TABLE[name].function(logits, **arguments)
+    return loss
+
+
+def _cross_entropy(form: Form, count: int, arguments: dict[str, Any]) -> Any:
+    """How to arrange the hidden states, and the fused op's arguments; or None."""
+    capped = arguments.get("softcap") is not None or arguments.get("z_loss")
+    if count < 2 or arguments.get("dim", 1) % count != form.dim or (capped and form.normalised):
+        return None
+    if arguments.get("softcap") is not None and form.curve.cap is not None:
+        return None
+    return lambda x: x.movedim(form.dim, -1), 1.0, arguments | form.curve.options()
+
+
+def _ctc_loss(form: Form, count: int, arguments: dict[str, Any]) -> Any:
+    normalised = form.normalised or arguments.get("from_logits")
+    if not normalised or (count, form.dim) != (3, 2) or form.curve.cap is not None:
+        return None
+    arrange = (lambda x: x) if arguments.get("batch_first") else lambda x: x.transpose(0, 1)
+    return arrange, form.curve.scale, arguments
+
+
+_PLANS = {"cross_entropy": _cross_entropy, "ctc_loss": _ctc_loss}
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _layer(form: Form, scale: float) -> tuple[Tensor, list[Tensor], Tensor | None]:
+    """One input, the weights for its columns in turn, and one bias."""
+    dtype, classes = form.terms[0][0].dtype, form.classes or slice(None)
+    inputs, weights, biases = [], [], list(form.biases)
+    for projection, factor in form.terms:
+        inputs.append(_times(projection.input(), scale * factor))
+        weight = projection.weight.with_gradient(False)
+        weights.append(weight if form.classes is None else weight[classes])
+        biases += [] if projection.bias is None else [(projection.bias, factor)]
+    x = inputs[0] if len(inputs) == 1 else torch.cat([x.to(dtype) for x in inputs], -1)
+    for move in form.moves:
+        x = move(x)
+    flat = [_times(kept.with_gradient(False).flatten(), scale * factor) for kept, factor in biases]
+    return x, weights, sum(flat[1:], flat[0])[classes].to(weights[0].dtype) if flat else None
+
+
+def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Tensor | None:
+    """The loss, or None if it needs the logits after all."""
+    plan = name in _PLANS and _PLANS[name](form, logits.dim(), arguments)
+    if not plan or form.detached or why_declined(logits) or _is_watched(form):
+        return None
+    (arrange, scale, options), first = plan, form.terms[0][0]
+    options = {key: value for key, value in options.items() if key not in _UNUSED}
+    with internals.no_autocast(first.x):
+        x, weights, bias = _layer(form, scale)
+    half = first.dtype.itemsize == 2
+    with torch.autocast(x.device.type, first.dtype if half else None, half and first.autocast):
+        loss = adapted(f"linear_{name}", arrange(x), weights, linear_bias=bias, **options)
+    for projection, _ in form.terms:
+        projection.fused = True
+    for usage in {id(usage): usage for term, _ in form.terms for usage in term.usages}.values():
+        usage.ran += 1
+        usage.declined = None if usage.declined is NO_LOSS else usage.declined
+    return tied(loss, logits, (name, form, arguments))
+
+
+def tied(loss: Tensor, logits: Tensor, call: Any = None) -> Tensor:
+    """The loss, with the logits in its history. `call` is how it was computed from them."""
+    routed: Tensor = _Route.apply(loss, logits, call)
+    return routed
+
+
+def _is_watched(form: Form) -> bool:
+    held = (x for projection, _ in form.terms for x in projection.held.values())
+    return any(term.watched for term, _ in form.terms) or any(x.retains_grad for x in held)
+
+
+def _computed(form: Form) -> Tensor:
+    """The logits as the loss had them. A user may have changed the tensor's own since."""
+    x, weights, bias = _layer(form, form.curve.scale)
+    dtype = form.terms[0][0].dtype
+    weight = torch.cat([w.to(dtype) for w in weights], 1)
+    logits = linear_in(dtype, x.movedim(form.dim, -1), weight, bias)
+    logits = logits.to(torch.promote_types(dtype, torch.float32))
+    logits = logits if form.curve.cap is None else logits.tanh() * form.curve.cap
+    return (logits.log_softmax(-1) if form.normalised else logits).movedim(-1, form.dim)
+
+
+class _Route(torch.autograd.Function):
+    """The gradient goes to the fused loss, unless somebody has asked for that of the logits by the
+    time of the backward pass. Then it goes through them, as it does in the stock model."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, call: Any) -> Tensor:
+        ctx.call = call
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        call, ctx.call = ctx.call, ctx.call if internals.backward_may_repeat() else None
+        if call is None or not _is_watched(call[1]):
+            return upstream, None, None
+        name, form, arguments = call
+        with internals.no_autocast(upstream):
+            logits = _computed(form).detach().requires_grad_()
+        with torch.enable_grad():
+            (grad,) = torch.autograd.grad(unfused(name, logits, arguments), logits, upstream)
+        return None, grad, None

@@ -1,0 +1,23 @@
+import pytest
+
+from fastctc._patch import usage
+from fastctc._patch.projection import Projection
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    usage._compiled.clear()
+
+
+@pytest.fixture
+def formed(monkeypatch):
+    """The shape of all logits that have been put off, and then computed after all."""
+    seen, real = [], Projection.form
+
+    def form(self):
+        fresh, logits = self.logits is None, real(self)
+        seen.extend([logits.shape] * fresh)
+        return logits
+
+    monkeypatch.setattr(Projection, "form", form)
+    return seen

@@ -1,0 +1,49 @@
+"""Every class of transformers with a language or CTC head, if it can be built tiny."""
+
+import pytest
+import torch
+
+import fastctc
+from patch_cases import assert_same_step, step
+
+pytest.importorskip("transformers")
+from tiny_transformers import build, loss_of, names
+
+pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("ignore")]
+# All others are fused.
+LEFT = """
+    ChameleonForConditionalGeneration CsmDepthDecoderForCausalLM ErgoForCausalLM
+    MobileBertForMaskedLM MobileBertForPreTraining MusicgenForCausalLM MusicgenMelodyForCausalLM
+    PerceiverForMaskedLM
+"""
+# If the builder cannot make these, it is broken.
+NEVER_SKIPPED = ("Llama", "Whisper", "Bart", "T5For", "BertFor", "Parakeet", "Wav2Vec2ForCTC")
+
+
+@pytest.mark.parametrize("name", names())
+def test_it_is_fused_or_left_with_a_reason(name, calls, formed):
+    if isinstance(built := build(name), str):
+        assert not name.startswith(NEVER_SKIPPED), built
+        pytest.skip(built.partition(":")[0])
+    model, batch = built
+
+    def run(**changes):
+        return step(model, batch | changes, lambda **given: [loss_of(model, given)])
+
+    wanted, labels = run(), batch.get("labels")
+    if weighs := labels is not None and not name.endswith("ForCTC"):
+        # No model takes its last label as an input, so a weight of zero there only ignores it.
+        weight = torch.ones(labels.shape).index_fill(1, torch.tensor(labels.shape[1] - 1), 0)
+        without_last = run(labels=labels.where(weight > 0, -100))
+
+    report = fastctc.patch(model)
+    assert_same_step(run(), wanted, 2e-4)
+    assert {part: used.declined for part, used in report.calls.items() if not used.ran} == {}
+    fused = any(function.endswith("_chunk") for _, function in calls)
+    assert fused == (name not in LEFT.split())
+    assert not formed
+    assert fused or any(
+        "logits" in why or "head" in why or "hidden" in why for why in report.left.values()
+    )
+    if weighs and "" in report.swapped:
+        assert_same_step(run(token_weight=weight), without_last, 2e-4)
