@@ -38,7 +38,8 @@ def _row(item):
 
 
 def _workload(item):
-    return _row(item).workload if _row(item) else item.path.stem.removeprefix("test_")
+    own = item.path.stem.removeprefix("test_").replace("_", "-")
+    return _row(item).workload if _row(item) else own
 
 
 def pytest_collection_modifyitems(config, items):

@@ -31,6 +31,12 @@ backward_may_repeat = torch._C._autograd._get_current_graph_task_keep_graph
 backward_number = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 
+class PutOff(Tensor):
+    """Logits that may have no values yet. An op that is given them first lets them run it."""
+
+    run_loss: Callable[[str, dict[str, Any]], Tensor]
+
+
 def is_plain(values: Iterable[Any], saved: Iterable[Any] = ()) -> bool:
     """Whether a kernel may take the memory of these tensors as it is, unseen by the dispatcher.
     Those that were `saved` have been plain, but hooks may have put others in their place."""

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastctc._core import internals
 from fastctc._core.examples import Maker
@@ -39,9 +40,9 @@ def entry(returns: type[_R]) -> Callable[[Callable[_P, Any]], Callable[_P, _R]]:
                 return checked
             inputs, options = checked
             if not internals.is_plain((*args, *kwargs.values()) if kwargs else args):
-                if hasattr(type(inputs[0]), "_fastctc_loss"):  # logits that `patch` has put off
+                if not is_dynamo_compiling() and isinstance(inputs[0], internals.PutOff):
                     _, *others = op.signature.bind(*args, **kwargs).arguments.items()
-                    return inputs[0]._fastctc_loss(name, dict(others))
+                    return inputs[0].run_loss(name, dict(others))
                 if internals.is_jit_tracing():  # it records a Function, and so repeats its checks
                     bound = op.signature.bind(*args, **kwargs)
                     bound.apply_defaults()

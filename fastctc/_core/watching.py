@@ -1,14 +1,13 @@
 """What `patch` needs of torch's private names: who is watching a call, and tensor subclasses."""
 
 import contextlib
-import functools
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as modules
@@ -18,13 +17,26 @@ __all__ = ["tree_map_only"]
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+no_fake_tensors = unset_fake_temporarily
 no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 no_subclass_dispatch = torch._C._DisableTorchDispatch
 
 
+def while_compiling(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@while_compiling
+def _is_exporting() -> bool:
+    """If torch 2.11's Dynamo saw this call, it would take it to be true."""
+    return torch.compiler.is_exporting()
+
+
 def transform() -> str | None:
     """The tool, other than torch.compile, that is recording or transforming this call."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return "export"
     if torch._C._are_functorch_transforms_active():
         return "torch.func"
@@ -36,21 +48,9 @@ def transform() -> str | None:
     return "tracing" if proxy or torch._C._is_tracing() else None
 
 
-def while_compiling(function: _F) -> _F:
-    """`torch.compiler.assume_constant_result`, which would import the compiler."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 def never_compiled(function: _F, recursive: bool = True) -> _F:
-    """`torch.compiler.disable`, from when somebody else has imported the compiler."""
-    disabled = _disable_dynamo(function, recursive)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return call  # type: ignore[return-value]
+    """`torch.compiler.disable`, which imports the compiler only at the first call."""
+    return cast(_F, _disable_dynamo(function, recursive))
 
 
 @while_compiling
@@ -92,5 +92,15 @@ def not_for_inference() -> Iterator[None]:
         yield
 
 
+def base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
 def version(x: Tensor) -> int:
     return x._version
+
+
+def saved_tensor_hooks() -> Any:
+    """The one that packs, as activation checkpointing has, or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]

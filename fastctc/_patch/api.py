@@ -54,24 +54,27 @@ def patch(model: nn.Module, *, heads: Iterable[str] | str = ()) -> PatchReport:
             transformers' models, and any `lm_head`, `ctc_head` or `ctc_lin`, are found anyway.
     """
     names = {module: name for name, module in _checked(model).named_modules()}
-    outcomes: dict[nn.Module, type[swap.Swap] | str | None] = {}
+    choices: dict[nn.Module, Choice] = {}
     for name in [heads] if isinstance(heads, str) else heads:
         try:
-            outcomes.update(output_layers.choices(model.get_submodule(name)))
+            choices |= {c.module: c for c in output_layers.choices(model.get_submodule(name))}
         except AttributeError as error:
             raise ValueError(f"heads names {name!r}, which the model lacks: {error}") from None
     rules = _rules()
     for module in names:  # parents come first, and decide for the children that they work with
         for rule in rules:
-            for part, outcome in rule(module):
-                outcomes.setdefault(part, outcome)
+            for choice in rule(module):
+                choices.setdefault(choice.module, choice)
 
     report, swapped = PatchReport({}, {}), {}
     for module, name in names.items():
-        if (chosen := outcomes.get(module)) is None:
+        _, chosen, guard = choices.get(module, Choice(module, None))
+        if chosen is None:
             continue
         if isinstance(chosen, str):
             swap.undo(module)  # it may have changed since an earlier call
+            if guard is not None:
+                swap.apply(module, guard)
             report.left[name] = chosen
         else:
             swap.apply(module, chosen)

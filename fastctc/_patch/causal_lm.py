@@ -12,8 +12,9 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 import fastctc
 from fastctc._patch import heads
 from fastctc._patch.heads import Head as Head  # where pickles look for it
+from fastctc._patch.keywords import own_loss_function
 from fastctc._patch.labels import Labels, plain
-from fastctc._patch.pretrained import LossModel, heads_of, own_loss_function
+from fastctc._patch.pretrained import LossModel, heads_of
 from fastctc._patch.sharing import shared
 from fastctc._patch.stand_in import StandIn
 from fastctc._patch.swap import names_in, why_declined
@@ -66,8 +67,11 @@ class CausalLM(LossModel):
             request, weight, target = target.request, target.weight, plain(target)
         else:
             request = shared(self)
-            weight = kwargs.get("token_weight") if request is None else request.weight
-        options = dict({} if request is None else request.options)
+            weight = None if request is None else request.weight
+        options = {name: kwargs[name] for name in CausalLM.keywords if kwargs.get(name) is not None}
+        if request is not None:  # otherwise this has been called by itself
+            options = dict(request.options)
+        weight = options.pop("token_weight", weight)
 
         traced = isinstance(logits, StandIn)
         reason = None if traced else why_declined(logits, target)

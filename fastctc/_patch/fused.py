@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core import internals
+from fastctc._core import internals, watching
 from fastctc._core.op import TABLE
 from fastctc._linear.adapted import adapted
 from fastctc._patch.form import Form
@@ -51,21 +51,45 @@ def _layer(form: Form, scale: float) -> tuple[Tensor, list[Tensor], Tensor | Non
     dtype, classes = form.terms[0][0].dtype, form.classes or slice(None)
     inputs, weights, biases = [], [], list(form.biases)
     for projection, factor in form.terms:
-        inputs.append(_times(projection.input(), scale * factor))
-        weight = projection.weight.with_gradient(False)
+        inputs.append(_times(projection.x, scale * factor))
+        weight = projection.weight.with_gradient()
         weights.append(weight if form.classes is None else weight[classes])
         biases += [] if projection.bias is None else [(projection.bias, factor)]
     x = inputs[0] if len(inputs) == 1 else torch.cat([x.to(dtype) for x in inputs], -1)
     for move in form.moves:
         x = move(x)
-    flat = [_times(kept.with_gradient(False).flatten(), scale * factor) for kept, factor in biases]
+    flat = [_times(kept.with_gradient().flatten(), scale * factor) for kept, factor in biases]
     return x, weights, sum(flat[1:], flat[0])[classes].to(weights[0].dtype) if flat else None
+
+
+def _why_not_fused(logits: Tensor, form: Form) -> str | None:
+    if form.detached:
+        return "its logits had been copied without their gradient"
+    if _is_watched(form):
+        return "the gradient by its logits was wanted"
+    # A checkpoint runs the loss again, by when the logits may have values.
+    if watching.saved_tensor_hooks() not in (None, form.terms[0][0].hooks):
+        return "its loss was checkpointed without it"
+    return why_declined(logits)
+
+
+def _decline(form: Form, reason: str) -> None:
+    for projection, _ in form.terms:
+        projection.decline(reason)
+
+
+def is_possible(logits: Tensor, form: Form) -> bool:
+    if reason := _why_not_fused(logits, form):
+        _decline(form, reason)
+    return reason is None
 
 
 def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Tensor | None:
     """The loss, or None if it needs the logits after all."""
-    plan = name in _PLANS and _PLANS[name](form, logits.dim(), arguments)
-    if not plan or form.detached or why_declined(logits) or _is_watched(form):
+    plan: Any = name in _PLANS and _PLANS[name](form, logits.dim(), arguments)
+    if not plan:
+        _decline(form, "its loss takes its logits in a shape, or with options, that no op fuses")
+    if not (plan and is_possible(logits, form)):
         return None
     (arrange, scale, options), first = plan, form.terms[0][0]
     options = {key: value for key, value in options.items() if key not in _UNUSED}
@@ -75,7 +99,7 @@ def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Ten
     with torch.autocast(x.device.type, first.dtype if half else None, half and first.autocast):
         loss = adapted(f"linear_{name}", arrange(x), weights, linear_bias=bias, **options)
     for projection, _ in form.terms:
-        projection.fused = True
+        projection.fused = projection.accounted = True
     for usage in {id(usage): usage for term, _ in form.terms for usage in term.usages}.values():
         usage.ran += 1
         usage.declined = None if usage.declined is NO_LOSS else usage.declined

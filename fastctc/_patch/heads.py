@@ -43,8 +43,9 @@ def _why_eager(head: Any, x: Any, weight: Tensor, bias: Tensor | None) -> str | 
 
 
 @watching.never_compiled
-def _put_off(head: Any, layer: Layer) -> Tensor:
+def _put_off(head: Any, layer: Layer, compiling: bool) -> Tensor:
     projection = Projection(*layer, borrowed=watching.is_under_fsdp(head))
+    projection.between_graphs = compiling
     projection.usages = [usage(head), *_owners.get(head, {}).values()]
     used = usage(head)
     used.declined = used.declined or (None if used.ran else NO_LOSS)
@@ -62,7 +63,7 @@ def _project(head: Any, layer: Layer) -> Any:
             return StandIn.of(layer)
         reason = "it was compiled with fullgraph=True" if whole else None
     if reason is None:
-        return _put_off(head, layer)
+        return _put_off(head, layer, is_dynamo_compiling())
     note(head, reason)
     return None
 

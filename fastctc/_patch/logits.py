@@ -5,6 +5,9 @@ autograd, the steps that a fused head can follow (form.py) are noted and not run
 computes the values. A loss that gets the tensor before then runs fused (fused.py).
 """
 
+import functools
+import traceback
+import weakref
 from typing import Any
 
 import torch
@@ -14,9 +17,10 @@ from torch import Tensor
 from fastctc._core import internals, watching
 from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch import fused, losses
-from fastctc._patch.form import RULES, Form, aten
+from fastctc._patch.form import Form, aten
 from fastctc._patch.labels import Labels
 from fastctc._patch.projection import Deferred, Projection
+from fastctc._patch.value import Value, derived, root
 
 # These would read the memory, or keep the class, without calling an operator.
 _NEED_VALUES = {
@@ -24,50 +28,23 @@ _NEED_VALUES = {
     *("numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "share_memory_", "apply_"),
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "record_stream"),
 }
-_CUT_HISTORY = {"detach_", "requires_grad_"}
+# What is cut from its history may be kept for long, and must not keep that history alive.
+_CUT_HISTORY = {"detach", "detach_", "data", "requires_grad_"}
+_ON_THE_WAY = (__name__, "torch._compile", "torch._dynamo.eval_frame")
 _FILLS = ("empty", "zeros", "ones", "full")
 _NEED_NO_VALUES = {getattr(aten, name) for f in _FILLS for name in (f"new_{f}", f"{f}_like")}
 
 
-class _Value:
-    """How to compute some logits: `op(*args, **kwargs)`, where `args` may have other values."""
-
-    def __init__(self, form: Form, like: Tensor, op: Any, *args: Any, **kwargs: Any) -> None:
-        self.form: Form | None = form
-        self.like, self._call, self._tensor = like, (op, args, kwargs), like
-        for projection in self.projections():
-            projection.values.add(self)
-
-    def projections(self) -> list[Projection]:
-        return [] if self.form is None else [projection for projection, _ in self.form.terms]
-
-    def is_pending(self) -> bool:
-        return self.form is not None and all(p.logits is None for p in self.projections())
-
-    def tensor(self) -> Tensor:
-        if self.form is not None:
-            op, args, kwargs = self._call
-            result = op(*(x.tensor() if isinstance(x, _Value) else x for x in args), **kwargs)
-            if result.stride() != self.like.stride() and not getattr(op, "is_view", False):
-                result = torch.empty_like(self.like, device=result.device).copy_(result)
-            self._tensor, self.form, self._call = result, None, (None, (), {})
-        return self._tensor
-
-    def settle(self) -> None:
-        """Computes all that still depends on this one's memory, which may be about to change."""
-        for projection in self.projections():
-            for value in list(projection.values):
-                value.tensor()
-
-
-class Logits(Tensor):
-    _value: _Value | None  # None once it has memory of its own
+class Logits(internals.PutOff):
+    _value: Value | None  # None once it has memory of its own
+    _sources: list["weakref.ref[Projection]"]  # which a fused loss's history keeps alive
 
     @staticmethod
-    def _of(value: _Value) -> "Logits":
-        device = value.projections()[0].x.device
-        logits: Logits = watching.without_memory(Logits, value.like, device)
-        logits._value = value
+    def _of(value: Value) -> "Logits":
+        first = value.projections()[0]
+        cls = Logits if first.between_graphs else TraceableLogits
+        logits: Logits = watching.without_memory(cls, value.like, first.x.device)
+        logits._value, logits._sources = value, [weakref.ref(p) for p in value.projections()]
         return logits
 
     def _projections(self) -> list[Projection]:
@@ -93,14 +70,11 @@ class Logits(Tensor):
             return empty.set_(self.untyped_storage(), *layout)
 
     @never_compiled
-    def _fastctc_loss(self, name: str, arguments: dict[str, Any]) -> Tensor:
+    def run_loss(self, name: str, arguments: dict[str, Any]) -> Tensor:
         """One of our ops has been given this as its first argument."""
-        value = self._value
-        if value is not None and value.is_pending() and value.form is not None:
-            loss = fused.run(name, self, value.form, arguments)
-            if loss is not None:
-                return loss
-        return fused.unfused(name, _formed(self), arguments)
+        form = _pending_form(self)
+        loss = None if form is None else fused.run(name, self, form, arguments)
+        return fused.unfused(name, _formed(self), arguments) if loss is None else loss
 
     @classmethod
     @never_compiled
@@ -108,22 +82,22 @@ class Logits(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if Labels in types:
             return NotImplemented
-        if name == "__get__":
+        if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "")
-        if name in _NEED_VALUES or any(kind not in (cls, Tensor) for kind in types):
-            args, kwargs = tree_map_only(cls, _formed, (args, kwargs))
+        if name in _NEED_VALUES or not {*types} <= {Logits, TraceableLogits, Tensor}:
+            with watching.no_fake_tensors():  # the compiler looks at its inputs' storage
+                args, kwargs = tree_map_only(Logits, _formed, (args, kwargs))
             return func(*args, **kwargs)
         with watching.no_subclass_functions():
-            if func in losses.TORCHS:
-                return losses.run(func, args, kwargs)
-            if func is F.nll_loss and _is_normalised(args[0]):
-                return losses.run(F.cross_entropy, args, kwargs)
+            _see_through_ddp(args[0] if args else None)
+            if loss := _fusing_loss(func, args):
+                return losses.run(loss, args, kwargs)
             if name in _CUT_HISTORY:
-                _formed(args[0])
-            elif _wants_gradient(func, args):
-                tree_map_only(cls, _watch, (args, kwargs))
+                tree_map_only(Logits, functools.partial(_use, name), args)
+            elif _wants_gradient(name, func, args):
+                tree_map_only(Logits, _watch, (args, kwargs))
             result = func(*args, **kwargs)
-        return result._hand_out() if type(result) is cls else result
+        return result._hand_out() if isinstance(result, Logits) else result
 
     @classmethod
     @never_compiled
@@ -136,11 +110,44 @@ class Logits(Tensor):
                 device = kwargs.get("device") or args[0].device
                 return op(args[0]._value.like, *args[1:], **kwargs | dict(device=device))
             _note_use(op, (args, kwargs))
-            plain_args, plain_kwargs = tree_map_only(cls, cls._plain, (args, kwargs))
+            plain_args, plain_kwargs = tree_map_only(Logits, lambda x: x._plain(), (args, kwargs))
             if torch.Tag.inplace_view not in op.tags:
                 return op(*plain_args, **plain_kwargs)
             with watching.no_subclass_dispatch():  # it changes this very tensor's shape
                 return op(*args, **kwargs)
+
+
+class TraceableLogits(Logits):
+    """To torch.compile, this is a wrapper of its values, so that a compiled function can take it.
+    At a plain `Logits` it ends its graph, which leaves the loss to be fused."""
+
+    _traced: Tensor | None = None  # in place of those values, while a function is being compiled
+
+    @functools.cached_property
+    def wrapped(self) -> Tensor:
+        with torch.no_grad(), watching.no_fake_tensors():
+            return _formed(self).detach() if self._traced is None else self._traced
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["wrapped"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], *_: Any) -> Any:
+        inner = parts["wrapped"]
+        logits = watching.without_memory(TraceableLogits, inner, inner.device)
+        logits._value, logits._sources, logits._traced = None, [], inner
+        return logits
+
+    def _plain(self) -> Tensor:
+        vars(self).pop("wrapped", None)  # an operator may change its shape
+        return super()._plain() if self._traced is None else self._traced
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return super().__torch_function__(func, types, args, kwargs)
+        with watching.no_subclass_functions():
+            return func(*args, **kwargs or {})
 
 
 def _formed(logits: Logits) -> Tensor:
@@ -150,14 +157,38 @@ def _formed(logits: Logits) -> Tensor:
     return result
 
 
-def _is_normalised(x: Any) -> bool:
-    """Whether it is a pending log-softmax over dimension 1, so that a second changes nothing."""
-    value = x._value if type(x) is Logits else None
-    form = value.form if value and value.is_pending() else None
-    return form is not None and form.normalised and form.dim == 1
+def _pending_form(x: Any) -> Form | None:
+    value = x._value if isinstance(x, Logits) else None
+    return value.form if value and value.is_pending() else None
 
 
-def _wants_gradient(func: Any, args: Any) -> bool:
+def _fusing_loss(func: Any, args: Any) -> Any:
+    """The function of torch's for which this call can run fused, or None."""
+    form = _pending_form(args[0]) if func in (*losses.TORCHS, F.nll_loss) else None
+    if form is None:
+        return None
+    if func is F.nll_loss:  # a second log-softmax changes nothing
+        func = F.cross_entropy if form.normalised and form.dim == 1 else None
+    return func if func and fused.is_possible(args[0], form) else None
+
+
+def _use(name: str, logits: Logits) -> None:
+    _note_use(name, logits)
+    _formed(logits)
+
+
+def _see_through_ddp(x: Any) -> None:
+    """DDP may pass results through a Function of its own, which only copies them."""
+    value = x._value if isinstance(x, Logits) else None
+    if value and value.form and type(x.grad_fn).__name__ == "_DDPSinkBackward":
+        value.form = value.form._replace(detached=False)
+
+
+def _wants_gradient(name: str, func: Any, args: Any) -> bool:
+    if name == "grad_fn":  # it may get a hook, but DDP and the compiler only look
+        frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        caller = next((name for name in frames if not name.startswith(_ON_THE_WAY)), "")
+        return caller.startswith("torch.autograd") or not caller.startswith("torch.")
     if func is Tensor.register_hook:  # FSDP's only tells it that the backward pass has come
         hook = getattr(args[-1], "func", args[-1])
         return not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
@@ -165,45 +196,32 @@ def _wants_gradient(func: Any, args: Any) -> bool:
 
 
 def _watch(logits: Logits) -> None:
-    for projection in logits._projections():
-        projection.watched = True
+    for source in logits._sources:
+        if projection := source():
+            projection.watched = True
 
 
 def _note_use(op: Any, arguments: Any) -> None:
     def note(logits: Logits) -> None:
         for projection in logits._projections():
-            if projection.usages and projection.logits is None and not projection.fused:
-                projection.usages[0].declined = f"its logits were used by {op} before any loss"
+            projection.decline(f"its logits were used by {op} before any loss")
 
     tree_map_only(Logits, note, arguments)
 
 
-def _record(op: Any, args: Any, kwargs: Any) -> _Value | None:
-    if op not in RULES or type(args[0]) is not Logits or torch.is_inference_mode_enabled():
+def _record(op: Any, args: Any, kwargs: Any) -> Value | None:
+    if any(isinstance(x, Logits) and not _pending_form(x) for x in args):
         return None
-    given: list[Any] = [x._value if type(x) is Logits else x for x in args]
-    values = [value for x, value in zip(args, given, strict=True) if type(x) is Logits]
-    if not all(value is not None and value.is_pending() for value in values):
-        return None
-    first, *others = given
-    described = [(x.form, x.like) if isinstance(x, _Value) else x for x in others]
-    if len(values) > 1 and op is not aten.add.Tensor:
-        return None
-    if (step := RULES[op](op, first.form, first.like, *described, **kwargs)) is None:
-        return None
-    form, like = step
-    form = form if torch.is_grad_enabled() else form._replace(detached=True)
-    # A bias or an index may have changed by the time that this runs.
-    return _Value(form, like, op, *tree_map_only(Tensor, Tensor.clone, given), **kwargs)
-
-
-def _root(projection: Projection) -> Logits:
-    x, classes = projection.x, len(projection.weight.original)
-    like = torch.empty(*x.shape[:-1], classes, dtype=projection.dtype, device="meta")
-    return Logits._of(_Value(Form(((projection, 1.0),), x.dim() - 1), like, projection.form))
+    return (
+        derived(op, [x._value if isinstance(x, Logits) else x for x in args], kwargs)
+        if args
+        else None
+    )
 
 
 def deferred(projection: Projection) -> Tensor:
     weight, bias = projection.weight.original, projection.bias and projection.bias.original
-    logits: Logits = Deferred.apply(projection, _root, projection.x, weight, bias)
+    logits: Logits = Deferred.apply(
+        projection, lambda p: Logits._of(root(p)), projection.x, weight, bias
+    )
     return logits._hand_out()

@@ -10,17 +10,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from transformers import PreTrainedModel
 
 from fastctc._core import watching
 from fastctc._patch import heads
+from fastctc._patch.keywords import TakesKeywords, unclaimed
 from fastctc._patch.labels import Labels, Request, carrying
 from fastctc._patch.sharing import sharing
 from fastctc._patch.stand_in import StandIn
-from fastctc._patch.swap import Swap
-from fastctc._patch.usage import note, review_after
-
-KEYWORDS = ("token_weight", "sample_weight", "label_smoothing", "z_loss")
+from fastctc._patch.transformers_exceptions import UNFUSED, reason_in
+from fastctc._patch.usage import note, review_after, usage
 
 
 def heads_of(model: Any) -> list[nn.Module]:
@@ -30,13 +28,10 @@ def heads_of(model: Any) -> list[nn.Module]:
     return [head for head in found if isinstance(head, nn.Module)]
 
 
-own_loss_function = PreTrainedModel.loss_function.fget  # torch.compile cannot look this up itself
-
-
-class LossModel(Swap):
+class LossModel(TakesKeywords):
     keywords: ClassVar[tuple[str, ...]]  # those that it honours; the first is a column of data
     _labels_position: int
-    _foreign: tuple[str, ...]  # the `KEYWORDS` that are not its own forward's
+    _fuses: bool
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
@@ -49,11 +44,13 @@ class LossModel(Swap):
         signature = inspect.signature(original.forward)
         given = dict(signature.parameters)
         column = inspect.Parameter(cls.keywords[0], inspect.Parameter.KEYWORD_ONLY, default=None)
-        parameters = sorted(({column.name: column} | given).values(), key=lambda p: p.kind)
+        parameters = sorted((given | {column.name: column} | given).values(), key=lambda p: p.kind)
         vars(forward)["__signature__"] = signature.replace(parameters=parameters)
         forward.__doc__ = original.forward.__doc__
-        foreign = tuple(name for name in KEYWORDS if name not in given)
-        return dict(forward=forward, _labels_position=list(given).index("labels"), _foreign=foreign)
+        members = dict(forward=forward, _labels_position=list(given).index("labels"))
+        return (
+            super().members_for(original) | members | {"_fuses": not reason_in(UNFUSED, original)}
+        )
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() and not watching.must_be_one_graph():
@@ -66,7 +63,7 @@ class LossModel(Swap):
             return _end(request, super().forward(*args, **kwargs))
 
     def _fastctc_patched(self) -> None:
-        for head in heads_of(self):
+        for head in heads_of(self) if self._fuses else ():
             heads.adopt(self, head)
 
     def _traced_heads(self) -> list[nn.Module]:
@@ -76,7 +73,7 @@ class LossModel(Swap):
 
 def _begin(model: Any, args: Any, kwargs: dict[str, Any], way: str) -> tuple[Any, Request | None]:
     """Takes our keywords out of `kwargs`, and lets the labels carry them where they can."""
-    given = {name: kwargs.pop(name, None) for name in model._foreign}
+    given = {name: kwargs.pop(name, None) for name in unclaimed(model)}
     options = {name: value for name, value in given.items() if value is not None}
     for name in options:
         if name not in model.keywords:
@@ -92,6 +89,8 @@ def _begin(model: Any, args: Any, kwargs: dict[str, Any], way: str) -> tuple[Any
                 f"{next(iter(options))} needs labels. Trainer takes them out to compute the loss "
                 "itself for label_smoothing_factor or compute_loss_func, and then ignores it"
             )
+        if model.training and way != "whole" and not usage(model).ran:
+            note(model, "it was called without labels")
         return args, None
 
     shifted = kwargs.get("shift_labels") is not None and "token_weight" in model.keywords

@@ -1,5 +1,6 @@
 """A call of an output layer that has been put off."""
 
+import threading
 import weakref
 from typing import Any
 
@@ -43,6 +44,7 @@ class Kept:
 
     def __init__(self, original: Tensor, copy: bool) -> None:
         self.original, self._values, self.copied = original, original.detach(), False
+        self._vouched = copy  # a later copy may have come too late
         if copy:
             self.copy()
         else:  # fused optimisers do not change the version
@@ -56,16 +58,21 @@ class Kept:
             self._values, self.copied = self._values.clone(), True
 
     def values(self, check: bool) -> Tensor:
-        changed = not self.copied and watching.version(self.original) != self._version
-        if check and not (self.copied or changed):  # which makes the host wait for a GPU
-            changed = not torch.allclose(self._sample, some_of(self._values), 0, 0, equal_nan=True)
-        if changed:
+        """To `check` them makes the host wait for a GPU."""
+        same = self.copied or watching.version(self.original) == self._version
+        if same and check and not self._vouched:
+            same = torch.allclose(self._sample, some_of(self._values), 0, 0, equal_nan=True)
+        if not same:
             raise RuntimeError(STALE)
         return self._values
 
-    def with_gradient(self, check: bool) -> Tensor:
-        values = self.values(check)
+    def with_gradient(self) -> Tensor:
+        values = self.values(False)
         return _Values.apply(self.original, [values]) if self.copied else self.original
+
+
+_living: weakref.WeakSet["Projection"] = weakref.WeakSet()
+_living_lock = threading.Lock()
 
 
 class Projection:
@@ -73,40 +80,50 @@ class Projection:
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, borrowed: bool) -> None:
         """The memory of a `borrowed` weight may be freed at any time."""
-        self.x, self._x_version = x, watching.version(x)
+        self.x = x.clone(memory_format=torch.contiguous_format)  # the model may reuse its own
         self.weight, self.bias = Kept(weight, borrowed), None if bias is None else Kept(bias, True)
         self.dtype = product_dtype("input", x)
         self.autocast = torch.is_autocast_enabled(x.device.type)
+        self.hooks = watching.saved_tensor_hooks()
         self.logits: Tensor | None = None
         self.usages: list[Any] = []  # of the head, and of the models that it belongs to
+        self.accounted = False  # whether those say already what became of it
         self.fused = False
+        self.between_graphs = False  # whether torch.compile has stopped for it
         self.watched = False  # whether somebody wants the gradient by the logits
+        self.late = False  # whether its backward pass has come
         # All that has been derived from it, and the tensors of those that a user may have.
         self.values: weakref.WeakSet[Any] = weakref.WeakSet()
         self.held: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        with _living_lock:
+            _living.add(self)
 
-    def input(self) -> Tensor:
-        if watching.version(self.x) != self._x_version:
-            raise RuntimeError(
-                "these logits were never computed, and the head's input has changed in place since"
-            )
-        return self.x
+    def decline(self, reason: str) -> None:
+        if self.usages and not self.accounted:
+            self.usages[0].declined, self.accounted = reason, True
 
     def form(self) -> Tensor:
         if self.logits is None:
-            x, bias = self.input().detach(), None if self.bias is None else self.bias.values(True)
+            x, bias = self.x.detach(), None if self.bias is None else self.bias.values(True)
             self.logits = linear_in(self.dtype, x, self.weight.values(True), bias)
         return self.logits
 
-    def before_update(self) -> None:
-        """An optimiser may step next. Whoever still has the logits gets the smaller of them and a
-        copy of the weight, so that keeping them never takes more memory than it did."""
-        if self.logits is None and self.held and not self.weight.copied:
-            size = self.x.numel() // self.x.shape[-1] * self.dtype.itemsize
-            if size <= self.x.shape[-1] * self.weight.original.itemsize:
-                self.form()
-            else:
-                self.weight.copy()
+    def finish(self) -> None:
+        """Keeping a part of the logits must not take more memory than its values do."""
+        self.late, held = True, list(self.held.values())
+        if self.logits is None and any(x.nbytes <= self.weight.original.nbytes for x in held):
+            with torch.no_grad():
+                for x in held:
+                    torch.ops.aten.alias(x)
+
+
+def _before_update(weight: Tensor | None) -> None:
+    """An optimiser may step next, so whoever still has logits of this weight gets a copy of it."""
+    with _living_lock:
+        waiting = [p for p in _living if p.logits is None and p.held]
+    for projection in waiting:
+        if watching.base_of(projection.weight.original) is weight:
+            projection.weight.copy()
 
 
 class Deferred(torch.autograd.Function):
@@ -116,6 +133,7 @@ class Deferred(torch.autograd.Function):
     def forward(ctx: Any, projection: Projection, make: Any, x: Any, weight: Any, bias: Any) -> Any:
         ctx.set_materialize_grads(False)
         ctx.projection, ctx.dtype = weakref.ref(projection), projection.dtype
+        ctx.weight = weakref.ref(watching.base_of(weight))
         _, _, of_x, of_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
         return make(projection)
@@ -123,8 +141,10 @@ class Deferred(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         _, _, of_x, of_weight, of_bias = ctx.needs_input_grad
-        if of_weight and (projection := ctx.projection()):
-            projection.before_update()
+        if projection := ctx.projection():
+            projection.finish()
+        if of_weight:
+            _before_update(ctx.weight())
         if grad is None:  # a fused loss has gone round
             return (None,) * 5
         (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from fastctc._core import watching
+from fastctc._core.internals import PutOff
 from fastctc._patch import usage
 
 
@@ -84,6 +85,7 @@ class Choice(NamedTuple):
 
     module: nn.Module
     outcome: type[Swap] | str | None
+    guard: type[Swap] | None = None  # what it gets even if it is left
 
 
 @functools.cache
@@ -185,7 +187,7 @@ def why_declined(first: Any, *others: Any) -> str | None:
     for x in (first, *others):
         if x is None:
             continue
-        if type(x) not in (Tensor, nn.Parameter) and not hasattr(type(x), "_fastctc_loss"):
+        if type(x) not in (Tensor, nn.Parameter) and not isinstance(x, PutOff):
             return f"it was given a {type(x).__name__}, not a plain tensor"
         if x.layout != torch.strided or x.is_nested or x.is_meta:
             return "it was given a sparse, nested or meta tensor"

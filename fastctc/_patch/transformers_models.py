@@ -9,34 +9,13 @@ from transformers import PreTrainedModel
 
 from fastctc._patch import heads
 from fastctc._patch.causal_lm import CausalLM
+from fastctc._patch.keywords import Refusing, RefusingForLiger
 from fastctc._patch.pretrained import LossModel, heads_of
 from fastctc._patch.swap import Choice, class_method, names_in, own
 from fastctc._patch.transformers_ctc import CtcModel
+from fastctc._patch.transformers_exceptions import NO_KEYWORDS, OTHER_WAY, UNFUSED, reason_in
 
 _HEADED = ("ForCausalLM", "ForMaskedLM", "ForConditionalGeneration", "LMHeadModel", "ForCTC")
-_OTHER_WAY = "call fastctc.linear_cross_entropy on its hidden states"
-# What cannot be seen without running a model, by its class. The release tests' sweep finds these.
-_UNFUSED = {
-    f"the model stacks the logits of its codebooks: {_OTHER_WAY}": (
-        "MusicgenForCausalLM MusicgenForConditionalGeneration MusicgenMelodyForCausalLM "
-        "MusicgenMelodyForConditionalGeneration"
-    ),
-    f"the model masks some classes in its logits: {_OTHER_WAY}": (
-        "ChameleonForConditionalGeneration"
-    ),
-    f"the model uses its weight without calling it: {_OTHER_WAY}": (
-        "MobileBertForMaskedLM MobileBertForPreTraining"
-    ),
-}
-_NO_OPTIONS = {
-    "its loss does not take its labels as they are, so it has no token_weight": (
-        "ProphetNetForCausalLM ProphetNetForConditionalGeneration"
-    ),
-}
-
-
-def _known(table: dict[str, str], classes: list[str]) -> str | None:
-    return next((reason for reason in table if {*table[reason].split()} & {*classes}), None)
 
 
 def _is_ligers(model: Any) -> bool:
@@ -62,23 +41,24 @@ def choose(module: Any) -> Iterator[Choice]:
     ctc = "ctc_loss" in names_in(module) or any(name.endswith("ForCTC") for name in classes)
     if not (found or ctc):
         if any(name.endswith(_HEADED) for name in classes):
-            yield Choice(module, f"fastctc finds no Linear head in it: {_OTHER_WAY}")
+            yield Choice(module, f"fastctc finds no Linear head in it: {OTHER_WAY}", Refusing)
         return
     if _is_ligers(module):
         reason = "Liger has replaced the model's forward: switch off its fused_linear_cross_entropy"
         layers = [layer for head in found for layer in heads.layers_of(head)]
-        yield from (Choice(part, reason) for part in (module, *layers))
+        yield Choice(module, reason, RefusingForLiger)
+        yield from (Choice(layer, reason) for layer in layers)
         return
 
     for head in found:
-        for layer, outcome in heads.choices(head):
-            yield Choice(layer, _known(_UNFUSED, classes) or outcome)
+        for layer, outcome, _ in heads.choices(head):
+            yield Choice(layer, reason_in(UNFUSED, type(module)) or outcome)
     if "labels" not in inspect.signature(class_method(module, "forward")).parameters:
         return
     if "forward" in module.__dict__ and not isinstance(module, LossModel):
-        reason = "its forward has been wrapped, so it ignores token_weight: patch it before that"
-        yield Choice(module, reason)
+        reason = "its forward has been wrapped, so it has no token_weight: patch it before that"
+        yield Choice(module, reason, Refusing)
     elif ctc:
         yield Choice(module, CtcModel)
     else:
-        yield Choice(module, _known(_NO_OPTIONS, classes) or CausalLM)
+        yield Choice(module, reason_in(NO_KEYWORDS, type(module)) or CausalLM, Refusing)

@@ -73,15 +73,20 @@ def test_one_graph_of_another_model_forms_its_logits_and_refuses_keywords():
         compiled(**batch, token_weight=torch.rand(2, 9))
 
 
-def test_a_compiled_loss_takes_the_logits_of_an_eager_model():
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_loss_takes_the_logits_of_an_eager_model(backend):
     def call(**batch):
         return [loss(model(batch["input_ids"]).logits, batch["labels"])]
 
     model = language_model()
     loss = torch.compile(
         lambda z, y: torch.nn.functional.cross_entropy(z.flatten(0, 1).float(), y.flatten()),
-        backend="aot_eager",
+        backend=backend,
+        fullgraph=True,
     )
     wanted = step(model, BATCH, call)
     fastctc.patch(model)
-    assert_same_step(step(model, BATCH, call), wanted)
+    with pytest.warns(UserWarning, match="its logits were used"):
+        assert_same_step(step(model, BATCH, call), wanted)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_same_step(step(model, BATCH, call), wanted)

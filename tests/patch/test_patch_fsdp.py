@@ -1,5 +1,6 @@
 """Patched models under FSDP2 and DDP. Run as a script, this file is one of two ranks."""
 
+import functools
 import importlib.util
 from unittest import mock
 
@@ -85,6 +86,10 @@ def check_late_logits(batch, *layout, **options):
     assert report.calls["lm_head"].ran == 4
 
 
+def own_loss(model, input_ids, labels):
+    return [torch.nn.functional.cross_entropy(model(input_ids).logits.mT, labels)]
+
+
 def main():
     rank = dist.get_rank()
     batch = text_batch(2, 9 + 4 * rank, seed=rank)
@@ -111,6 +116,7 @@ def main():
         with mock.patch.object(Projection, "form", side_effect=AssertionError):
             for _ in range(3):
                 assert_same_step(*(step(m, batch) for m in wrapped))
+                assert_same_step(*(step(m, batch, functools.partial(own_loss, m)) for m in wrapped))
 
     if importlib.util.find_spec("espnet2"):
         layers = tuple(f"encoder.encoders.{i}" for i in range(3))

@@ -87,6 +87,46 @@ def test_keywords_reach_the_cross_entropy(kind, state):
     assert transformers.utils.find_labels(type(model)) == ["labels"]
 
 
+def named(logits, labels, *_, token_weight=None, **kwargs):
+    losses = F.cross_entropy(logits.mT, labels, reduction="none")
+    return (losses * token_weight).mean() + kwargs["z_loss"]
+
+
+@pytest.mark.parametrize("owner", ["loss_function", "forward", "kwargs"])
+def test_keywords_that_the_users_code_takes_stay_its_own(owner):
+    class Named(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None, token_weight=None, z_loss=None):
+            logits = super().forward(input_ids).logits
+            return [named(logits, labels, token_weight=token_weight, z_loss=z_loss)]
+
+    class Popping(Named):
+        def forward(self, input_ids, labels=None, **kwargs):
+            return super().forward(input_ids, labels, kwargs["token_weight"], kwargs["z_loss"])
+
+    model = language_model()
+    model.loss_function = named
+    model.__class__ = dict(forward=Named, kwargs=Popping).get(owner, type(model))
+    assert_patch_changes_nothing(model, BATCH | dict(token_weight=torch.rand(2, 9), z_loss=0.5))
+
+
+def test_a_model_that_is_left_refuses_the_keywords():
+    model = language_model()
+    model.forward = model.forward
+    assert "wrapped" in assert_patch_changes_nothing(model, BATCH).left[""]
+    with pytest.raises(ValueError, match="z_loss was given, but patch left this model"):
+        model(**BATCH, z_loss=0.1)
+    fastctc.unpatch(model)
+    assert type(model) is transformers.LlamaForCausalLM
+
+
+def test_the_loss_function_takes_the_keywords_by_itself():
+    fastctc.patch(model := language_model())
+    keywords = dict(token_weight=torch.rand(2, 9), label_smoothing=0.2, z_loss=0.1)
+    outputs = model(**BATCH, **keywords)
+    loss = model.loss_function(outputs.logits, BATCH["labels"], 97, **keywords)
+    torch.testing.assert_close(loss, outputs.loss)
+
+
 def shifted_in_place(labels):
     shifted = labels.clone()
     shifted[:, :-1] = labels[:, 1:]

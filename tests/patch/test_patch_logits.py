@@ -4,7 +4,6 @@ import copy
 import io
 import pickle
 import random
-import weakref
 
 import numpy as np
 import pytest
@@ -144,6 +143,20 @@ def second_derivative(m):
     return grad.square().sum()
 
 
+def with_new_data(m):
+    z = m()
+    z.data = z.data.clamp(-0.1, 0.1)
+    return loss(z)
+
+
+def with_its_input_reused(m):
+    m.lm_head.requires_grad_(False)
+    hidden = m.body(X)
+    z = m.lm_head(hidden.mT.clone() if isinstance(m.lm_head, nn.Conv1d) else hidden)
+    hidden += 1
+    return z.sin()
+
+
 def saved(z):
     torch.save(z.detach(), file := io.BytesIO())
     assert b"fastctc" not in file.getvalue()
@@ -174,6 +187,9 @@ UNFUSED = {
     "detached": lambda m: loss(m().detach() + m.offset),
     "detached in place": lambda m: loss(m().clone().detach_() + m.offset),
     "without gradient": without_gradient,
+    "new data": with_new_data,
+    "input reused": with_its_input_reused,
+    "checkpointed loss": lambda m: checkpoint(loss, z := m(), use_reentrant=False) + z.max(),
     "in place": changed_in_place,
     "through a piece": changed_through_a_piece,
     "reshaped in place": reshaped_in_place,
@@ -197,7 +213,8 @@ UNFUSED = {
 def test_any_other_use_gets_the_stock_logits(name, conv):
     used = compare(UNFUSED[name], conv)
     assert used.ran == 0
-    assert used.declined.startswith("its logits were used by")
+    assert used.declined
+    assert "did not reach" not in used.declined
 
 
 STEPS = [
@@ -254,6 +271,18 @@ def retained(m, total):
     return z.grad
 
 
+def after_reading(m, total):
+    result = total(z := m()) + z.logsumexp(-1).square().mean()
+    return torch.autograd.grad(result, z)[0]
+
+
+def by_its_node(m, total):
+    result, seen = total(z := m()), []
+    z.grad_fn.register_prehook(seen.extend)
+    result.backward()
+    return seen[0]
+
+
 def named_as_input(m, total):
     total(z := m()).backward(inputs=[z])
     return z.grad
@@ -264,7 +293,14 @@ def named_as_input(m, total):
 )
 @pytest.mark.parametrize(
     "use",
-    [hooked, retained, named_as_input, lambda m, total: torch.autograd.grad(total(z := m()), z)[0]],
+    [
+        hooked,
+        retained,
+        named_as_input,
+        after_reading,
+        by_its_node,
+        lambda m, total: torch.autograd.grad(total(z := m()), z)[0],
+    ],
 )
 def test_the_gradient_by_the_logits_is_there_for_whoever_asks_after_the_loss(use, total):
     assert compare(lambda m: use(m, total)).ran == 1
@@ -295,11 +331,32 @@ def test_a_weight_that_changes_without_a_backward_pass_is_an_error(change):
         z.sum()
 
 
+def test_logits_of_another_call_outlive_the_step_too():
+    def use(m):
+        earlier = m(X.flip(0))
+        loss(m()).backward()
+        torch.optim.SGD(m.parameters(), 1.0).step()
+        return earlier.detach()
+
+    compare(use)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("keep", [lambda z: z[0, 0].clone(), lambda z: z.detach()[0, 0].clone()])
+def test_a_small_copy_keeps_no_weight_alive(keep, when):
+    fastctc.patch(model := Model())
+    total, (gone,) = loss(z := model()), z._sources
+    kept = keep(z) if when == "before" else None
+    total.backward()
+    kept = keep(z) if when == "after" else kept
+    del z
+    assert (gone(), kept.shape) == (None, (V,))
+
+
 def test_a_kept_loss_keeps_nothing_else_alive():
     fastctc.patch(model := Model())
-    hidden = model.body(X)
-    total, gone = loss(model.lm_head(hidden).tanh()), weakref.ref(hidden)
-    del hidden
+    total, (gone,) = loss((z := model()).tanh()), z._sources
+    del z
     total.backward()
     assert gone() is None
 

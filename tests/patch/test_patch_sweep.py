@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("ignore")]
 LEFT = """
     ChameleonForConditionalGeneration CsmDepthDecoderForCausalLM ErgoForCausalLM
     MobileBertForMaskedLM MobileBertForPreTraining MusicgenForCausalLM MusicgenMelodyForCausalLM
-    PerceiverForMaskedLM
+    MusicgenMelodyForConditionalGeneration PerceiverForMaskedLM
 """
 # If the builder cannot make these, it is broken.
 NEVER_SKIPPED = ("Llama", "Whisper", "Bart", "T5For", "BertFor", "Parakeet", "Wav2Vec2ForCTC")
@@ -26,13 +26,15 @@ def test_it_is_fused_or_left_with_a_reason(name, calls, formed):
         assert not name.startswith(NEVER_SKIPPED), built
         pytest.skip(built.partition(":")[0])
     model, batch = built
+    if name.endswith(("MBartForConditionalGeneration", "PLBartForConditionalGeneration")):
+        batch["decoder_input_ids"] = batch["input_ids"]  # or they would begin with the last label
 
     def run(**changes):
         return step(model, batch | changes, lambda **given: [loss_of(model, given)])
 
     wanted, labels = run(), batch.get("labels")
     if weighs := labels is not None and not name.endswith("ForCTC"):
-        # No model takes its last label as an input, so a weight of zero there only ignores it.
+        # The last label is no input, so a weight of zero there is the same as ignoring it.
         weight = torch.ones(labels.shape).index_fill(1, torch.tensor(labels.shape[1] - 1), 0)
         without_last = run(labels=labels.where(weight > 0, -100))
 
@@ -42,6 +44,7 @@ def test_it_is_fused_or_left_with_a_reason(name, calls, formed):
     fused = any(function.endswith("_chunk") for _, function in calls)
     assert fused == (name not in LEFT.split())
     assert not formed
+    assert "Logits" not in type(model(**batch).get("logits")).__name__ or fused
     assert fused or any(
         "logits" in why or "head" in why or "hidden" in why for why in report.left.values()
     )

@@ -79,6 +79,26 @@ def test_a_new_pickle_names_only_public_paths(path, calls):
     assert calls
 
 
+SWAPS = """
+    causal_lm.CausalLM causal_lm.Head espnet_attention.LabelSmoothingLoss espnet_conv.GatingMlp
+    espnet_conv.GatingUnit espnet_conv.GatingUnitOfRecogniser espnet_conv.Gelu
+    espnet_conv.TransposedConv espnet_ctc.Asr espnet_ctc.Conditioning espnet_ctc.Ctc
+    espnet_ctc.FirstLayer espnet_ctc.Owsm heads.Head heads.PointwiseHead keywords.Refusing
+    keywords.RefusingForLiger torch_modules.CTCLoss
+    torch_modules.CrossEntropyLoss torch_modules.DepthwiseConv1d transformers_ctc.CtcModel
+    transformers_ctc.InForward transformers_ctc.InLossFunction
+"""
+
+
+@pytest.mark.parametrize("name", SWAPS.split())
+def test_every_swap_that_a_pickle_may_name_is_still_there(name):
+    class Original(torch.nn.Module):
+        def forward(self, labels=None): ...
+
+    pytest.importorskip("transformers")
+    assert isinstance(fastctc.restore_swap(name, Original), Original)
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_a_class_that_was_allowed_still_loads_with_weights_only(release):
     data = gzip.decompress((release / "CTCLoss.pt.gz").read_bytes())

@@ -1,0 +1,82 @@
+"""Peak memory through `patch`, where a head would otherwise bring its full logits back."""
+
+import copy
+
+import pytest
+import torch
+
+import fastctc
+from benchmarks.measure import MIB, peak_bytes
+from benchmarks.record import Target
+from patch_cases import assert_same_step, language_model, other_model, step, text_batch, with_lora
+
+transformers = pytest.importorskip("transformers")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def peaks(report, steps):
+    found = {name: peak_bytes(run, DEVICE) for name, run in steps.items()}
+    report("; ".join(f"{name}: {size / MIB:,.0f} MiB" for name, size in found.items()))
+    return found
+
+
+def test_lora_on_the_head(report, tmp_path):
+    """A training step of transformers' Trainer on 4,096 tokens, with D 128 and V 32,000."""
+    report.title = "patch-memory causal_lm"
+    batch = text_batch(32, 128, 32_000)
+    batch = dict.fromkeys(batch, batch["input_ids"].to(DEVICE))
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=DEVICE.type == "cpu")
+
+    def trainer_step(lora, patched):
+        model = language_model(vocab_size=32_000, hidden_size=128, initializer_range=0.02)
+        model = (with_lora(model, "lora") if lora else model).to(DEVICE)
+        if patched:
+            wanted = step(model, batch)
+            fastctc.patch(model)
+            assert_same_step(step(model, batch), wanted, 5e-3)
+            model.zero_grad()
+        trainer = transformers.Trainer(model, arguments)
+        trainer.create_optimizer()
+        trainer.current_gradient_accumulation_steps = 1
+        return lambda: (trainer.training_step(model, dict(batch)), model.zero_grad())
+
+    steps = {
+        f"{side}{case}": trainer_step(bool(case), side == "patched")
+        for case in ("", ", LoRA on the head")
+        for side in ("stock", "patched")
+    }
+    found = peaks(report, steps)
+    ratio = found["patched, LoRA on the head"] / found["patched"]
+    report.judge(Target("memory with LoRA on the head / without", ratio, 1.5, at_most=True))
+
+
+def test_ctc_head(report):
+    """wav2vec2's own head and loss on 4 x 375 frames, with D 512 and V 16,384."""
+    report.title = "patch-memory ctc"
+    config = other_model("wav2vec2")[0].config
+    config.update(dict(vocab_size=16_384, hidden_size=512))
+    stock = transformers.Wav2Vec2ForCTC(config).to(DEVICE).train()
+    hidden = torch.randn(4, 375, 512, device=DEVICE, requires_grad=True)
+    labels = torch.randint(1, 16_384, (4, 60), device=DEVICE)
+    batch = dict(input_values=torch.zeros(4, 120_080, device=DEVICE), labels=labels)
+    # The encoder's activations would hide the difference.
+    stock.wav2vec2.requires_grad_(False).forward = lambda *_, **__: (
+        transformers.modeling_outputs.Wav2Vec2BaseModelOutput(last_hidden_state=hidden)
+    )
+    fastctc.patch(patched := copy.deepcopy(stock))
+    assert_same_step(step(patched, batch), step(stock, batch), 5e-3)
+
+    def by_hand():
+        head, lengths = patched.lm_head, ([375] * 4, [60] * 4)
+        options = dict(linear_bias=head.bias, reduction="sum")
+        return fastctc.linear_ctc_loss(hidden, head.weight, labels, *lengths, **options)
+
+    def stepper(model, loss):
+        model.zero_grad()
+        return lambda: torch.autograd.grad(loss(), [hidden, *model.lm_head.parameters()])
+
+    steps = {"stock": stepper(stock, lambda: stock(**batch).loss)}
+    steps["patched"] = stepper(patched, lambda: patched(**batch).loss)
+    found = peaks(report, steps | {"linear_ctc_loss": stepper(patched, by_hand)})
+    ratio = found["patched"] / found["linear_ctc_loss"]
+    report.judge(Target("memory / linear_ctc_loss's", ratio, 1.25, at_most=True))
