@@ -6,7 +6,7 @@
 
 namespace fastctc {
 
-enum class Activation : int { none, gelu, silu };
+enum class Activation : int { none, gelu, silu, sigmoid };
 
 constexpr int kMaxTaps = 255;
 
@@ -41,7 +41,12 @@ struct ConvParams {
   float eps;
   int32_t threshold;  // dropout keeps the draws from this one up
   float kept_scale;
-  float* stats;  // (B, T, 2), with a norm; forward writes them
+  float* stats;            // (B, T, 2), with a norm; forward writes them
+  Rows input_gate;         // (B, T, C)
+  Rows initial_state;      // (B, left, C)
+  const int64_t* seq_idx;  // (B, T)
+  Activation input_activation, output_activation;
+  bool full_output;
 };
 
 struct ConvForwardParams {
@@ -55,6 +60,8 @@ struct ConvBackwardParams {
   Rows upstream;
   Rows grad_x, grad_gate;  // stride_v is 1
   Parameter grad_norm_weight, grad_norm_bias, grad_weight, grad_bias;
+  Rows grad_input_gate;     // stride_v is 1
+  Rows grad_initial_state;  // contiguous, and zero so far
 };
 
 }  // namespace fastctc

@@ -4,10 +4,12 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from fastctc import _pickles
+from fastctc._ops.causal_conv1d import causal_conv1d_fn
 from fastctc._ops.conv_gate import ConvGate, conv_gate
 from fastctc._ops.cross_entropy import CrossEntropyLoss, cross_entropy
 from fastctc._ops.ctc_loss import CTCLoss, ctc_loss
 from fastctc._ops.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
+from fastctc._ops.glu_conv1d import GluConv1d, glu_conv1d
 from fastctc._ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from fastctc._ops.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
 from fastctc._ops.normalizer import global_normalizer, total_weight
@@ -26,16 +28,19 @@ __all__ = [
     "ConvGate",
     "CrossEntropyLoss",
     "DepthwiseConv1d",
+    "GluConv1d",
     "LinearCTCLoss",
     "LinearCrossEntropyLoss",
     "PatchReport",
     "autograd",
     "available_backends",
+    "causal_conv1d_fn",
     "conv_gate",
     "cross_entropy",
     "ctc_loss",
     "depthwise_conv1d",
     "global_normalizer",
+    "glu_conv1d",
     "linear_cross_entropy",
     "linear_ctc_loss",
     "patch",

@@ -4,8 +4,15 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from fastctc._core.checks import MAX_FRAMES, as_integer, as_lengths, as_number, require_floats
-from fastctc._primitives.conv import ACTIVATIONS
+from fastctc._core.checks import (
+    MAX_FRAMES,
+    as_int64,
+    as_integer,
+    as_lengths,
+    as_number,
+    require_floats,
+    require_tensor,
+)
 
 Padding: TypeAlias = str | tuple[int, int]
 
@@ -19,6 +26,17 @@ def frames_shape(x: object, width: str) -> tuple[int, ...]:
     if shape[1] > MAX_FRAMES:
         raise ValueError(f"x has {shape[1]} frames, above the limit of {MAX_FRAMES}")
     return shape
+
+
+def halved_shape(x: object) -> tuple[int, int]:
+    """B and C of a `(B, T, 2C)` tensor."""
+    batch, _, size = frames_shape(x, "2C")
+    if size % 2:
+        raise ValueError(
+            f"x has {size} channels, but needs an even number to split in two "
+            "(its channels must come last)"
+        )
+    return batch, size // 2
 
 
 def require_shape(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
@@ -77,10 +95,21 @@ def optional_lengths(value: object, batch: int) -> Tensor | None:
     return lengths
 
 
-def as_activation(value: Any) -> str | None:
-    if value is not None and (not isinstance(value, str) or value not in ACTIVATIONS):
+def as_seq_idx(value: object, batch: int, time: int) -> Tensor:
+    seq_idx = as_int64("seq_idx", require_tensor("seq_idx", value), "integers")
+    if seq_idx.shape != (batch, time):
+        raise ValueError(
+            f"seq_idx must have shape ({batch}, {time}), an entry for each frame of x, not "
+            f"{tuple(seq_idx.shape)}"
+        )
+    return seq_idx
+
+
+def as_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
+    if not (value is None or isinstance(value, str)) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
-        raise error(f"activation must be None, 'gelu' or 'silu', not {value!r}")
+        listed = ", ".join([repr(choice) for choice in choices[:-1]])
+        raise error(f"{name} must be {listed} or {choices[-1]!r}, not {value!r}")
     return value
 
 

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from fastctc._core.checks import as_integer, product_dtype
 from fastctc._core.op import Maker, entry
 from fastctc._ops import conv_arguments
-from fastctc._ops.conv_arguments import Padding, as_activation, as_dropout_p, as_eps, left_padding
+from fastctc._ops.conv_arguments import Padding, as_choice, as_dropout_p, as_eps, left_padding
 from fastctc._ops.convolution import Convolution, Inputs, Options, cast
 from fastctc._ops.depthwise_conv1d import DepthwiseConv1d, plain_depthwise_conv1d
+
+_ACTIVATIONS = (None, "gelu", "silu")
 
 
 @entry(Tensor)
@@ -47,22 +49,18 @@ def conv_gate(
     Returns:
         A contiguous `(B, T, C)` tensor.
     """
-    batch, _, size = conv_arguments.frames_shape(x, "2C")
-    if size % 2:
-        raise ValueError(
-            f"x has {size} channels, but needs an even number to split in two "
-            "(its channels must come last)"
-        )
-    left = left_padding(padding, conv_arguments.kernel_size_of(weight, x, size // 2))
+    batch, channels = conv_arguments.halved_shape(x)
+    left = left_padding(padding, conv_arguments.kernel_size_of(weight, x, channels))
     parameters = dict(norm_weight=norm_weight, norm_bias=norm_bias, bias=bias)
     for name in ("norm_weight", "norm_bias", *["bias"] * (bias is not None)):
-        conv_arguments.require_shape(name, parameters[name], (size // 2,))
+        conv_arguments.require_shape(name, parameters[name], (channels,))
     lengths = conv_arguments.optional_lengths(lengths, batch)
-    activation, eps, dropout_p = as_activation(activation), as_eps(eps), as_dropout_p(dropout_p)
+    activation = as_choice("activation", activation, _ACTIVATIONS)
+    eps, dropout_p = as_eps(eps), as_dropout_p(dropout_p)
     x = cast(x, product_dtype("x", x, weight=weight, **parameters))
     # From torch's generator, so that seeding and activation checkpointing replay the mask.
     seed = torch.randint(1 << 62, (), device=x.device) if dropout_p > 0 else None
-    inputs = Inputs(x, None, norm_weight, norm_bias, weight, bias, lengths, seed)
+    inputs = Inputs(x, None, norm_weight, norm_bias, weight, bias, None, None, lengths, seed)
     return inputs, Options(left, False, activation, eps, dropout_p)
 
 
@@ -89,7 +87,7 @@ class ConvGate(nn.Module):
         self.size = as_integer("size", size)
         if self.size < 2 or self.size % 2:
             raise ValueError(f"size must be a positive even number of channels, not {size}")
-        self.activation = as_activation(activation)
+        self.activation = as_choice("activation", activation, _ACTIVATIONS)
         self.dropout_p = as_dropout_p(dropout_p)
         where: Any = dict(device=device, dtype=dtype)
         self.norm = nn.LayerNorm(self.size // 2, as_eps(eps), **where)

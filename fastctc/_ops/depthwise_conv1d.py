@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastctc._core.checks import as_flag, as_integer, product_dtype
+from fastctc._core.checks import as_flag, product_dtype
 from fastctc._core.modules import describe, settings
 from fastctc._core.op import Maker, entry
 from fastctc._ops import conv_arguments
-from fastctc._ops.conv_arguments import Padding, check_kernel_size, left_padding, require_shape
-from fastctc._ops.convolution import Convolution, Inputs, Options, cast
+from fastctc._ops.conv_arguments import Padding, as_choice, left_padding, require_shape
+from fastctc._ops.convolution import Convolution, Filters, Inputs, Options, cast
+
+_ACTIVATIONS = (None, "silu")
 
 
 @entry(Tensor)
@@ -25,8 +27,13 @@ def depthwise_conv1d(
     padding: Padding = "same",
     residual: bool = False,
     gate: Tensor | None = None,
+    input_gate: Tensor | None = None,
+    activation: str | None = None,
+    seq_idx: Tensor | None = None,
+    initial_state: Tensor | None = None,
 ) -> Any:
-    """`F.conv1d(x.mT, weight, bias, padding="same", groups=C).mT`, with no transposed copy.
+    """`F.conv1d(x.mT, weight, bias, padding="same", groups=C).mT`, with no transposed copy. With
+    all its options it is `activation(conv(x * input_gate) + bias + x) * gate`.
 
     Args:
         x: `(B, T, C)`, with any strides.
@@ -34,29 +41,54 @@ def depthwise_conv1d(
         bias: `(C,)`.
         lengths: each sample's frames. Later frames are never used, and their result is zero.
         padding: `"same"`, `"causal"`, or the zero frames `(left, right)`, which sum to K - 1.
-        residual: add `x` to the result.
-        gate: `(B, T, C)`, which multiplies the result, after the residual.
+        residual: add `x` to the convolution's result.
+        gate: `(B, T, C)`, which multiplies the result last.
+        input_gate: `(B, T, C)`, which multiplies the convolution's input, but not the residual.
+        activation: `None` or `"silu"`, applied after the residual.
+        seq_idx: `(B, T)` integers for packed rows. Each run of equal ones is a document, whose
+            result is that of running it alone. Frames with a negative one are padding.
+        initial_state: `(B, left, C)`, the convolution's input before frame 0, in place of zeros.
 
     Returns:
         A contiguous `(B, T, C)` tensor.
     """
-    batch, _, channels = conv_arguments.frames_shape(x, "C")
+    batch, time, channels = conv_arguments.frames_shape(x, "C")
     left = left_padding(padding, conv_arguments.kernel_size_of(weight, x, channels))
     if bias is not None:
         require_shape("bias", bias, (channels,))
+    if seq_idx is not None:
+        if lengths is not None:
+            raise ValueError("seq_idx cannot go with lengths: give padding a negative index")
+        if initial_state is not None:
+            raise ValueError("seq_idx cannot go with initial_state: documents start from zeros")
+        seq_idx = conv_arguments.as_seq_idx(seq_idx, batch, time)
+    wide: dict[str, Tensor] = {}
     if gate is not None:
-        require_shape("gate", gate, x.shape)
+        wide["gate"] = require_shape("gate", gate, x.shape)
+    if input_gate is not None:
+        wide["input_gate"] = require_shape("input_gate", input_gate, x.shape)
+    if initial_state is not None:
+        shape = (batch, left, channels)
+        wide["initial_state"] = require_shape("initial_state", initial_state, shape)
     lengths = conv_arguments.optional_lengths(lengths, batch)
     residual = as_flag("residual", residual)
-    dtype = product_dtype("x", x, weight=weight, bias=bias, gate=gate)
-    gate = None if gate is None else cast(gate, dtype)
-    inputs = Inputs(cast(x, dtype), gate, None, None, weight, bias, lengths, None)
-    return inputs, Options(left, residual)
+    if activation is not None:
+        as_choice("activation", activation, _ACTIVATIONS)
+    dtype = product_dtype("x", x, weight=weight, bias=bias, **wide)
+    if wide:
+        gate, input_gate, initial_state = (
+            None if v is None else cast(v, dtype) for v in (gate, input_gate, initial_state)
+        )
+    tensors = (cast(x, dtype), gate, None, None, weight, bias, input_gate, initial_state)
+    inputs = Inputs(*tensors, lengths, None, seq_idx)
+    return inputs, Options(left, residual, output_activation=activation)
 
 
-class DepthwiseConv1d(nn.Module):
+class DepthwiseConv1d(Filters):
     """`fastctc.depthwise_conv1d` with the parameters, and the initial values, of
     `nn.Conv1d(channels, channels, kernel_size, groups=channels)`."""
+
+    activation: str | None = None  # which older pickles lack
 
     def __init__(
         self,
@@ -66,37 +98,37 @@ class DepthwiseConv1d(nn.Module):
         bias: bool = True,
         padding: Padding = "same",
         residual: bool = False,
+        activation: str | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.channels = as_integer("channels", channels)
-        if self.channels < 1:
-            raise ValueError(f"channels must be positive, not {channels}")
-        self.kernel_size = check_kernel_size("kernel_size", as_integer("kernel_size", kernel_size))
-        left_padding(padding, self.kernel_size)
-        self.padding = padding
+        super().__init__(channels, kernel_size, bias, padding, device=device, dtype=dtype)
         self.residual = as_flag("residual", residual)
-        weight = torch.empty(self.channels, 1, self.kernel_size, device=device, dtype=dtype)
-        self.weight = nn.Parameter(weight)
-        self.bias: nn.Parameter | None
-        shift = nn.Parameter(weight.new_empty(self.channels)) if as_flag("bias", bias) else None
-        self.register_parameter("bias", shift)
-        self.reset_parameters()
+        self.activation = as_choice("activation", activation, _ACTIVATIONS)
 
-    def reset_parameters(self) -> None:
-        bound = self.kernel_size**-0.5
-        for parameter in (self.weight, self.bias):
-            if parameter is not None:
-                nn.init.uniform_(parameter, -bound, bound)
-
-    def forward(self, x: Tensor, lengths: Tensor | Sequence[int] | None = None) -> Tensor:
-        given = settings(self, "bias padding residual")
-        return depthwise_conv1d(x, self.weight, lengths=lengths, **given)
+    def forward(
+        self,
+        x: Tensor,
+        lengths: Tensor | Sequence[int] | None = None,
+        *,
+        gate: Tensor | None = None,
+        input_gate: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        initial_state: Tensor | None = None,
+    ) -> Tensor:
+        given = settings(self, "weight bias padding residual activation")
+        given.update(gate=gate, input_gate=input_gate, seq_idx=seq_idx, initial_state=initial_state)
+        return depthwise_conv1d(x, lengths=lengths, **given)
 
     def extra_repr(self) -> str:
-        sizes = f"{self.channels}, {self.kernel_size}, bias={self.bias is not None}"
-        return f"{sizes}, {describe(self, 'padding residual')}"
+        names = "residual" if self.activation is None else "residual activation"
+        return f"{super().extra_repr()}, {describe(self, names)}"
+
+
+def past_the_end(x: Tensor, lengths: Any) -> Tensor:
+    """`(B, T, 1)`: whether each frame is padding."""
+    ends = torch.as_tensor(lengths, device=x.device)[:, None, None]
+    return torch.arange(x.shape[1], device=x.device)[:, None] >= ends
 
 
 def plain_depthwise_conv1d(
@@ -108,22 +140,37 @@ def plain_depthwise_conv1d(
     padding: Padding = "same",
     residual: bool = False,
     gate: Tensor | None = None,
+    input_gate: Tensor | None = None,
+    activation: str | None = None,
+    seq_idx: Tensor | None = None,
+    initial_state: Tensor | None = None,
 ) -> Tensor:
-    if lengths is not None:
-        ends = torch.as_tensor(lengths, device=x.device)[:, None, None]
-        past = torch.arange(x.shape[1], device=x.device)[:, None] >= ends
-        x = x.masked_fill(past, 0)
-    left = left_padding(padding, weight.shape[2])
-    right = weight.shape[2] - 1 - left
-    source, both = (x.mT, left) if left == right else (F.pad(x.mT, (left, right)), 0)
-    y = F.conv1d(source, weight, bias, padding=both, groups=len(weight)).mT
+    past = None if lengths is None else past_the_end(x, lengths)
+    past = past if seq_idx is None else seq_idx.to(x.device)[..., None] < 0
+    x = x if past is None else x.masked_fill(past, 0)
+    n = x if input_gate is None else x * input_gate
+    size = weight.shape[2]
+    left = left_padding(padding, size)
+    right = size - 1 - left
+    if initial_state is not None:
+        n, left = torch.cat([initial_state, n], 1), 0
+    if seq_idx is None:
+        source, both = (n.mT, left) if left == right else (F.pad(n.mT, (left, right)), 0)
+        y = F.conv1d(source, weight, bias, padding=both, groups=len(weight)).mT
+    else:
+        runs = (seq_idx != seq_idx.roll(1, 1)).cumsum(1).to(x.device)
+        same = F.pad(runs, (left, right), value=-1).unfold(1, size, 1) == runs[..., None]
+        windows = F.pad(n, (0, 0, left, right)).unfold(1, size, 1).where(same[:, :, None], 0)
+        y = torch.einsum("btck,ck->btc", windows, weight[:, 0])
+        y = y if bias is None else y + bias
     y = y + x if residual else y
-    y = y if lengths is None else y.masked_fill(past, 0)
+    y = y if activation is None else F.silu(y)
+    y = y if past is None else y.masked_fill(past, 0)
     return y if gate is None else y * gate
 
 
 class _Op(Convolution, of=depthwise_conv1d, plain=plain_depthwise_conv1d, named="DepthwiseConv1d"):
-    differentiable = ("x", "gate", "", "", "weight", "bias")
+    differentiable = ("x", "gate", "", "", "weight", "bias", "input_gate", "initial_state")
     sizes = (dict(B=2, T=7, C=8, K=4), dict(B=4, T=200, C=512, K=31))
 
     def example(self, make: Maker, *sizes: int) -> dict[str, Any]:

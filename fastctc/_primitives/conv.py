@@ -1,17 +1,29 @@
-"""The conv primitive: what a backend is given and fills in. Both public ops are cases of
+"""The conv primitive: what a backend is given and fills in. The public ops are cases of
 
-    n   = x, or with a norm layer_norm(act(x)); zero outside a sample's frames
-    y   = bias + sum over k of weight[k] * n[t + k - left], plus n with `residual`
-    out = dropout(y * act(gate)); zero past a sample's frames
+    n   = x, or x * input_act(input_gate), or with a norm layer_norm(act(x))
+    y   = bias + sum over k of weight[k] * n[t + k - left], plus x with `residual`
+    out = dropout(output_act(y) * act(gate))
 
-`(B, T, C)` tensors share one dtype. Inputs among them have any strides, and results contiguous
-rows. All other tensors are contiguous, and each parameter has a floating dtype of its own.
+n is `initial_state` before frame 0, if there is one, and otherwise zero outside a sample's frames.
+`out` is zero past them, unless `full_output`. With `seq_idx`, each run of equal indices is a sample
+of its own, and a run of negative ones is padding. What does not count is never used: it may be NaN.
+
+Only these combinations occur, each with a bias or not, and with `lengths` or not:
+
+    conv_gate          the norm and `gate`; any of `activation` and dropout
+    glu_conv1d         `input_gate`, `input_activation` and `full_output`
+    depthwise_conv1d   any of `gate`, `residual`, `input_gate`, `output_activation`, `initial_state`
+                       and `seq_idx`, but the last never with `lengths` or `initial_state`
+
+`(B, T, C)` tensors and the state share one dtype. Inputs among them have any strides, and results
+contiguous rows. All other tensors are contiguous, and each parameter has a dtype of its own.
 
 Every backend drops the same elements, since a checkpoint may be computed again on another.
 dropout.py defines which.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,7 +33,7 @@ from torch import Tensor
 from fastctc._primitives import counts, widen
 from fastctc._primitives.dropout import DRAW_BITS, draws
 
-ACTIVATIONS = (None, "gelu", "silu")  # in the order of csrc/conv_params.h
+ACTIVATIONS = (None, "gelu", "silu", "sigmoid")  # in the order of csrc/conv_params.h
 
 
 class ConvProblem(NamedTuple):
@@ -35,11 +47,17 @@ class ConvProblem(NamedTuple):
     bias: Tensor | None  # (C,)
     lengths: Tensor | None  # int64 (B,)
     seed: Tensor | None  # int64 (); None for no dropout
+    input_gate: Tensor | None
+    initial_state: Tensor | None  # (B, left, C), with left > 0; unused in a sample with no frames
+    seq_idx: Tensor | None  # int64 (B, T)
     left: int
-    residual: bool
-    activation: str | None  # only with a norm
+    residual: bool  # with `input_gate` it is not 1 more in a tap, since it adds x and not n
+    activation: str | None  # None, "gelu" or "silu"
     eps: float
     dropout_p: float
+    input_activation: str | None  # None, "sigmoid" or "silu"
+    output_activation: str | None  # None or "silu"
+    full_output: bool  # `lengths` masks only n: all T frames have a result and an upstream gradient
 
     def dropout(self) -> tuple[int, float]:
         """The lowest draw that keeps an element, and the factor of those that are kept."""
@@ -64,10 +82,12 @@ class ConvGradients(NamedTuple):
     norm_bias: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+    input_gate: Tensor | None
+    initial_state: Tensor | None  # contiguous, and already zero for the samples with no frames
 
 
 def _activate(x: Tensor, activation: str | None) -> tuple[Tensor, Tensor | float]:
-    """The value and the slope. Both activations are x times a distribution function."""
+    """The value and the slope. GELU and SiLU are x times a distribution function."""
     x = widen(x)
     if activation is None:
         return x, 1.0
@@ -76,8 +96,8 @@ def _activate(x: Tensor, activation: str | None) -> tuple[Tensor, Tensor | float
         density = torch.exp(-x * x / 2) / math.sqrt(2 * math.pi)
     else:
         share = x.sigmoid()
-        density = share * (1 - share)
-    return x * share, share + x * density
+        density = share * (-x).sigmoid()
+    return (share, density) if activation == "sigmoid" else (x * share, share + x * density)
 
 
 def _live_and_factor(p: ConvProblem) -> tuple[Tensor, Tensor]:
@@ -89,7 +109,8 @@ def _live_and_factor(p: ConvProblem) -> tuple[Tensor, Tensor]:
     if p.seed is not None:
         threshold, scale = p.dropout()
         factor = factor * scale * (draws(p.seed, p.x.shape) >= threshold)
-    return counts(lengths.masked_fill(bad, time), time)[..., None], factor
+    live = counts(lengths.masked_fill(bad, time), time) if p.seq_idx is None else p.seq_idx >= 0
+    return live[..., None], factor
 
 
 def _standardise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -101,21 +122,39 @@ def _standardise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return (shifted - offset) * scale, torch.cat([x[..., :1] + offset, scale], -1)
 
 
-def _shifts(x: Tensor, left: int, size: int) -> list[Tensor]:
-    """Frame t of the k-th view is frame t + k - left of `x`, or zero."""
+def _shifts(p: ConvProblem, x: Tensor, left: int, state: Tensor | None = None) -> Iterator[Tensor]:
+    """Frame t of the k-th is frame t + k - left of `x`, or zero if that is not in t's document."""
+    time, size = x.shape[1], p.weight.shape[2]
     padded = F.pad(x, (0, 0, left, size - 1 - left))
-    return [padded[:, k : k + x.shape[1]] for k in range(size)]
+    if state is not None:
+        padded[:, :left] = state
+    if p.seq_idx is None:
+        yield from (padded[:, k : k + time] for k in range(size))
+        return
+    runs = (p.seq_idx != p.seq_idx.roll(1, 1)).cumsum(1)[..., None]
+    around = F.pad(runs, (0, 0, left, size - 1 - left), value=-1)
+    for k in range(size):
+        yield padded[:, k : k + time].where(around[:, k : k + time] == runs, 0)
 
 
-def _correlate(x: Tensor, weight: Tensor, left: int, residual: bool) -> Tensor:
-    total = x.clone() if residual else torch.zeros_like(x)
-    for k, shifted in enumerate(_shifts(x, left, weight.shape[2])):
+def _correlate(shifts: Iterator[Tensor], weight: Tensor) -> Tensor:
+    total = next(shifts) * widen(weight[:, 0, 0])
+    for k, shifted in enumerate(shifts, 1):
         total.addcmul_(shifted, widen(weight[:, 0, k]))
     return total
 
 
-def _convolve(p: ConvProblem, n: Tensor) -> Tensor:
-    y = _correlate(n, p.weight, p.left, p.residual)
+def _input_shifts(p: ConvProblem, n: Tensor, live: Tensor) -> Iterator[Tensor]:
+    state = None if p.initial_state is None else p.initial_state.where(live[:, :1], 0)
+    if p.input_gate is not None:
+        n = n * _activate(p.input_gate, p.input_activation)[0]
+    return _shifts(p, n.where(live, 0), p.left, state)
+
+
+def _convolve(p: ConvProblem, n: Tensor, live: Tensor) -> Tensor:
+    """y, from n as it is before its gate and its mask."""
+    y = _correlate(_input_shifts(p, n, live), p.weight)
+    y = y + n if p.residual else y
     return y if p.bias is None else y + p.bias
 
 
@@ -129,38 +168,53 @@ def conv_forward(p: ConvProblem, out: ConvResults) -> None:
     if p.norm_weight is not None and p.norm_bias is not None and out.stats is not None:
         standard, out.stats[:] = _standardise(n, p.eps)
         n = standard * p.norm_weight + p.norm_bias
-    y = _convolve(p, n.where(live, 0))
+    y, _ = _activate(_convolve(p, n, live), p.output_activation)
     if p.gate is not None:
         y = y * _activate(p.gate, p.activation)[0]
-    out.out.copy_((y * factor).where(live, 0))
+    out.out.copy_((y * factor).where(live | p.full_output, 0))
 
 
 def conv_backward(p: ConvProblem, _: Tensor | None, upstream: Tensor, grads: ConvGradients) -> None:
     """Takes the stats afresh, since the saved ones may be rounded to float32."""
+    if p.x.numel() == 0:
+        for grad in filter(torch.is_tensor, grads):
+            grad.zero_()
+        return
     live, factor = _live_and_factor(p)
-    size = p.weight.shape[2]
     n, slope = _activate(p.x, p.activation)
     if p.norm_weight is not None and p.norm_bias is not None:
         standard, stats = _standardise(n, p.eps)
         n = standard * p.norm_weight + p.norm_bias
-    n = n.where(live, 0)
 
-    dy = upstream * factor
+    dy, y_slope = upstream * factor, None
+    if grads.gate is not None or p.output_activation is not None:
+        y, y_slope = _activate(_convolve(p, n, live), p.output_activation)
     if p.gate is not None:
         gate, gate_slope = _activate(p.gate, p.activation)
         if grads.gate is not None:
-            grads.gate.copy_((dy * _convolve(p, n) * gate_slope).where(live, 0))
+            grads.gate.copy_((dy * y * gate_slope).where(live, 0))
         dy = dy * gate
-    dy = dy.where(live, 0)
+    dy = (dy if y_slope is None else dy * y_slope).where(live | p.full_output, 0)
     if grads.bias is not None:
         grads.bias.copy_(dy.sum((0, 1)))
     if grads.weight is not None:
-        for k, shifted in enumerate(_shifts(n, p.left, size)):
+        for k, shifted in enumerate(_input_shifts(p, n, live)):
             grads.weight[:, 0, k] = (dy * shifted).sum((0, 1))
-    if grads.x is None and grads.norm_weight is None and grads.norm_bias is None:
+    flipped, right = p.weight.flip(2), p.weight.shape[2] - 1 - p.left
+    if grads.initial_state is not None:
+        early = F.pad(dy[:, : p.left], (0, 0, p.left, 0))  # from frame -left on
+        before = _correlate(_shifts(p, early, right), flipped)[:, : p.left]
+        grads.initial_state.copy_(before.where(live[:, :1], 0))
+    if grads.x is grads.input_gate is grads.norm_weight is grads.norm_bias is None:
         return
 
-    dn = _correlate(dy, p.weight.flip(2), size - 1 - p.left, p.residual).where(live, 0)
+    dn = _correlate(_shifts(p, dy, right), flipped)
+    if p.input_gate is not None:
+        gate, gate_slope = _activate(p.input_gate, p.input_activation)
+        if grads.input_gate is not None:
+            grads.input_gate.copy_((dn * n * gate_slope).where(live, 0))
+        dn = dn * gate
+    dn = (dn + dy if p.residual else dn).where(live, 0)
     if grads.norm_bias is not None:
         grads.norm_bias.copy_(dn.sum((0, 1)))
     if grads.norm_weight is not None:

@@ -13,6 +13,8 @@ from fastctc._primitives.rows import RowGradient
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults
 from fastctc.backends.base import Backend
 
+_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+
 
 def ctc_fields(x: Any, p: CtcProblem | ColumnsProblem, out: Any, columns: Tensor) -> Any:
     (targets, *others), (blank, longest, reduction, zero_infinity) = p.labels, p.options
@@ -32,8 +34,10 @@ def token_fields(p: TokenProblem, *out: Tensor | None) -> Any:
 
 def _conv_fields(p: ConvProblem, stats: Tensor | None) -> Any:
     tensors = (p.x, p.gate, p.norm_weight, p.norm_bias, p.weight, p.bias, p.lengths, p.seed)
-    options = (p.weight.shape[2], p.left, p.residual, ACTIVATIONS.index(p.activation), p.eps)
-    return *tensors, *options, *p.dropout(), stats
+    options = (p.weight.shape[2], p.left, p.residual, _CODES[p.activation], p.eps)
+    gating = (_CODES[p.input_activation], _CODES[p.output_activation], p.full_output)
+    more = (stats, p.input_gate, p.initial_state, p.seq_idx, *gating)
+    return *tensors, *options, *p.dropout(), *more
 
 
 class Native(Backend):

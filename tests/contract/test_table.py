@@ -16,6 +16,7 @@ from op_cases import LABELS, example, slow
 
 NO_OPS = {
     "available_backends",
+    "causal_conv1d_fn",  # a thin function over depthwise_conv1d
     "global_normalizer",
     "patch",
     "total_weight",

@@ -1,7 +1,10 @@
 """Convolution inputs and float64 oracles, for the tests and the benchmarks.
 
-A case is a dict of an op's tensor arguments. It is for `conv_gate` if it has `norm_weight`.
+A case is a dict of an op's tensor arguments. It is for `conv_gate` if it has `norm_weight`, and
+otherwise for `glu_conv1d` if `x` has twice the weight's channels.
 """
+
+import itertools
 
 import torch
 
@@ -9,16 +12,44 @@ import fastctc
 from ctc_cases import UNIT_ROUNDOFF, bfloat16_roundings
 from fastctc._core.op import TABLE
 
+FRAMES = ("x", "gate", "input_gate")  # the arguments that are (B, T, ...), if they are tensors
+
 
 def _random(shapes, dtype, seed):
     generator = torch.Generator().manual_seed(seed)
     return {k: torch.randn(shape, generator=generator).to(dtype) for k, shape in shapes.items()}
 
 
-def depthwise_case(batch, time, channels, size, *, gate=False, dtype=torch.float32, seed=0):
-    """N(0, 1) throughout: weights near zero, as models start with, would hide a wrong tap."""
+def depthwise_case(
+    batch,
+    time,
+    channels,
+    size,
+    *,
+    gate=False,
+    input_gate=False,
+    state=None,
+    dtype=torch.float32,
+    seed=0,
+):
+    """N(0, 1) throughout: weights near zero, as models start with, would hide a wrong tap. `state`
+    is the number of frames in the initial state."""
     shapes = {"x": (batch, time, channels), "weight": (channels, 1, size), "bias": (channels,)}
-    return _random(shapes | ({"gate": shapes["x"]} if gate else {}), dtype, seed)
+    shapes |= {k: shapes["x"] for k, on in [("gate", gate), ("input_gate", input_gate)] if on}
+    shapes |= {} if state is None else {"initial_state": (batch, state, channels)}
+    return _random(shapes, dtype, seed)
+
+
+def glu_case(batch, time, channels, size, *, dtype=torch.float32, seed=0):
+    shapes = {"x": (batch, time, 2 * channels), "weight": (channels, 1, size), "bias": (channels,)}
+    return _random(shapes, dtype, seed)
+
+
+def packed(*rows):
+    """`seq_idx` from the lengths of each row's documents. A negative one is that much padding."""
+    return torch.tensor(
+        [[i if n > 0 else -1 for i, n in enumerate(row) for _ in range(abs(n))] for row in rows]
+    )
 
 
 def gate_case(batch, time, channels, size, *, dtype=torch.float32, seed=0):
@@ -36,28 +67,50 @@ def padding_mask(x, lengths):
     return (torch.arange(x.shape[1]) >= torch.as_tensor(lengths)[:, None])[..., None]
 
 
-def poisoned(case, lengths):
+def poisoned(case, lengths=None, seq_idx=None):
     """With NaN in the padding frames."""
-    mask = padding_mask(case["x"], lengths)
-    return case | {k: case[k].masked_fill(mask, torch.nan) for k in ("x", "gate") if k in case}
+    mask = padding_mask(case["x"], lengths) if seq_idx is None else seq_idx[..., None] < 0
+    return case | {k: case[k].masked_fill(mask, torch.nan) for k in FRAMES if k in case}
+
+
+def op_name(arguments):
+    if "norm_weight" in arguments:
+        return "conv_gate"
+    x, weight = (getattr(arguments[k], "shape", ()) for k in ("x", "weight"))
+    halves = x and weight and x[-1] == 2 * weight[0] > 0
+    return "glu_conv1d" if halves or isinstance(arguments.get("gate"), str) else "depthwise_conv1d"
 
 
 def ours(**arguments):
-    op = fastctc.conv_gate if "norm_weight" in arguments else fastctc.depthwise_conv1d
-    return op(**arguments)
+    return getattr(fastctc, op_name(arguments))(**arguments)
 
 
-def torchs(lengths=None, **arguments):
-    """Plain PyTorch. With lengths, it runs each sample alone."""
-    op = TABLE["conv_gate" if "norm_weight" in arguments else "depthwise_conv1d"].plain
-    if lengths is None:
+def _documents(lengths, seq_idx):
+    """The row and the frames of each."""
+    if seq_idx is None:
+        yield from ((b, slice(0, int(n))) for b, n in enumerate(lengths) if n)
+        return
+    for b, row in enumerate(seq_idx.tolist()):
+        end = 0
+        for index, run in itertools.groupby(row):
+            start, end = end, end + len(list(run))
+            if index >= 0:
+                yield b, slice(start, end)
+
+
+def torchs(lengths=None, seq_idx=None, **arguments):
+    """Plain PyTorch. It runs each sample or document alone, if the op's result is that."""
+    op = TABLE[name := op_name(arguments)].plain
+    if name == "glu_conv1d":
+        return op(lengths=lengths, **arguments)
+    if lengths is None and seq_idx is None:
         return op(**arguments)
     x, channels = arguments["x"], len(arguments["weight"])
     out = x.new_zeros(*x.shape[:2], channels)
-    for b, length in enumerate(lengths):
-        clip = {k: v[b : b + 1, :length] for k, v in arguments.items() if k in ("x", "gate")}
-        if length:
-            out[b : b + 1, :length] = op(**arguments | clip)
+    for b, frames in _documents(lengths, seq_idx):
+        clip = {k: v[b : b + 1, frames] for k, v in arguments.items() if k in FRAMES}
+        clip |= {k: v[b : b + 1] for k, v in arguments.items() if k == "initial_state"}
+        out[b : b + 1, frames] = op(**arguments | clip)
     return out
 
 
