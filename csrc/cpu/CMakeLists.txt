@@ -17,7 +17,7 @@ target_compile_definitions(_cpu PRIVATE "FASTCTC_WHY_NO_CUDA=\"${WHY_NO_CUDA}\""
 function(add_instruction_set name lanes)
   add_library(${name} OBJECT rows.cpp ctc_lattice.cpp isa.cpp
                              cross_entropy.cpp ctc_chunk.cpp rescale.cpp
-                             conv.cpp conv_math.cpp conv_norm.cpp)
+                             conv.cpp conv_math.cpp conv_norm.cpp conv_short.cpp conv_tiles.cpp)
   target_compile_definitions(${name} PRIVATE FASTCTC_ISA=${name} FASTCTC_LANES=${lanes})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast
                                          -fno-math-errno ${ARGN})

@@ -44,15 +44,24 @@ struct Channels {
     return buffer;
   }
 
+  // Where to write their values, in whole vectors, before calling `commit`.
+  FASTCTC_INLINE float* target(const Rows& rows, int64_t b, int64_t t, float* buffer) const {
+    return rows.data && direct(rows) ? reinterpret_cast<float*>(address(rows, b, t)) : buffer;
+  }
+
+  FASTCTC_INLINE void commit(const Rows& rows, int64_t b, int64_t t, const float* buffer) const {
+    if (rows.data && !direct(rows)) narrow(rows, b, t, buffer);
+  }
+
   // Calls fill(to), which writes their values in whole vectors.
   template <class F>
   FASTCTC_INLINE void write(const Rows& rows, int64_t b, int64_t t, float* buffer, F fill) const {
-    fill(direct(rows) ? reinterpret_cast<float*>(address(rows, b, t)) : buffer);
-    if (!direct(rows)) narrow(rows, b, t, buffer);
+    fill(target(rows, b, t, buffer));
+    commit(rows, b, t, buffer);
   }
 
   FASTCTC_INLINE void clear(const Rows& rows, int64_t b, int64_t t) const {
-    __builtin_memset(address(rows, b, t), 0, bytes(rows));
+    if (rows.data) __builtin_memset(address(rows, b, t), 0, bytes(rows));
   }
 
   // The processor does not foresee a jump to the next frame, which is usually in another page.

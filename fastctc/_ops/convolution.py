@@ -102,12 +102,12 @@ class Convolution(Op):
         grads = [
             new(x) if on else None for new, x, on in zip(_NEW_GRADIENT, s, needs, strict=False)
         ]
-        x, gate, *parameters, input_gate, state = *grads, *[None] * (_GRADIENTS - self.count)
+        x, gate, scale, shift, weight, bias, *others = grads
+        input_gate, state = others or (None, None)
         if x is not None and s.norm_weight is not None:
             gate, x = _halves(x)
         elif x is not None and o.input_activation is not None:
             x, input_gate = _halves(x)
-        scale, shift, weight, bias = parameters
         state = state if o.left else None
         wanted = ConvGradients(x, gate, scale, shift, weight, bias, input_gate, state)
         backend.conv_backward(_problem(s, o), contiguous(s.stats), upstream[0], wanted)
@@ -121,9 +121,8 @@ class Convolution(Op):
         if backend is not SHAPES_ONLY and t.x.numel() > 0:
             if t.seq_idx is not None:
                 frames = int((t.seq_idx >= 0).sum())
-            elif t.lengths is not None:
-                reach = t.lengths + o.left * o.full_output
-                frames = int(reach.clamp(max=t.x.shape[1]).sum())
+            elif t.lengths is not None and not (o.full_output and upstream is None):
+                frames = int(t.lengths.sum())
         x, gate, norm_weight, norm_bias, weight, _, *before = needs
         again = o.output_activation is not None or (gate if t.norm_weight is None else x)
         passes = any((x, norm_weight, norm_bias, *before)) + weight + again
