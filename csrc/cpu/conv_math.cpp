@@ -8,6 +8,30 @@
 namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
 
+// out = the polynomial in x, whose coefficients start with the highest power's.
+template <int Count, class... Lower>
+FASTCTC_INLINE void polynomial(Floats (&out)[Count], const Floats (&x)[Count], float highest,
+                               Lower... lower) {
+  each<Count>([&](int i) { out[i] = splat(highest); });
+  const auto step = [&](float next) __attribute__((always_inline)) {
+    each<Count>([&](int i) { out[i] = out[i] * x[i] + next; });
+  };
+  (step(lower), ...);
+}
+
+// x = 2^x for x <= 0, or zero below the smallest normal number. This is exp_bounded in base 2.
+template <int Count>
+FASTCTC_INLINE void raise_two(Floats (&x)[Count]) {
+  constexpr float kRound = 12582912.0f + 127.0f;
+  Floats biased[Count], fraction[Count];
+  each<Count>([&](int i) { x[i] = max(splat(-127.0f), x[i]); });
+  each<Count>([&](int i) { biased[i] = x[i] + kRound; });
+  each<Count>([&](int i) { fraction[i] = x[i] - (biased[i] - kRound); });
+  polynomial(x, fraction, 0.000153209927f, 0.00133902751f, 0.00961852754f, 0.0555036189f,
+             0.240226478f, 0.693147181f, 1.0f);
+  each<Count>([&](int i) { x[i] *= (Floats)((Bits)biased[i] << 23); });
+}
+
 template <Activation Kind, bool Slope, int Count>
 FASTCTC_INLINE void activate_vectors(const float* from, float* value, float* slope) {
   const auto x = [from](int i) { return load<Floats>(from + i * kLanes); };

@@ -16,36 +16,33 @@ FASTCTC_INLINE void each(F f) {
   for (int i = 0; i < Count; ++i) f(i);
 }
 
-// out = the polynomial in x, whose coefficients start with the highest power's.
-template <int Count, class... Lower>
-FASTCTC_INLINE void polynomial(Floats (&out)[Count], const Floats (&x)[Count], float highest,
-                               Lower... lower) {
-  each<Count>([&](int i) { out[i] = splat(highest); });
-  const auto step = [&](float next) __attribute__((always_inline)) {
-    each<Count>([&](int i) { out[i] = out[i] * x[i] + next; });
-  };
-  (step(lower), ...);
+// NaN stays NaN. GCC would make each bound a comparison and a blend.
+FASTCTC_INLINE Floats clamp(Floats x, float low, float high) {
+#ifdef __AVX512F__
+  return _mm512_maskz_min_ps(0xffff, splat(high), _mm512_maskz_max_ps(0xffff, splat(low), x));
+#elif defined(__AVX2__) && FASTCTC_LANES == 8
+  return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), x));
+#else
+  return min(splat(high), max(splat(low), x));
+#endif
 }
 
-// x = 2^x for x <= 128, or zero below the smallest normal number. This is exp_bounded in base 2.
-template <int Count>
-FASTCTC_INLINE void raise_two(Floats (&x)[Count]) {
-  constexpr float kRound = 12582912.0f + 127.0f;
-  Floats biased[Count], fraction[Count];
-  each<Count>([&](int i) { x[i] = max(splat(-127.0f), x[i]); });
-  each<Count>([&](int i) { biased[i] = x[i] + kRound; });
-  each<Count>([&](int i) { fraction[i] = x[i] - (biased[i] - kRound); });
-  polynomial(x, fraction, 0.000153209927f, 0.00133902751f, 0.00961852754f, 0.0555036189f,
-             0.240226478f, 0.693147181f, 1.0f);
-  each<Count>([&](int i) { x[i] *= (Floats)((Bits)biased[i] << 23); });
-}
-
-// x = 1 / (1 + e^-x). Far below zero the power is infinite, and so the result exactly zero.
+// x = 1 / (1 + 2^z) with z = -x log2(e). Far below zero the power is infinite, and so the result
+// exactly zero. The loops around this are bound by its latency, so the power's minimax fit, whose
+// relative error is below 1.1e-7, is evaluated in pairs of terms.
 template <int Count>
 FASTCTC_INLINE void sigmoid(Floats (&x)[Count]) {
-  each<Count>([&](int i) { x[i] = min(splat(128.0f), float(-kLog2E) * x[i]); });
-  raise_two(x);
-  each<Count>([&](int i) { x[i] = 1 / (1 + x[i]); });
+  constexpr float kRound = 12582912.0f + 127.0f;  // as in exp_bounded
+  Floats biased[Count];
+  each<Count>([&](int i) { x[i] = clamp(float(-kLog2E) * x[i], -127, 128); });
+  each<Count>([&](int i) { biased[i] = x[i] + kRound; });
+  each<Count>([&](int i) { x[i] -= biased[i] - kRound; });
+  each<Count>([&](int i) {
+    const Floats f = x[i], square = f * f, high = 0.00132647273f * f + 0.00967151299f;
+    const Floats middle = high * square + (0.0555073358f * f + 0.240222424f);
+    x[i] = middle * square + (0.693147004f * f + 1);
+  });
+  each<Count>([&](int i) { x[i] = 1 / (x[i] * (Floats)((Bits)biased[i] << 23) + 1); });
 }
 
 // From silu(x) and sigmoid(x).

@@ -58,8 +58,12 @@ struct Block {
   Line* sums;
   Ahead ahead[3];
 
-  FASTCTC_INLINE void fetch(int c) const {
-    if (c % 16 == 0) each<3>([&](int i) { ahead[i].fetch(c); });
+  // Frames that are a power of two apart share their cache sets. So this fetches the channels that
+  // are half a strip away, which do not push out those in use.
+  FASTCTC_INLINE void fetch(int c, int width) const {
+    const int across = c + (width / 32 * 16);
+    if (c % 16 == 0)
+      each<3>([&](int i) { ahead[i].fetch(across < width ? across : across - width); });
   }
 
   template <int Taps, int Count>
@@ -76,7 +80,7 @@ template <int Taps, bool Silu>
 void convolve_block(const Block& given, int width) {
   const Block block = given;  // which the stores then cannot change
   for (int c = 0; c < width; c += kLanes) {
-    block.fetch(c);
+    block.fetch(c, width);
     Floats y[kBlock], share[kBlock];
     block.correlate<Taps>(c, y);
     if constexpr (Silu) {
@@ -93,7 +97,7 @@ template <int Taps, bool Silu, int Count>
 void derive_block(const Block& given, int width) {
   const Block block = given;
   for (int c = 0; c < width; c += kLanes) {
-    block.fetch(c);
+    block.fetch(c, width);
     Floats y[Count] = {}, dy[Count];
     if (Silu || block.y[0]) block.correlate<Taps>(c, y);
     if constexpr (Silu) {
