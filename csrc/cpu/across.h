@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/rows.h"
+#include "cpu/transpose.h"
 
 namespace fastctc::cpu::FASTCTC_ISA {
 
@@ -16,23 +17,6 @@ constexpr int64_t kWideRow = 192;
 FASTCTC_INLINE bool goes_across(const Rows& x) {
   const int64_t next_row = x.time > 1 ? x.stride_t : x.stride_b;
   return x.batch * x.time >= 16 && (x.width < kWideRow || next_row < x.stride_v);
-}
-
-template <int Distance, bool kUpper>
-constexpr int exchanged(int i) {
-  return i & Distance ? kLanes + i - (kUpper ? 0 : Distance) : i + (kUpper ? Distance : 0);
-}
-
-template <int Distance = kLanes / 2>
-FASTCTC_INLINE void transpose(Floats (&square)[kLanes]) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (i & Distance) continue;
-    const Floats a = square[i], b = square[i + Distance];
-    square[i] = shuffle<exchanged<Distance, false>>(a, b);
-    square[i + Distance] = shuffle<exchanged<Distance, true>>(a, b);
-  }
-  if constexpr (Distance > 1) transpose<Distance / 2>(square);
 }
 
 FASTCTC_INLINE bool has_whole_vectors(const Rows& x) {

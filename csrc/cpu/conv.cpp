@@ -26,7 +26,7 @@ struct ForwardScratch {
   NormScratch norm;
 
   ForwardScratch(const ConvParams& p, int threads, Arena& arena)
-      : stride(Workspace::bytes(p, false)),
+      : stride(Workspace::bytes(p, nullptr)),
         workspaces(arena.take<char>(threads * stride)),
         norm(p.x, p.stats ? threads : 0, false, arena) {}
 };
@@ -40,7 +40,7 @@ struct BackwardScratch {
   NormScratch norm;
 
   BackwardScratch(const ConvBackwardParams& p, const Plan& plan, int threads, Arena& arena)
-      : stride(Workspace::bytes(p.conv, true)),
+      : stride(Workspace::bytes(p.conv, &p.upstream)),
         lines(1 + round_up(p.conv.taps, kRun)),
         workspaces(arena.take<char>(threads * stride)),
         sums(arena.take<Line>(plan.groups * plan.strips * lines)),
@@ -91,7 +91,7 @@ void conv_forward(const ConvForwardParams& params, void* memory, int threads) {
 
   if (p.stats) norm_stats(p, scratch.norm, threads);
   parallel_for(plan.strips * plan.groups, threads, [&](int64_t i, int thread) {
-    const Task task(p, i / plan.groups, false,
+    const Task task(p, i / plan.groups, nullptr,
                     workspace_of(scratch.workspaces, scratch.stride, thread));
     const auto forward = is_short(p) ? short_forward : tiles_forward;
     task.for_each_piece(
@@ -119,7 +119,7 @@ void conv_backward(const ConvBackwardParams& p, void* memory, int threads) {
   ask_for_span(p.grad_input_gate);
 
   parallel_for(plan.strips * plan.groups, threads, [&](int64_t i, int thread) {
-    const Task task(p.conv, i / plan.groups, true,
+    const Task task(p.conv, i / plan.groups, &p.upstream,
                     workspace_of(scratch.workspaces, scratch.stride, thread));
     Line* sums = scratch.sums + i * scratch.lines;
     __builtin_memset(sums, 0, scratch.lines * sizeof(Line));

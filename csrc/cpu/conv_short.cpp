@@ -170,9 +170,10 @@ struct Backward {
     for (int i = 0; i < count; ++i) {
       float* line = deriving.dy[i] = ring_line(task.dy, t + i);
       const float* d = upstream[i] =
-          strip.read(q.upstream, b, t + i, gated ? task.results[kBlock + i] : line);
+          task.read(task.upstream, b, t + i, gated ? task.results[kBlock + i] : line);
       if (p.gate.data || piece.factor != 1) {
-        const float* gate = p.gate.data ? strip.read(p.gate, b, t + i, task.first_buffer) : nullptr;
+        const float* gate =
+            p.gate.data ? task.read(task.gate, b, t + i, task.first_buffer) : nullptr;
         task.multiply(piece.factor, d, gate, line);
         d = line;
       }
@@ -278,7 +279,8 @@ void short_forward(const Task& task, const Rows& out, const Piece& piece) {
     loops_for(p).convolve(block, task.width);
     for (int i = 0; i < count; ++i) {
       if (scaled) {
-        const float* gate = p.gate.data ? strip.read(p.gate, b, t + i, task.first_buffer) : nullptr;
+        const float* gate =
+            p.gate.data ? task.read(task.gate, b, t + i, task.first_buffer) : nullptr;
         task.multiply(piece.factor, block.y[i], gate, block.y[i]);
       }
       strip.commit(out, b, t + i, block.y[i]);

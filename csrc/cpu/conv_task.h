@@ -2,21 +2,16 @@
 // the two ways through those frames share, which are in conv_tiles.cpp and conv_short.cpp.
 #pragma once
 
-#include "arena.h"
-#include "cpu/conv_io.h"
 #include "cpu/conv_math.h"
+#include "cpu/conv_source.h"
 
 namespace fastctc::cpu::FASTCTC_ISA {
 
-constexpr int kStrip = 512;          // channels
-constexpr int kPitch = kStrip + 16;  // of scratch rows, so that a column uses every cache set
-constexpr int kTile = 32;            // frames
-constexpr int kRun = 8;              // sums in registers
-constexpr int kShortTaps = 4;        // the most that conv_short.cpp takes
+constexpr int kTile = 32;      // frames
+constexpr int kRun = 8;        // sums in registers
+constexpr int kShortTaps = 4;  // the most that conv_short.cpp takes
 constexpr int64_t kTasksPerThread = 8;
-static_assert(kStrip % kLanes == 0 && kTile % kRun == 0);
-
-using Line = float[kPitch];
+static_assert(kTile % kRun == 0);
 
 // Tasks are strips times groups. A group is a range of the batch's tiles.
 struct Plan {
@@ -44,11 +39,15 @@ struct Piece {
 
 // One thread's memory. A window has room for the lines that a last, partial run reads.
 struct Workspace {
+  mutable Source x, gate, input_gate, upstream;
   Line *weights, *n, *dy, *gate_factor, *results;
   float *bias, *norm_weight, *norm_bias, *keys, *zeros, *first_buffer, *second_buffer,
       *third_buffer;
 
-  FASTCTC_INLINE Workspace(const ConvParams& p, bool backward, Arena& arena) {
+  // `d` is the upstream gradient, or null in forward.
+  FASTCTC_INLINE Workspace(const ConvParams& p, const Rows* d, Arena& arena)
+      : x(&p.x, arena), gate(&p.gate, arena), input_gate(&p.input_gate, arena), upstream(d, arena) {
+    const bool backward = d;
     const int window = kTile + p.taps - 1 + kRun;
     weights = arena.take<Line>(p.taps);
     n = arena.take<Line>(window + (backward && !p.norm_weight.data ? p.taps - 1 : 0));
@@ -61,9 +60,9 @@ struct Workspace {
     first_buffer = lines[5], second_buffer = lines[6], third_buffer = lines[7];
   }
 
-  static int64_t bytes(const ConvParams& p, bool backward) {
+  static int64_t bytes(const ConvParams& p, const Rows* d) {
     Arena arena{0};
-    Workspace(p, backward, arena);
+    Workspace(p, d, arena);
     return arena.used;
   }
 };
@@ -76,8 +75,8 @@ struct Task : Workspace {
   const Channels strip;
   const int width;
 
-  Task(const ConvParams& p, int64_t strip_index, bool backward, Arena arena)
-      : Workspace(p, backward, arena),
+  Task(const ConvParams& p, int64_t strip_index, const Rows* d, Arena arena)
+      : Workspace(p, d, arena),
         p(p),
         strip{strip_index * kStrip, min<int64_t>(kStrip, p.x.width - strip_index * kStrip)},
         width(strip.count) {
@@ -107,27 +106,31 @@ struct Task : Workspace {
     }
   }
 
+  FASTCTC_INLINE const float* read(Source& from, int64_t b, int64_t t, float* buffer) const {
+    return from.read(strip, b, t, buffer);
+  }
+
   // Frame t of n, for any t, without a norm. It is in `buffer` unless it is somewhere already.
   FASTCTC_INLINE const float* input(const Piece& piece, int64_t t, float* buffer) const {
     if (!piece.has_input(t)) {
       const bool early = p.initial_state.data && t < 0 && t >= -p.left;
       return early ? strip.read(p.initial_state, piece.b, t + p.left, buffer) : zeros;
     }
-    const float* x = strip.read(p.x, piece.b, t, buffer);
-    if (!p.input_gate.data) return x;
-    const float* gate = strip.read(p.input_gate, piece.b, t, first_buffer);
-    gate_line(p.input_activation, {x, gate, buffer}, width);
+    const float* value = read(x, piece.b, t, buffer);
+    if (!p.input_gate.data) return value;
+    const float* factor = read(input_gate, piece.b, t, first_buffer);
+    gate_line(p.input_activation, {value, factor, buffer}, width);
     return buffer;
   }
 
   // Writes frame t's gradients of x and its gate, and leaves n in `n`. `dy` is for the residual.
   void through_input_gate(const ConvBackwardParams& q, int64_t b, int64_t t, const float* dn,
                           const float* dy, float* n) const {
-    const float* x = strip.read(p.x, b, t, first_buffer);
-    const float* gate = strip.read(p.input_gate, b, t, second_buffer);
+    const float* value = read(x, b, t, first_buffer);
+    const float* factor = read(input_gate, b, t, second_buffer);
     float* grad_x = strip.target(q.grad_x, b, t, first_buffer);
     float* grad_gate = strip.target(q.grad_input_gate, b, t, second_buffer);
-    gate_line(p.input_activation, {x, gate, n, dn, grad_x, grad_gate}, width);
+    gate_line(p.input_activation, {value, factor, n, dn, grad_x, grad_gate}, width);
     if (p.residual) add(grad_x, dy, grad_x);
     strip.commit(q.grad_x, b, t, first_buffer);
     strip.commit(q.grad_input_gate, b, t, second_buffer);

@@ -96,7 +96,7 @@ struct Tile {
   // Turns frame t's sums into output_act(y), and gives its slope unless that is null.
   void activate_sums(int64_t t, float* sums, float* slope) const {
     task.add(sums, task.bias, sums);
-    if (adds_x(p)) task.add(sums, strip.read(p.x, b, t, task.first_buffer), sums);
+    if (adds_x(p)) task.add(sums, task.read(task.x, b, t, task.first_buffer), sums);
     activate(p.output_activation, sums, task.width, sums, slope);
   }
 
@@ -114,7 +114,7 @@ struct Tile {
     convolve<1>(task.n, 0, frames, plan, [&](int i, float* sums) {
       const int64_t t = start + i;
       if (!plain) activate_sums(t, sums, nullptr);
-      const float* gate = p.gate.data ? strip.read(p.gate, b, t, task.first_buffer) : nullptr;
+      const float* gate = p.gate.data ? task.read(task.gate, b, t, task.first_buffer) : nullptr;
       if (gate) gate = activate(p.activation, gate, width, task.first_buffer);
       strip.write(out, b, t, task.second_buffer, [&](float* to) {
         with_dropout(t, [=](auto drop) {
@@ -140,8 +140,8 @@ struct Tile {
       }
       strip.prefetch(upstream, b, t + kAhead);
       if (p.gate.data) strip.prefetch(p.gate, b, t + kAhead);
-      const float* from = strip.read(upstream, b, t, dy);
-      const float* gate = p.gate.data ? strip.read(p.gate, b, t, task.first_buffer) : nullptr;
+      const float* from = task.read(task.upstream, b, t, dy);
+      const float* gate = p.gate.data ? task.read(task.gate, b, t, task.first_buffer) : nullptr;
       if (gate) gate = activate(p.activation, gate, width, task.first_buffer, gate_factor);
       const bool sloped = p.activation != Activation::none;
       with_dropout(t, [=](auto drop) {
@@ -169,13 +169,13 @@ struct Tile {
       float *dy = task.dy[i], *slope = task.third_buffer;
       if (!piece.has_result(t)) return void(__builtin_memset(dy, 0, kStrip * sizeof(float)));
       activate_sums(t, y, slope);
-      const float* d = strip.read(q.upstream, b, t, dy);
+      const float* d = task.read(task.upstream, b, t, dy);
       if (q.grad_gate.data && piece.owns(t)) {
         strip.write(q.grad_gate, b, t, y,
                     [&](float* to) { task.multiply(piece.factor, d, y, to); });
       }
       task.multiply(piece.factor, d, p.output_activation == Activation::none ? nullptr : slope, dy);
-      if (p.gate.data) task.multiply(1, dy, strip.read(p.gate, b, t, task.first_buffer), dy);
+      if (p.gate.data) task.multiply(1, dy, task.read(task.gate, b, t, task.first_buffer), dy);
     });
   }
 
