@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
-from fastctc.kernels.conv_io import clear, parameter, place_of, write
-from fastctc.kernels.conv_math import dropout_of, sample
+from fastctc.kernels.conv_gates import gate_input
+from fastctc.kernels.conv_io import clear, parameter, place_of, read, write, write_state
+from fastctc.kernels.conv_math import dropout_of
+from fastctc.kernels.conv_parts import count_parts, next_part, own_tiles
 from fastctc.kernels.conv_stage import fetch_input, fetch_upstream, stage_input, stage_upstream
 from fastctc.kernels.conv_window import (
     RUN,
@@ -15,8 +17,6 @@ from fastctc.kernels.conv_window import (
     convolve,
     correlate,
     lines,
-    own_frames,
-    own_tiles,
 )
 
 
@@ -42,7 +42,7 @@ def _write_frame_sums(
     norm_weight: tl.tensor,
 ) -> None:
     """This strip's share of each frame's sums of h and h z, which conv_norm.py defines."""
-    b, _, frames, time, _, _ = place
+    b, _, frames, time = place[:4]
     h = dn * parameter(norm_weight, place)
     at = frame_sums + ((b * time + t) * tl.num_programs(0) + tl.program_id(0)) * 2
     tl.store(at + tl.arange(0, 2), tl.join(tl.sum(h, 1), tl.sum(h * z, 1)), mask=t < frames)
@@ -71,9 +71,13 @@ def _conv_backward_kernel(
     scratch: tl.tensor,
     x: tl.tuple,
     gate: tl.tuple,
+    input_gate: tl.tuple,
     upstream: tl.tuple,
+    state: tl.tuple,
     grad_n: tl.tuple,
     grad_gate: tl.tuple,
+    grad_input_gate: tl.tuple,
+    grad_state: tl.tuple,
     norm: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -82,6 +86,7 @@ def _conv_backward_kernel(
     partials: tl.tensor,
     lengths: tl.tensor,
     ragged: tl.tensor,
+    seq_idx: tl.tensor,
     seed: tl.tensor,
     threshold: tl.tensor,
     kept_scale: tl.tensor,
@@ -94,6 +99,7 @@ def _conv_backward_kernel(
     GRAD_BIAS: tl.constexpr,
     RESIDUAL: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    FULL_OUTPUT: tl.constexpr,
     TAPS: tl.constexpr,
     SPAN: tl.constexpr,
     TILE: tl.constexpr,
@@ -104,7 +110,9 @@ def _conv_backward_kernel(
     GATE: tl.constexpr = grad_gate is not None
     INPUT: tl.constexpr = GRAD_WEIGHT or GATE or NORM
     WINDOW: tl.constexpr = SPAN + TILE
-    c, n, weights = begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, STRIP, LINES)
+    ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
+    ONE_MORE: tl.constexpr = RESIDUAL and not ADD_X
+    c, n, weights = begin(scratch, weight, width, left, ONE_MORE, TAPS, SPAN, STRIP, LINES)
     right = TAPS - 1 - left
     dy = lines(n, WINDOW)
     factors = lines(dy, WINDOW)
@@ -116,17 +124,22 @@ def _conv_backward_kernel(
     if GRAD_WEIGHT:
         tl.store(lines(weight_sums, tl.arange(0, TILE)[:, None]), 0.0)
 
-    for b in tl.range(tiles[0], tiles[1], disable_licm=True):
-        first, end = own_frames(tiles, b, time)
-        frames, factor = sample(lengths, ragged, b, time)
-        place = place_of(b, c, tl.minimum(frames, end + TAPS), time, width)
-        halo = fetch_upstream(upstream, gate, place, first + left - SPAN, SPAN)
+    parts, cursor = count_parts(tiles, seq_idx, time)
+    for part in tl.range(tiles[0], parts, disable_licm=True):
+        b, origin, first, end, frames, factor, cursor = next_part(
+            part, cursor, tiles, lengths, ragged, seq_idx, time, SPAN, TILE
+        )
+        if grad_state is not None:  # which is dn in a tile before the first
+            first = tl.where(first == 0, -TILE, first)
+        place = place_of(b, c, tl.minimum(frames, end + TAPS), time, width, origin)
+        shown = place_of(b, c, tl.minimum(time, end + TAPS), time, width) if FULL_OUTPUT else place
+        halo = fetch_upstream(upstream, gate, shown, first + left - SPAN, SPAN)
         dropout = dropout_of(seed, threshold, factor * kept_scale, b, c)
         if INPUT:
-            n_halo = fetch_input(x, stats, place, first + right - SPAN, SPAN)
-            stage_input(n, z if NORM else None, 0, n_halo, norm, place, ACTIVATION)
+            n_halo = fetch_input(x, input_gate, stats, place, first + right - SPAN, SPAN)
+            stage_input(n, z if NORM else None, 0, n_halo, norm, state, place, left, ACTIVATION)
         stage_upstream(dy, factors if GATE else None, 0, halo, dropout, ACTIVATION)
-        last = tl.minimum(end, frames)
+        last = end if FULL_OUTPUT else tl.minimum(end, frames)
         for start in tl.range(first - TILE, last, TILE, disable_licm=True):
             t, runs = start + tl.arange(0, TILE)[:, None], tl.arange(0, TILE // RUN)[:, None] * RUN
             if start >= first:
@@ -140,30 +153,37 @@ def _conv_backward_kernel(
                     dn = convolve(weights, dy, True, TAPS, SPAN, TILE)
                     zs = _runs(lines(z, SPAN - right), TILE)
                     for r in tl.static_range(RUN):
-                        if grad_n is not None:
-                            write(grad_n, place, start + runs + r, dn[r])
+                        write(grad_n, place, start + runs + r, dn[r])
                         gain_sums += dn[r] * zs[r]
                         shift_sums += dn[r] * (start + runs + r < frames).to(tl.float32)
                     _write_frame_sums(frame_sums, place, t, as_tile(dn), as_tile(zs), norm[0])
-                elif grad_n is not None:
-                    write(grad_n, place, t, as_tile(convolve(weights, dy, True, TAPS, SPAN, TILE)))
+                elif grad_n is not None or grad_input_gate is not None or grad_state is not None:
+                    dx = as_tile(convolve(weights, dy, True, TAPS, SPAN, TILE))
+                    write_state(grad_state, place, t, left, dx)
+                    if input_gate is not None:  # both were read for this tile, so they are in cache
+                        slopes = gate_input(read(x, place, t), read(input_gate, place, t), ACTIVATION)
+                        write(grad_input_gate, place, t, dx * slopes[2])
+                        dx *= slopes[1]
+                    if ADD_X:
+                        dx += as_tile(_runs(lines(dy, SPAN - left), TILE))
+                    write(grad_n, place, t, dx)
                 if GRAD_BIAS:
                     bias_sums += _total(_runs(lines(dy, SPAN - left), TILE))
             # Any sooner, the next tile's input would take registers that the work above needs.
-            for_dy = fetch_upstream(upstream, gate, place, start + TILE + left, TILE)
+            for_dy = fetch_upstream(upstream, gate, shown, start + TILE + left, TILE)
             if INPUT:
-                for_n = fetch_input(x, stats, place, start + TILE + right, TILE)
+                for_n = fetch_input(x, input_gate, stats, place, start + TILE + right, TILE)
             if start >= first:
                 if GRAD_WEIGHT:
                     _add_weight_sums(weight_sums, lines(dy, SPAN - left), n, TAPS, SPAN, TILE)
                 barrier_and_carry(n, 2 + GATE + NORM, SPAN, TILE)
             if start + TILE < last:
                 if INPUT:
-                    stage_input(n, z if NORM else None, SPAN, for_n, norm, place, ACTIVATION)
+                    stage_input(n, z if NORM else None, SPAN, for_n, norm, state, place, left, ACTIVATION)
                 stage_upstream(dy, factors if GATE else None, SPAN, for_dy, dropout, ACTIVATION)
-        if GATE:
-            clear(grad_gate, place, end, first, SPAN)
-        if grad_n is not None and not NORM:
+        clear(grad_gate, place, end, first, SPAN)
+        clear(grad_input_gate, place, end, first, SPAN)
+        if not NORM:
             clear(grad_n, place, end, first, SPAN)
         tl.debug_barrier()  # the next halo is staged over the one just carried
 

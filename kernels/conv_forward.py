@@ -1,20 +1,17 @@
-"""The convolution's forward kernel. conv.py has the derivation."""
+"""The convolution's forward kernel. conv.py has the derivation.
+
+Given the upstream gradient, it writes dy in place of the result, and the gate's gradient.
+"""
 
 import triton
 import triton.language as tl
 
-from fastctc.kernels.conv_io import clear, parameter, place_of, read, write
-from fastctc.kernels.conv_math import activate, dropout_factor, dropout_of, sample
+from fastctc.kernels.conv_gates import read_gate, through_output
+from fastctc.kernels.conv_io import clear, copy_length, parameter, place_of, read, write
+from fastctc.kernels.conv_math import activate, dropout_factor, dropout_of, widen
+from fastctc.kernels.conv_parts import count_parts, next_part, own_tiles
 from fastctc.kernels.conv_stage import fetch_input, stage_input
-from fastctc.kernels.conv_window import (
-    VARYING,
-    as_tile,
-    barrier_and_carry,
-    begin,
-    convolve,
-    own_frames,
-    own_tiles,
-)
+from fastctc.kernels.conv_window import VARYING, as_tile, barrier_and_carry, begin, convolve
 
 
 @triton.jit(do_not_specialize=[*VARYING, "lengths_copy"])
@@ -22,7 +19,11 @@ def _conv_forward_kernel(
     scratch: tl.tensor,
     x: tl.tuple,
     gate: tl.tuple,
+    input_gate: tl.tuple,
+    upstream: tl.tuple,
+    state: tl.tuple,
     out: tl.tuple,
+    grad_gate: tl.tuple,
     norm: tl.tuple,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -30,6 +31,7 @@ def _conv_forward_kernel(
     lengths_copy: tl.tensor,
     lengths: tl.tensor,
     ragged: tl.tensor,
+    seq_idx: tl.tensor,
     seed: tl.tensor,
     threshold: tl.tensor,
     kept_scale: tl.tensor,
@@ -40,41 +42,56 @@ def _conv_forward_kernel(
     left: tl.tensor,
     RESIDUAL: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    FULL_OUTPUT: tl.constexpr,
+    OUTPUT_ACTIVATION: tl.constexpr,
     TAPS: tl.constexpr,
     SPAN: tl.constexpr,
     TILE: tl.constexpr,
     STRIP: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
-    c, window, weights = begin(scratch, weight, width, left, RESIDUAL, TAPS, SPAN, STRIP, LINES)
+    ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
+    ONE_MORE: tl.constexpr = RESIDUAL and not ADD_X
+    c, window, weights = begin(scratch, weight, width, left, ONE_MORE, TAPS, SPAN, STRIP, LINES)
     right = TAPS - 1 - left
     tiles = own_tiles(batch, time, share, TILE)
+    parts, cursor = count_parts(tiles, seq_idx, time)
 
     # Hoisted out of these loops, addresses would take half of the registers.
-    for b in tl.range(tiles[0], tiles[1], disable_licm=True):
-        first, end = own_frames(tiles, b, time)
-        frames, factor = sample(lengths, ragged, b, time)
-        copies = (ragged != 0) & (first == 0) & (tl.program_id(0) == 0)
-        tl.store(lengths_copy + b, tl.load(lengths + b, mask=copies), mask=copies)
-        place = place_of(b, c, tl.minimum(frames, end + right), time, width)
-        halo = fetch_input(x, stats, place, first + right - SPAN, SPAN)
+    for part in tl.range(tiles[0], parts, disable_licm=True):
+        b, origin, first, end, frames, factor, cursor = next_part(
+            part, cursor, tiles, lengths, ragged, seq_idx, time, SPAN, TILE
+        )
+        if upstream is None:
+            copy_length(lengths_copy, lengths, ragged, b, first)
+        place = place_of(b, c, tl.minimum(frames, end + right), time, width, origin)
+        shown = place_of(b, c, end, time, width) if FULL_OUTPUT else place
+        halo = fetch_input(x, input_gate, stats, place, first + right - SPAN, SPAN)
         dropout = dropout_of(seed, threshold, factor * kept_scale, b, c)
-        stage_input(window, None, 0, halo, norm, place, ACTIVATION)
-        last = tl.minimum(end, frames)
+        stage_input(window, None, 0, halo, norm, state, place, left, ACTIVATION)
+        last = end if FULL_OUTPUT else tl.minimum(end, frames)
         for start in tl.range(first - TILE, last, TILE, disable_licm=True):
-            fetched = fetch_input(x, stats, place, start + TILE + right, TILE)
+            fetched = fetch_input(x, input_gate, stats, place, start + TILE + right, TILE)
             if start >= first:
                 t = start + tl.arange(0, TILE)[:, None]
-                if gate is not None:  # it arrives during the arithmetic
-                    raw = read(gate, place, t)
+                raw = read_gate(gate, place, t)  # it arrives during the arithmetic
                 tl.debug_barrier()
                 y = as_tile(convolve(weights, window, False, TAPS, SPAN, TILE))
                 y += parameter(bias, place)
-                if gate is not None:
-                    y *= activate(raw, ACTIVATION)[0]
-                write(out, place, t, y * dropout_factor(dropout, t))
+                if ADD_X:
+                    y += widen(read(x, place, t))
+                if upstream is None:
+                    y = activate(y, OUTPUT_ACTIVATION)[0]
+                    if gate is not None:
+                        y *= activate(raw, None if norm is None else ACTIVATION)[0]
+                    write(out, shown, t, y * dropout_factor(dropout, t))
+                else:
+                    d = widen(read(upstream, place, t)) * factor
+                    dy, d_gate = through_output(d, y, raw, OUTPUT_ACTIVATION)
+                    write(out, place, t, dy)
+                    write(grad_gate, place, t, d_gate)
                 barrier_and_carry(window, 1, SPAN, TILE)
             if start + TILE < last:
-                stage_input(window, None, SPAN, fetched, norm, place, ACTIVATION)
-        clear(out, place, end, first, SPAN)
+                stage_input(window, None, SPAN, fetched, norm, None, place, left, ACTIVATION)
+        clear(out if upstream is None else grad_gate, shown, end, first, SPAN)
         tl.debug_barrier()  # the next halo is staged over the one just carried

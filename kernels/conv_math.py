@@ -98,9 +98,10 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope, in float32.
 
-    Both activations are x F(x) for a symmetric distribution F. Working from its tail 1 - F(|x|)
-    keeps the digits of small results. And since the value ends in a sum, the compiler cannot fuse
-    it with what follows: every kernel gets the same bits, which the norm of a constant frame needs.
+    The sigmoid is F(x), and GELU and SiLU are x F(x), for a symmetric distribution F. Working from
+    its tail 1 - F(|x|) keeps the digits of small results. And since x F(x) ends in a sum, the
+    compiler cannot fuse it with what follows: every kernel gets the same bits, which the norm of a
+    constant frame needs.
     """
     x = widen(x)
     if KIND is None:
@@ -116,9 +117,12 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
             e = tl.exp2(size * -_LOG2_E)
             tail = e * _reciprocal(1 + e)
             density = tail * (1 - tail)
-        value = tl.fma(-size, tail, tl.maximum(x, 0.0))
-        slope = tl.fma(-size, density, tail)  # at -|x|
-        slope = tl.where(x > 0, 1 - slope, slope)
+        if KIND == "sigmoid":
+            value, slope = tl.where(x > 0, 1 - tail, tail), density
+        else:
+            value = tl.fma(-size, tail, tl.maximum(x, 0.0))
+            slope = tl.fma(-size, density, tail)  # at -|x|
+            slope = tl.where(x > 0, 1 - slope, slope)
     return value, slope
 
 

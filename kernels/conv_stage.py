@@ -10,20 +10,28 @@ values that pass to the next turn are unpacked, into twice the registers.
 import triton
 import triton.language as tl
 
-from fastctc.kernels.conv_io import parameter, read, within
+from fastctc.kernels.conv_gates import gate_input
+from fastctc.kernels.conv_io import parameter, read, read_state, within
 from fastctc.kernels.conv_math import activate, dropout_factor, widen
 from fastctc.kernels.conv_window import lines
 
 
 @triton.jit
 def fetch_input(
-    x: tl.tuple, stats: tl.tensor, place: tl.tuple, first: tl.tensor, COUNT: tl.constexpr
+    x: tl.tuple,
+    input_gate: tl.tuple,
+    stats: tl.tensor,
+    place: tl.tuple,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
 ) -> tl.tuple:
     # With one dimension: a column of stats would be loaded again for each of a thread's channels.
     t = first + tl.arange(0, COUNT)
     fetched: tl.tuple = first, read(x, place, t[:, None])
+    if input_gate is not None:
+        fetched += (read(input_gate, place, t[:, None]),)
     if stats is not None:
-        b, _, frames, time, _, _ = place
+        b, _, frames, time = place[:4]
         at, live = stats + 2 * (b * time + t), within(t, frames)
         fetched += tl.load(at, mask=live, other=0.0), tl.load(at + 1, mask=live, other=0.0)
     return fetched
@@ -36,13 +44,21 @@ def stage_input(
     LINE: tl.constexpr,
     fetched: tl.tuple,
     norm: tl.tuple,
+    state: tl.tuple,
     place: tl.tuple,
+    left: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """Stages n, and unless `z_window` is None the norm's result before its weight and bias. That
-    cannot be had from n, which keeps few of its digits where the weight is far below the bias."""
-    n, _ = activate(fetched[1], ACTIVATION)
+    cannot be had from n, which keeps few of its digits where the weight is far below the bias.
+    With an input gate, the activation is the gate's."""
+    if len(fetched) == 3:
+        n = gate_input(fetched[1], fetched[2], ACTIVATION)[0]
+    else:
+        n = activate(fetched[1], ACTIVATION)[0]
     i = tl.arange(0, n.shape[0])[:, None]
+    if state is not None:
+        n += read_state(state, place, fetched[0] + i, left)
     if norm is not None:
         first, _, mean, scale = fetched
         z = (n - mean[:, None]) * scale[:, None]

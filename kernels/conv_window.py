@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 RUN = tl.constexpr(8)  # the sums of `correlate`
-VARYING = ["lengths", "ragged", "threshold", "batch", "time", "share", "left"]
+VARYING = ["lengths", "ragged", "seq_idx", "threshold", "batch", "time", "share", "left"]
 
 
 @triton.jit
@@ -48,27 +48,6 @@ def begin(
     weights = lines(own, LINES - SPAN)
     tl.store(lines(weights, k), w)
     return c, own, weights
-
-
-@triton.jit
-def own_tiles(
-    batch: tl.tensor, time: tl.tensor, share: tl.tensor, TILE: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This program's range of samples, its first frame in the first, and its end in the last. It
-    takes `share` tiles, or those that are left."""
-    per_sample = tl.cdiv(time, TILE).to(tl.int64)
-    first = tl.program_id(1).to(tl.int64) * share
-    last = tl.minimum(first + share, batch * per_sample) - 1
-    start, end = first % per_sample * TILE, (last % per_sample + 1) * TILE
-    return first // per_sample, last // per_sample + 1, start.to(tl.int32), end.to(tl.int32)
-
-
-@triton.jit
-def own_frames(tiles: tl.tuple, b: tl.tensor, time: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The range of frames that `tiles` cover in sample b."""
-    return tl.where(b == tiles[0], tiles[2], 0), tl.where(
-        b == tiles[1] - 1, tl.minimum(tiles[3], time), time
-    )
 
 
 @triton.jit

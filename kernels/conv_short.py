@@ -1,0 +1,332 @@
+"""The conv primitive for K up to 4 and no norm, which is bound by memory. conv.py and conv_gates.py
+have the derivation.
+
+A row of a program's block walks along a run of frames, and holds its last K frames of n in
+registers. A step reads n[t + right] and computes y[t]. In backward it then computes dy[t] and adds
+that to the K frames of dn that it reaches, which completes dn[t - left]. So there is no scratch,
+and each tensor is read or written once, but for the K - 1 frames at either end of a run.
+
+A tap counts only if its frame is in t's document. That is a condition and not a factor of zero, so
+NaN stays in its document.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
+from fastctc.kernels.conv_gates import gate_input, read_gate, through_output
+from fastctc.kernels.conv_io import (
+    copy_length,
+    parameter,
+    place_of,
+    read,
+    read_state,
+    within,
+    write_state,
+)
+from fastctc.kernels.conv_math import activate, address, as_lengths, as_rows, is_wide, sample, widen
+from fastctc.kernels.conv_reduce import add_partials
+from fastctc.kernels.launch import ceil_div, launch
+
+MAX_TAPS = 4
+_RUNS = tl.constexpr(8)  # in a tile, one for each row of the block
+_SHORTEST_RUN, _LONGEST_RUN = 16, 128
+_PROGRAMS = 512  # runs are cut shorter until there are this many
+_MAX_GROUPS = 256  # which bounds the partial sums
+_VARYING = ["lengths", "ragged", "seq_idx", "batch", "time", "run"]
+
+
+@triton.jit
+def _begin(
+    weight: tl.tensor,
+    width: tl.tensor,
+    ONE_MORE: tl.constexpr,
+    LEFT: tl.constexpr,
+    TAPS: tl.constexpr,
+    STRIP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """This program's channels, and their taps."""
+    c = (tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :]).to(tl.int64)
+    taps: tl.tuple = ()
+    for k in tl.static_range(TAPS):
+        tap = widen(tl.load(weight + c * TAPS + k, mask=c < width, other=0.0))
+        taps += (tap + 1 if ONE_MORE and k == LEFT else tap,)
+    return c, taps
+
+
+@triton.jit
+def _runs(tile: tl.tensor, time: tl.tensor, run: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The tile's sample, and each row's range of frames. A row without any ends at 0."""
+    per_sample = tl.cdiv(time, _RUNS * run)
+    first = ((tile % per_sample).to(tl.int32) * _RUNS + tl.arange(0, _RUNS)[:, None]) * run
+    return tile // per_sample, first, tl.where(first < time, tl.minimum(first + run, time), 0)
+
+
+@triton.jit
+def _fetch(
+    x: tl.tuple, input_gate: tl.tuple, seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor
+) -> tl.tuple:
+    """Starts the loads for frame t of n."""
+    index = tl.zeros((), tl.int32)
+    if seq_idx is not None:
+        index = tl.load(seq_idx + place[0] * place[3] + t, mask=within(t, place[2]), other=-1)
+    return read(x, place, t), read_gate(input_gate, place, t), index
+
+
+@triton.jit
+def _frame(fetched: tl.tuple, before: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
+    """What is held of a frame: n, x, n's two slopes, the index and the document. Documents are
+    numbered as they come, with odd numbers for padding. The compiler drops what is not used."""
+    x, gate, index = fetched
+    n, by_x, by_gate = gate_input(x, gate, KIND)
+    document = tl.where(index == before[4], before[5], (before[5] | 1) + 1 + (index < 0))
+    return n, widen(x), by_x, by_gate, index, document
+
+
+@triton.jit
+def _window(
+    x: tl.tuple,
+    input_gate: tl.tuple,
+    state: tl.tuple,
+    seq_idx: tl.tensor,
+    place: tl.tuple,
+    t: tl.tensor,
+    KIND: tl.constexpr,
+    LEFT: tl.constexpr,
+    TAPS: tl.constexpr,
+) -> tl.tuple:
+    """The frames that are held before the step for t, which drops the first unseen."""
+    fetched = _fetch(x, input_gate, seq_idx, place, t - LEFT - 1)
+    index = fetched[2]
+    held: tl.tuple = (_frame(fetched, (0, 0, 0, 0, index, (index < 0).to(tl.int32)), KIND),)
+    for k in tl.static_range(TAPS - 1):
+        frame = _frame(_fetch(x, input_gate, seq_idx, place, t - LEFT + k), held[k], KIND)
+        if state is not None:
+            frame = (frame[0] + read_state(state, place, t - LEFT + k, LEFT),) + frame[1:]  # noqa: RUF005
+        held += (frame,)
+    return held
+
+
+@triton.jit
+def _counts(frame: tl.tuple, t: tl.tensor, frames: tl.tensor) -> tl.tensor:
+    return within(t, frames) & (frame[5] & 1 == 0)
+
+
+@triton.jit
+def _add_if(condition: tl.tensor, a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.where(condition, a * b + total, total)
+
+
+@triton.jit
+def _convolve(
+    held: tl.tuple, taps: tl.tuple, bias: tl.tensor, ADD_X: tl.constexpr, LEFT: tl.constexpr
+) -> tl.tensor:
+    y = taps[LEFT] * held[LEFT][0] + (bias + held[LEFT][1] if ADD_X else bias)
+    for k in tl.static_range(len(taps)):
+        if k != LEFT:
+            y = _add_if(held[k][5] == held[LEFT][5], taps[k], held[k][0], y)
+    return y
+
+
+@triton.jit
+def _put(
+    rows: tl.tuple,
+    place: tl.tuple,
+    t: tl.tensor,
+    values: tl.tensor,
+    own: tl.tensor,
+    counts: tl.tensor,
+) -> None:
+    """Writes zeros where a frame does not count: a store costs less than a choice of each value."""
+    if rows is not None:
+        at, own = address(rows, place[0], t, place[1]), own & (place[5] > 0)
+        tl.store(at, values, mask=own & counts)
+        tl.store(at, 0.0, mask=own & ~counts)
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "lengths_copy"])
+def _short_forward_kernel(
+    weight: tl.tensor,
+    bias: tl.tensor,
+    x: tl.tuple,
+    gate: tl.tuple,
+    input_gate: tl.tuple,
+    state: tl.tuple,
+    out: tl.tuple,
+    lengths_copy: tl.tensor,
+    lengths: tl.tensor,
+    ragged: tl.tensor,
+    seq_idx: tl.tensor,
+    batch: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    run: tl.tensor,
+    RESIDUAL: tl.constexpr,
+    INPUT_ACTIVATION: tl.constexpr,
+    OUTPUT_ACTIVATION: tl.constexpr,
+    FULL_OUTPUT: tl.constexpr,
+    LEFT: tl.constexpr,
+    TAPS: tl.constexpr,
+    STRIP: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    RIGHT: tl.constexpr = TAPS - 1 - LEFT
+    ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
+    c, taps = _begin(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
+    tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
+    for tile in tl.range(tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True):
+        b, first, end = _runs(tile, time, run)
+        frames, factor = sample(lengths, ragged, b, time)
+        copy_length(lengths_copy, lengths, ragged, b, tl.min(first))
+        place = place_of(b, c, tl.minimum(frames, end + RIGHT), time, width)
+        shift = parameter(bias, place) * factor
+        held = _window(x, input_gate, state, seq_idx, place, first, INPUT_ACTIVATION, LEFT, TAPS)
+        for step in range(0, run, STEPS):
+            fetched: tl.tuple = ()  # a load cannot pass a store, so all of them come first
+            for i in tl.static_range(STEPS):
+                t = first + step + i
+                for_n = _fetch(x, input_gate, seq_idx, place, t + RIGHT)
+                fetched += ((for_n, read_gate(gate, place, t)),)
+            for i in tl.static_range(STEPS):
+                t = first + step + i
+                held = held[1:] + (_frame(fetched[i][0], held[TAPS - 1], INPUT_ACTIVATION),)  # noqa: RUF005
+                y = activate(_convolve(held, taps, shift, ADD_X, LEFT), OUTPUT_ACTIVATION)[0]
+                counts = _counts(held[LEFT], t, time if FULL_OUTPUT else frames)
+                _put(out, place, t, y * widen(fetched[i][1]), t < end, counts)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _short_backward_kernel(
+    weight: tl.tensor,
+    bias: tl.tensor,
+    x: tl.tuple,
+    gate: tl.tuple,
+    input_gate: tl.tuple,
+    state: tl.tuple,
+    upstream: tl.tuple,
+    grad_x: tl.tuple,
+    grad_gate: tl.tuple,
+    grad_input_gate: tl.tuple,
+    grad_state: tl.tuple,
+    partials: tl.tensor,
+    lengths: tl.tensor,
+    ragged: tl.tensor,
+    seq_idx: tl.tensor,
+    batch: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    run: tl.tensor,
+    RESIDUAL: tl.constexpr,
+    INPUT_ACTIVATION: tl.constexpr,
+    OUTPUT_ACTIVATION: tl.constexpr,
+    FULL_OUTPUT: tl.constexpr,
+    LEFT: tl.constexpr,
+    TAPS: tl.constexpr,
+    STRIP: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> None:
+    RIGHT: tl.constexpr = TAPS - 1 - LEFT
+    ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
+    c, taps = _begin(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
+    zero = tl.zeros((_RUNS, STRIP), tl.float32)
+    bias_sums, tap_sums = zero, (zero,) * TAPS
+    tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
+    for tile in tl.range(tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True):
+        b, first, end = _runs(tile, time, run)
+        frames, factor = sample(lengths, ragged, b, time)
+        place = place_of(b, c, tl.minimum(frames, end + TAPS - 1), time, width)
+        results = tl.minimum(time if FULL_OUTPUT else frames, end + LEFT)
+        shown, shift = place_of(b, c, results, time, width), parameter(bias, place)
+        start = first - RIGHT
+        held = _window(x, input_gate, state, seq_idx, place, start, INPUT_ACTIVATION, LEFT, TAPS)
+        dn, dys = (zero,) * TAPS, (zero,) * (LEFT + 1)  # both from frame t - left on
+        for step in range(0, run + TAPS - 1, STEPS):
+            fetched: tl.tuple = ()
+            for i in tl.static_range(STEPS):
+                t = start + step + i
+                for_n = _fetch(x, input_gate, seq_idx, place, t + RIGHT)
+                fetched += ((for_n, read(upstream, shown, t), read_gate(gate, shown, t)),)
+            for i in tl.static_range(STEPS):
+                t, (for_n, d, raw_gate) = start + step + i, fetched[i]
+                held = held[1:] + (_frame(for_n, held[TAPS - 1], INPUT_ACTIVATION),)  # noqa: RUF005
+                y = _convolve(held, taps, shift, ADD_X, LEFT)
+                dy, d_gate = through_output(widen(d) * factor, y, raw_gate, OUTPUT_ACTIVATION)
+                own, counts = (t >= first) & (t < end), _counts(held[LEFT], t, results)
+                _put(grad_gate, place, t, d_gate, own, counts)
+
+                bias_sums = tl.where(own & counts, bias_sums + dy, bias_sums)
+                for k in tl.static_range(TAPS):  # each turn takes from the front, and appends
+                    linked = counts & (held[k][5] == held[LEFT][5])
+                    tap_sums = tap_sums[1:] + (_add_if(own & linked, dy, held[k][0], tap_sums[0]),)  # noqa: RUF005
+                    dn = dn[1:] + (_add_if(linked, taps[k], dy, dn[1] if k < TAPS - 1 else zero),)  # noqa: RUF005
+                dys = dys[1:] + (dy,)  # noqa: RUF005
+
+                t -= LEFT
+                own, counts = (t >= first) & (t < end), _counts(held[0], t, frames)
+                dx = dn[0] * held[0][2]
+                _put(grad_x, place, t, dx + dys[0] if ADD_X else dx, own, counts)
+                _put(grad_input_gate, place, t, dn[0] * held[0][3], own, counts)
+                if grad_state is not None:
+                    write_state(grad_state, place, tl.where(first == 0, t, 0), LEFT, dn[0])
+
+    if partials is not None:
+        at = partials + (tl.program_id(1).to(tl.int64) * (3 + TAPS) + 2) * width + c
+        sums = (bias_sums,) + tap_sums  # noqa: RUF005
+        for k in tl.static_range(1 + TAPS):
+            tl.store(at, tl.sum(sums[k], 0, keep_dims=True), mask=c < width)
+            at += width
+
+
+def serves(p: ConvProblem) -> bool:
+    return p.norm_weight is None and p.weight.shape[2] <= MAX_TAPS
+
+
+@functools.lru_cache(256)
+def _layout(streams: int, backward: bool, wide: bool, itemsize: int) -> dict[str, Any]:
+    """For a kernel that reads `streams` tensors. A thread has 16 bytes of each frame where that is
+    possible, and loads STEPS frames at a time."""
+    steps = 8 if streams == 1 else 4 if streams == 2 or not backward else 2
+    return dict(STRIP=256 // itemsize if wide else 32, STEPS=steps, num_warps=4, maxnreg=255)
+
+
+def _plan(
+    p: ConvProblem, upstream: Tensor | None
+) -> tuple[tuple[int, int], tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
+    """The grid of strips and groups, the arguments that both kernels begin and end with, and the
+    settings."""
+    batch, time, width = p.x.shape
+    rows = [as_rows(x) for x in (p.x, p.gate, p.input_gate, upstream)]
+    given = [*filter(None, rows)]
+    layout = _layout(len(given), upstream is not None, all(map(is_wide, given)), p.x.element_size())
+    strips, runs = ceil_div(width, layout["STRIP"]), _RUNS.value
+    run = min(max(batch * time * strips // (runs * _PROGRAMS), _SHORTEST_RUN), _LONGEST_RUN)
+    per_sample = ceil_div(time, runs * run)
+    run, tiles = ceil_div(time, runs * per_sample) if time else 1, batch * per_sample
+    groups = ceil_div(tiles, ceil_div(tiles, _MAX_GROUPS) or 1)
+    first = p.weight, p.bias, *rows[:3], as_rows(p.initial_state), *filter(None, rows[3:])
+    last = *as_lengths(p.lengths, p.x), p.seq_idx, batch, time, width, run
+    settings = dict(RESIDUAL=p.residual, LEFT=p.left, TAPS=p.weight.shape[2], **layout)
+    settings.update(INPUT_ACTIVATION=p.input_activation, OUTPUT_ACTIVATION=p.output_activation)
+    return (strips, groups), first, last, settings | dict(FULL_OUTPUT=p.full_output)
+
+
+def forward(p: ConvProblem, out: ConvResults) -> None:
+    grid, first, last, settings = _plan(p, None)
+    results = as_rows(out.out), as_lengths(out.lengths, p.x)[0]
+    launch(_short_forward_kernel, grid, *first, *results, *last, **settings)
+
+
+def backward(p: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
+    grid, first, last, settings = _plan(p, upstream)
+    partials = None
+    if not (grads.weight is grads.bias is None):
+        partials = p.x.new_empty(grid[1], 3 + p.weight.shape[2], p.x.shape[2], dtype=torch.float32)
+    results = map(as_rows, (grads.x, grads.gate, grads.input_gate, grads.initial_state))
+    launch(_short_backward_kernel, grid, *first, *results, partials, *last, **settings)
+    if partials is not None:
+        add_partials(partials, grads)
