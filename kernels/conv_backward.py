@@ -161,7 +161,9 @@ def _conv_backward_kernel(
                     dx = as_tile(convolve(weights, dy, True, TAPS, SPAN, TILE))
                     write_state(grad_state, place, t, left, dx)
                     if input_gate is not None:  # both were read for this tile, so they are in cache
-                        slopes = gate_input(read(x, place, t), read(input_gate, place, t), ACTIVATION)
+                        slopes = gate_input(
+                            read(x, place, t), read(input_gate, place, t), ACTIVATION
+                        )
                         write(grad_input_gate, place, t, dx * slopes[2])
                         dx *= slopes[1]
                     if ADD_X:
@@ -179,7 +181,9 @@ def _conv_backward_kernel(
                 barrier_and_carry(n, 2 + GATE + NORM, SPAN, TILE)
             if start + TILE < last:
                 if INPUT:
-                    stage_input(n, z if NORM else None, SPAN, for_n, norm, state, place, left, ACTIVATION)
+                    stage_input(
+                        n, z if NORM else None, SPAN, for_n, norm, state, place, left, ACTIVATION
+                    )
                 stage_upstream(dy, factors if GATE else None, SPAN, for_dy, dropout, ACTIVATION)
         clear(grad_gate, place, end, first, SPAN)
         clear(grad_input_gate, place, end, first, SPAN)

@@ -6,7 +6,7 @@ Given the upstream gradient, it writes dy in place of the result, and the gate's
 import triton
 import triton.language as tl
 
-from fastctc.kernels.conv_gates import read_gate, through_output
+from fastctc.kernels.conv_gates import logistic, read_gate, through_output
 from fastctc.kernels.conv_io import clear, copy_length, parameter, place_of, read, write
 from fastctc.kernels.conv_math import activate, dropout_factor, dropout_of, widen
 from fastctc.kernels.conv_parts import count_parts, next_part, own_tiles
@@ -81,7 +81,7 @@ def _conv_forward_kernel(
                 if ADD_X:
                     y += widen(read(x, place, t))
                 if upstream is None:
-                    y = activate(y, OUTPUT_ACTIVATION)[0]
+                    y = logistic(y, OUTPUT_ACTIVATION)[0]
                     if gate is not None:
                         y *= activate(raw, None if norm is None else ACTIVATION)[0]
                     write(out, shown, t, y * dropout_factor(dropout, t))

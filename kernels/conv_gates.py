@@ -11,7 +11,19 @@ import triton
 import triton.language as tl
 
 from fastctc.kernels.conv_io import read
-from fastctc.kernels.conv_math import activate, widen
+from fastctc.kernels.conv_math import LOG2_E, reciprocal, widen
+
+
+@triton.jit
+def logistic(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The value and the slope of the sigmoid, of SiLU or of no activation. No norm follows, so this
+    can take fewer instructions than `activate` does."""
+    value, slope = widen(x), 1.0
+    if KIND is not None:
+        share = reciprocal(1 + tl.exp2(value * -LOG2_E))
+        value = share if KIND == "sigmoid" else value * share
+        slope = value * (1 - share) if KIND == "sigmoid" else value * (1 - share) + share
+    return value, slope
 
 
 @triton.jit
@@ -24,7 +36,7 @@ def read_gate(rows: tl.tuple, place: tl.tuple, t: tl.tensor) -> tl.tensor:
 def gate_input(x: tl.tensor, gate: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, ...]:
     """n, and its slopes by x and by the gate."""
     x = widen(x)
-    value, slope = activate(gate, KIND)
+    value, slope = logistic(gate, KIND)
     return x * value, value, x * slope
 
 
@@ -33,5 +45,5 @@ def through_output(
     d: tl.tensor, y: tl.tensor, gate: tl.tensor, KIND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """dy, and the gate's gradient."""
-    value, slope = activate(y, KIND)
+    value, slope = logistic(y, KIND)
     return d * slope * widen(gate), d * value

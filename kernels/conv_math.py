@@ -14,7 +14,7 @@ from fastctc._primitives.dropout import DRAW_BITS
 from fastctc.kernels.launch import INTERPRETED
 
 _COMPILED = tl.constexpr(not INTERPRETED)
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 _UNUSED_BITS = tl.constexpr(32 - DRAW_BITS)
 
 
@@ -83,7 +83,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _reciprocal(x: tl.tensor) -> tl.tensor:
+def reciprocal(x: tl.tensor) -> tl.tensor:
     """For x >= 1. Like exp2, this is spared the range checks of a division or of exp."""
     if _COMPILED and is_cuda():
         y = tl.inline_asm_elementwise(
@@ -98,10 +98,9 @@ def _reciprocal(x: tl.tensor) -> tl.tensor:
 def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope, in float32.
 
-    The sigmoid is F(x), and GELU and SiLU are x F(x), for a symmetric distribution F. Working from
-    its tail 1 - F(|x|) keeps the digits of small results. And since x F(x) ends in a sum, the
-    compiler cannot fuse it with what follows: every kernel gets the same bits, which the norm of a
-    constant frame needs.
+    Both activations are x F(x) for a symmetric distribution F. Working from its tail 1 - F(|x|)
+    keeps the digits of small results. And since the value ends in a sum, the compiler cannot fuse
+    it with what follows: every kernel gets the same bits, which the norm of a constant frame needs.
     """
     x = widen(x)
     if KIND is None:
@@ -109,20 +108,17 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     else:
         size = tl.abs(x)
         if KIND == "gelu":  # the fit in csrc/conv_params.h
-            t, bell = _reciprocal(1 + 0.259375 * size), tl.exp2(x * (-0.5 * _LOG2_E) * x)
+            t, bell = reciprocal(1 + 0.259375 * size), tl.exp2(x * (-0.5 * LOG2_E) * x)
             high = ((-0.075787674 * t + 0.241630876) * t - 0.124373662) * t + 0.17941385
             tail = (((high * t + 0.0679683125) * t + 0.107963162) * t + 0.103185037) * t * bell
             density = 0.39894228 * bell
         else:
-            e = tl.exp2(size * -_LOG2_E)
-            tail = e * _reciprocal(1 + e)
+            e = tl.exp2(size * -LOG2_E)
+            tail = e * reciprocal(1 + e)
             density = tail * (1 - tail)
-        if KIND == "sigmoid":
-            value, slope = tl.where(x > 0, 1 - tail, tail), density
-        else:
-            value = tl.fma(-size, tail, tl.maximum(x, 0.0))
-            slope = tl.fma(-size, density, tail)  # at -|x|
-            slope = tl.where(x > 0, 1 - slope, slope)
+        value = tl.fma(-size, tail, tl.maximum(x, 0.0))
+        slope = tl.fma(-size, density, tail)  # at -|x|
+        slope = tl.where(x > 0, 1 - slope, slope)
     return value, slope
 
 

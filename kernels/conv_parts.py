@@ -35,9 +35,7 @@ def _own_frames(tiles: tl.tuple, b: tl.tensor, time: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
-def count_parts(
-    tiles: tl.tuple, seq_idx: tl.tensor, time: tl.tensor
-) -> tuple[tl.tensor, tl.tuple]:
+def count_parts(tiles: tl.tuple, seq_idx: tl.tensor, time: tl.tensor) -> tuple[tl.tensor, tl.tuple]:
     """The parts are numbered from `tiles[0]` up to the first result. The second is the row and the
     frame at which the first part begins."""
     end = tiles[1]

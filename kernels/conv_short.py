@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
-from fastctc.kernels.conv_gates import gate_input, read_gate, through_output
+from fastctc.kernels.conv_gates import gate_input, logistic, read_gate, through_output
 from fastctc.kernels.conv_io import (
     copy_length,
     parameter,
@@ -29,7 +29,7 @@ from fastctc.kernels.conv_io import (
     within,
     write_state,
 )
-from fastctc.kernels.conv_math import activate, address, as_lengths, as_rows, is_wide, sample, widen
+from fastctc.kernels.conv_math import address, as_lengths, as_rows, is_wide, sample, widen
 from fastctc.kernels.conv_reduce import add_partials
 from fastctc.kernels.launch import ceil_div, launch
 
@@ -38,6 +38,7 @@ _RUNS = tl.constexpr(8)  # in a tile, one for each row of the block
 _SHORTEST_RUN, _LONGEST_RUN = 16, 128
 _PROGRAMS = 512  # runs are cut shorter until there are this many
 _MAX_GROUPS = 256  # which bounds the partial sums
+_OPTIONS = ("LEFT", "RESIDUAL", "INPUT_ACTIVATION", "OUTPUT_ACTIVATION", "FULL_OUTPUT")
 _VARYING = ["lengths", "ragged", "seq_idx", "batch", "time", "run"]
 
 
@@ -113,6 +114,11 @@ def _window(
 
 
 @triton.jit
+def _push(queue: tl.tuple, last: tl.tensor) -> tl.tuple:
+    return queue[1:] + (last,)  # noqa: RUF005
+
+
+@triton.jit
 def _counts(frame: tl.tuple, t: tl.tensor, frames: tl.tensor) -> tl.tensor:
     return within(t, frames) & (frame[5] & 1 == 0)
 
@@ -179,7 +185,9 @@ def _short_forward_kernel(
     ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
     c, taps = _begin(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
-    for tile in tl.range(tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True):
+    for tile in tl.range(
+        tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True
+    ):
         b, first, end = _runs(tile, time, run)
         frames, factor = sample(lengths, ragged, b, time)
         copy_length(lengths_copy, lengths, ragged, b, tl.min(first))
@@ -194,8 +202,8 @@ def _short_forward_kernel(
                 fetched += ((for_n, read_gate(gate, place, t)),)
             for i in tl.static_range(STEPS):
                 t = first + step + i
-                held = held[1:] + (_frame(fetched[i][0], held[TAPS - 1], INPUT_ACTIVATION),)  # noqa: RUF005
-                y = activate(_convolve(held, taps, shift, ADD_X, LEFT), OUTPUT_ACTIVATION)[0]
+                held = _push(held, _frame(fetched[i][0], held[TAPS - 1], INPUT_ACTIVATION))
+                y = logistic(_convolve(held, taps, shift, ADD_X, LEFT), OUTPUT_ACTIVATION)[0]
                 counts = _counts(held[LEFT], t, time if FULL_OUTPUT else frames)
                 _put(out, place, t, y * widen(fetched[i][1]), t < end, counts)
 
@@ -236,7 +244,9 @@ def _short_backward_kernel(
     zero = tl.zeros((_RUNS, STRIP), tl.float32)
     bias_sums, tap_sums = zero, (zero,) * TAPS
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
-    for tile in tl.range(tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True):
+    for tile in tl.range(
+        tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True
+    ):
         b, first, end = _runs(tile, time, run)
         frames, factor = sample(lengths, ragged, b, time)
         place = place_of(b, c, tl.minimum(frames, end + TAPS - 1), time, width)
@@ -252,19 +262,20 @@ def _short_backward_kernel(
                 for_n = _fetch(x, input_gate, seq_idx, place, t + RIGHT)
                 fetched += ((for_n, read(upstream, shown, t), read_gate(gate, shown, t)),)
             for i in tl.static_range(STEPS):
-                t, (for_n, d, raw_gate) = start + step + i, fetched[i]
-                held = held[1:] + (_frame(for_n, held[TAPS - 1], INPUT_ACTIVATION),)  # noqa: RUF005
+                t = start + step + i
+                for_n, d, raw_gate = fetched[i]
+                held = _push(held, _frame(for_n, held[TAPS - 1], INPUT_ACTIVATION))
                 y = _convolve(held, taps, shift, ADD_X, LEFT)
                 dy, d_gate = through_output(widen(d) * factor, y, raw_gate, OUTPUT_ACTIVATION)
                 own, counts = (t >= first) & (t < end), _counts(held[LEFT], t, results)
                 _put(grad_gate, place, t, d_gate, own, counts)
 
                 bias_sums = tl.where(own & counts, bias_sums + dy, bias_sums)
-                for k in tl.static_range(TAPS):  # each turn takes from the front, and appends
+                dn, dys = _push(dn, zero), _push(dys, dy)
+                for k in tl.static_range(TAPS):  # the sums go round, so that tap k's come first
                     linked = counts & (held[k][5] == held[LEFT][5])
-                    tap_sums = tap_sums[1:] + (_add_if(own & linked, dy, held[k][0], tap_sums[0]),)  # noqa: RUF005
-                    dn = dn[1:] + (_add_if(linked, taps[k], dy, dn[1] if k < TAPS - 1 else zero),)  # noqa: RUF005
-                dys = dys[1:] + (dy,)  # noqa: RUF005
+                    tap_sums = _push(tap_sums, _add_if(own & linked, dy, held[k][0], tap_sums[0]))
+                    dn = _push(dn, _add_if(linked, taps[k], dy, dn[0]))
 
                 t -= LEFT
                 own, counts = (t >= first) & (t < end), _counts(held[0], t, frames)
@@ -276,10 +287,10 @@ def _short_backward_kernel(
 
     if partials is not None:
         at = partials + (tl.program_id(1).to(tl.int64) * (3 + TAPS) + 2) * width + c
-        sums = (bias_sums,) + tap_sums  # noqa: RUF005
-        for k in tl.static_range(1 + TAPS):
-            tl.store(at, tl.sum(sums[k], 0, keep_dims=True), mask=c < width)
+        tl.store(at, tl.sum(bias_sums, 0, keep_dims=True), mask=c < width)
+        for k in tl.static_range(TAPS):
             at += width
+            tl.store(at, tl.sum(tap_sums[k], 0, keep_dims=True), mask=c < width)
 
 
 def serves(p: ConvProblem) -> bool:
@@ -287,11 +298,17 @@ def serves(p: ConvProblem) -> bool:
 
 
 @functools.lru_cache(256)
-def _layout(streams: int, backward: bool, wide: bool, itemsize: int) -> dict[str, Any]:
-    """For a kernel that reads `streams` tensors. A thread has 16 bytes of each frame where that is
-    possible, and loads STEPS frames at a time."""
-    steps = 8 if streams == 1 else 4 if streams == 2 or not backward else 2
-    return dict(STRIP=256 // itemsize if wide else 32, STEPS=steps, num_warps=4, maxnreg=255)
+def _settings(
+    taps: int, options: tuple[Any, ...], streams: int, backward: bool, wide: bool, itemsize: int
+) -> dict[str, Any]:
+    """For a kernel that reads `streams` tensors. A thread takes 16 bytes of each in STEPS frames at
+    a time, or 8 bytes where its registers are too few for eight channels."""
+    settings = dict(zip(_OPTIONS, options, strict=True), TAPS=taps)
+    extras = settings["RESIDUAL"] or settings["OUTPUT_ACTIVATION"] or settings["INPUT_ACTIVATION"]
+    crowded = backward and wide and itemsize == 2 and streams > 2 and taps + bool(extras) > 3
+    steps = 8 if streams == 1 else 4 if streams == 2 or crowded or not backward else 2
+    settings.update(STRIP=256 // itemsize if wide else 32, STEPS=steps)
+    return settings | dict(num_warps=8 if crowded else 4, maxnreg=255 if backward else 168)
 
 
 def _plan(
@@ -302,17 +319,17 @@ def _plan(
     batch, time, width = p.x.shape
     rows = [as_rows(x) for x in (p.x, p.gate, p.input_gate, upstream)]
     given = [*filter(None, rows)]
-    layout = _layout(len(given), upstream is not None, all(map(is_wide, given)), p.x.element_size())
-    strips, runs = ceil_div(width, layout["STRIP"]), _RUNS.value
+    options = p.left, p.residual, p.input_activation, p.output_activation, p.full_output
+    kind = len(given), upstream is not None, all(map(is_wide, given)), p.x.element_size()
+    settings = _settings(p.weight.shape[2], options, *kind)
+    strips, runs = ceil_div(width, settings["STRIP"]), _RUNS.value
     run = min(max(batch * time * strips // (runs * _PROGRAMS), _SHORTEST_RUN), _LONGEST_RUN)
     per_sample = ceil_div(time, runs * run)
     run, tiles = ceil_div(time, runs * per_sample) if time else 1, batch * per_sample
     groups = ceil_div(tiles, ceil_div(tiles, _MAX_GROUPS) or 1)
     first = p.weight, p.bias, *rows[:3], as_rows(p.initial_state), *filter(None, rows[3:])
     last = *as_lengths(p.lengths, p.x), p.seq_idx, batch, time, width, run
-    settings = dict(RESIDUAL=p.residual, LEFT=p.left, TAPS=p.weight.shape[2], **layout)
-    settings.update(INPUT_ACTIVATION=p.input_activation, OUTPUT_ACTIVATION=p.output_activation)
-    return (strips, groups), first, last, settings | dict(FULL_OUTPUT=p.full_output)
+    return (strips, groups), first, last, settings
 
 
 def forward(p: ConvProblem, out: ConvResults) -> None:

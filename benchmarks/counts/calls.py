@@ -12,7 +12,7 @@ from benchmarks.counts.sass.machine import Execution
 
 OWSM = dict(B=4, T=376, C=2_048, K=31, V=50_002, D=1_024, L=100)
 OPS = ("ctc_loss", "cross_entropy", "linear_cross_entropy", "linear_ctc_loss")
-OPS += ("self_conditioned_ctc", "depthwise_conv1d", "conv_gate")
+OPS += ("self_conditioned_ctc", "depthwise_conv1d", "conv_gate", "glu_conv1d")
 _TOLERANCE = 0.02  # of a result's norm; bfloat16 accounts for a quarter of that
 
 
@@ -63,6 +63,7 @@ def call_of(op: str, values: bool = False, options: Any = None, **sizes: int) ->
         "linear_ctc_loss": (head, labels),
         "self_conditioned_ctc": (head | dict(cond_weight=(D, V), cond_bias=(D,)), labels),
         "depthwise_conv1d": (dict(x=(B, T, C), **conv), dict(residual=True)),
+        "glu_conv1d": (dict(x=(B, T, 2 * C), **conv), dict(lengths=frames.to(GPU))),
         "conv_gate": (
             dict(x=(B, T, 2 * C), norm_weight=(C,), norm_bias=(C,), **conv),
             dict(lengths=frames.to(GPU), activation="gelu", dropout_p=0.1),

@@ -6,8 +6,10 @@ elements, so idle lanes count too.
 
 from collections import Counter
 
-from benchmarks.counts.calls import OWSM, call_of, executed, mix_of, ours
-from benchmarks.counts.recorder import PRODUCT, Event
+import torch
+
+from benchmarks.counts.calls import OWSM, Call, call_of, executed, mix_of, ours
+from benchmarks.counts.recorder import GPU, PRODUCT, Event
 from benchmarks.counts.sass.registers import WARP
 from benchmarks.counts.targets import Counts
 
@@ -34,8 +36,37 @@ def conv_gate(backend: str, batch: int = 32) -> Counts:
     GELU, dropout and lengths. Bytes are the 32-byte sectors that a launch reads, plus those that it
     writes, each once. Scratch that only one launch writes and reads is taken to stay in cache.
     The requested bytes leave out nothing: they have that scratch, and each repeated access."""
-    launches = executed(backend, call_of("conv_gate", True, B=batch))
-    elements = batch * OWSM["T"] * OWSM["C"]
+    return _convolutions(backend, {"": call_of("conv_gate", True, B=batch)})
+
+
+def glu_conv(backend: str) -> Counts:
+    """As in the row `conv-gate`, for `glu_conv1d` with lengths: B 32, T 376, C 1,024, K 31 and 9.
+    The least is 16 bytes."""
+    calls = {f", K {K}": call_of("glu_conv1d", True, B=32, C=1_024, K=K) for K in (31, 9)}
+    return _convolutions(backend, calls)
+
+
+def causal_conv(backend: str) -> Counts:
+    """As in the row `conv-gate`, for a causal `depthwise_conv1d` with SiLU: B 2, T 4,096, C 4,096,
+    K 4. Packed, a row has 16 documents of random lengths. The least is 10 bytes."""
+    sizes, options = dict(B=2, T=4_096, C=4_096, K=4), dict(padding="causal", activation="silu")
+    plain = call_of("depthwise_conv1d", True, **sizes)._replace(options=options)
+    starts = torch.stack([torch.randperm(sizes["T"]) < 15 for _ in range(sizes["B"])])
+    packed = plain._replace(options=options | dict(seq_idx=starts.cumsum(1).to(GPU)))
+    return _convolutions(backend, {"": plain, ", packed": packed})
+
+
+def _convolutions(backend: str, calls: dict[str, Call]) -> Counts:
+    """Each call's key ends the labels of its counts."""
+    found = Counts({}, [])
+    for suffix, call in calls.items():
+        values, lines = _convolution(executed(backend, call), call.upstream[0].numel())
+        found.values.update({label + suffix: value for label, value in values.items()})
+        found.details.extend(lines)
+    return found
+
+
+def _convolution(launches: list[Event], elements: int) -> Counts:
     instructions, lines = _per_element(launches, elements)
     users = Counter(b for e in launches for b in {a.buffer for a in e.reads + e.writes})
     moved = requested = 0.0

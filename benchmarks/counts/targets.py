@@ -47,6 +47,8 @@ ROWS = {
         "kernels.conv_gate", {"instructions an element": (400, 300), "bytes an element": (25, 20)}
     ),
     "conv-gate-small": Row("kernels.conv_gate_small", {}),
+    "glu-conv": Row("kernels.glu_conv", {}),
+    "causal-conv": Row("kernels.causal_conv", {}),
     "cross-entropy": Row(
         "kernels.cross_entropy",
         {

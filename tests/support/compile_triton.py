@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fastctc
-from conv_cases import depthwise_case, gate_case, run
+from conv_cases import depthwise_case, gate_case, glu_case, run
 from fastctc import backends
 from fastctc._primitives import empty_gradient
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
@@ -136,6 +136,17 @@ HEAD_CASES = {
     "one class": lambda: call_head(1, F16, ["gradient"]),
 }
 GELU = {"activation": "gelu", "dropout_p": 0.1}
+MAMBA = {"activation": "silu", "padding": "causal"}
+PACKED = {"seq_idx": torch.zeros(2, 9, dtype=torch.int64)}
+GATES = {"gate": True, "input_gate": True}
+
+
+def with_everything(channels, size, dtype):
+    for state, options in [(size - 1, {}), (None, PACKED)]:
+        case = depthwise_case(2, 9, channels, size, dtype=dtype, state=state, **GATES)
+        run(case, residual=True, **MAMBA, **options)
+
+
 CONV_CASES = {
     "conv-gate": lambda: run(gate_case(2, 9, 2048, 31, dtype=BF16), lengths=[9, 4], **GELU),
     "conv-shapes": lambda: [
@@ -145,7 +156,20 @@ CONV_CASES = {
     "conv-merge": lambda: run(depthwise_case(2, 9, 2048, 31, dtype=F16), residual=True),
     "conv-ones": lambda: run(gate_case(1, 1, 1, 1), activation="silu", frozen=["x", "bias"]),
     "conv-longest": lambda: run(depthwise_case(2, 9, 77, 255, gate=True), lengths=[9, 4]),
+    "glu": lambda: run(glu_case(2, 9, 1024, 31, dtype=BF16), lengths=[9, 4]),
+    "glu-float32": lambda: run(glu_case(2, 9, 1024, 9), gate="silu", padding="causal"),
+    "causal": lambda: run(depthwise_case(2, 9, 2048, 4, dtype=BF16), **MAMBA),
+    "causal-shapes": lambda: [
+        run(depthwise_case(*shape, 2048, 4, dtype=BF16), lengths=[1] * shape[0], **MAMBA)
+        for shape in [(1, 1), (16, 16), (3, 700)]
+    ],
+    "causal-packed": lambda: run(depthwise_case(2, 9, 2048, 4, dtype=BF16), **MAMBA, **PACKED),
+    "lfm2": lambda: run(depthwise_case(2, 9, 2048, 3, dtype=BF16, **GATES), padding="causal"),
+    "short-everything": lambda: with_everything(2048, 4, F16),
+    "short-unaligned": lambda: with_everything(77, 4, F32),
+    "long-everything": lambda: with_everything(2048, 31, BF16),
 }
+EVERYWHERE = ["conv-gate", "glu", "causal", "causal-packed"]
 
 
 def describe(kernel):
@@ -190,7 +214,7 @@ def main(target, *cases):
         module.launch = compile_only
     backends.why_unavailable = lambda *_: None
     # A convolution takes seconds to compile, so by default only one GPU gets all of them.
-    for case in cases or [*CASES, *HEAD_CASES, *(CONV_CASES if arch == "90" else ["conv-gate"])]:
+    for case in cases or [*CASES, *HEAD_CASES, *(CONV_CASES if arch == "90" else EVERYWHERE)]:
         if case in HEAD_CASES | CONV_CASES:
             with fastctc.use_backend("triton"):
                 (HEAD_CASES | CONV_CASES)[case]()
