@@ -14,6 +14,9 @@
 //
 // z is always computed from x, since n has few of its digits if norm_weight is far below norm_bias.
 //
+// conv_gates.cuh has the input gate and the activation of y. Without a norm, short kernels go to
+// conv_short.cu, and longer ones that need anything from that file go to conv_gated.cu.
+//
 // This file has what the kernels hand to each other.
 #pragma once
 
@@ -37,10 +40,42 @@ struct StripSums {
 // lines of gradients that are needed get written.
 struct Partials {
   enum Line { kNormWeight, kNormBias, kBias, kFirstTap };
-  float* data;
+  static constexpr int64_t kMaxGroups = 256;
+  float* data = nullptr;
   int groups, lines;
+
+  Partials(const ConvBackwardParams& p, int64_t groups) : groups(groups) {
+    const bool vectors = p.grad_bias.data || p.grad_norm_weight.data || p.grad_norm_bias.data;
+    lines = p.grad_weight.data ? kFirstTap + p.conv.taps : kFirstTap * vectors;
+  }
+
+  void take(Arena& arena, int64_t width) { data = arena.take<float>(width * groups * lines); }
 };
 
+using Allocate = std::function<void*(int64_t)>;
+
+// Calls lay_out(arena) to measure the scratch, and again once that is allocated.
+template <class F>
+void with_scratch(const Allocate& allocate, F lay_out) {
+  Arena arena{0};
+  lay_out(arena);
+  arena = {reinterpret_cast<uintptr_t>(allocate(arena.used))};
+  lay_out(arena);
+}
+
+constexpr int kShortTaps = 4;
+
+inline bool is_short(const ConvParams& p) { return !p.norm_weight.data && p.taps <= kShortTaps; }
+
+inline bool is_gated(const ConvParams& p) {
+  return p.input_gate.data || p.initial_state.data || p.seq_idx ||
+         p.output_activation != Activation::none;
+}
+
+void short_forward(const ConvForwardParams&, Queue);
+void short_backward(const ConvBackwardParams&, Queue, const Allocate&);
+void gated_forward(const ConvForwardParams&, Queue);
+void gated_backward(const ConvBackwardParams&, Queue, const Allocate&);
 void norm_stats(const ConvParams&, Queue);
 int frame_sums_strips(const ConvParams&, Queue);
 void frame_sums(const ConvBackwardParams&, StripSums, Queue);

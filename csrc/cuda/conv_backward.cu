@@ -1,19 +1,16 @@
-// The convolution's backward kernel. conv.cuh has the derivation. For the tile at `start`:
-//
-//   line i of dy and of factors is frame start + i - right
-//   line i of n is frame start + i - (K - 1); after the halo, it first holds that frame of dn
+// The convolution's backward kernel. conv.cuh has the derivation, and conv_sums.cuh the windows of
+// dy and n. The factors' lines are the same frames as dy's.
 //
 // So a frame of x is activated once, both for its gradient and for n. The price is that y, and with
 // it the gate's gradient, lags `right` frames behind the tile.
 #include "cuda/conv.cuh"
 #include "cuda/conv_stage.cuh"
+#include "cuda/conv_sums.cuh"
 
 namespace fastctc::cuda {
 namespace {
 
 using Short = Tiling<32, 64, 16>;  // for K = 31 with a gate, in 64 KiB
-// These bound the partial sums.
-constexpr int64_t kMaxBlocks = 1024, kMaxGroups = 256;
 
 struct Backward {
   ConvBackwardParams p;
@@ -25,45 +22,31 @@ struct Backward {
   float per_channel = 1.0 / p.conv.x.width;
 };
 
-// For dw, runs of taps go round the slots. In a strip of a warp's width, two slots share each run
-// and split the frames. Each part has its own sums, with the last tap's first.
-constexpr int kTapRun = 8;
-template <class G>
-constexpr int kParts = G::kStrip == kWarp ? 2 : 1;
-
-__host__ __device__ constexpr int whole_runs(unsigned taps) {
-  return (taps + kTapRun - 1) / kTapRun * kTapRun;
-}
-
 template <class G>
 constexpr size_t shared_bytes(int taps, bool gate) {
-  return G::parameter_bytes(taps) + (2 + gate) * G::window_bytes(taps) +
-         G::line_bytes(kParts<G> * whole_runs(taps)) + G::kTile * sizeof(FrameSums);
+  return ParameterSums<G>::bytes(taps) + gate * G::window_bytes(taps) +
+         G::kTile * sizeof(FrameSums);
 }
 static_assert(shared_bytes<Narrow>(kMaxTaps, true) <= kUsualShared);
 static_assert(shared_bytes<Short>(31, true) <= 64 << 10);
 
-// A block's shared memory, and a thread's sums over all its tiles.
 template <class G>
-struct Block {
+struct Block : ParameterSums<G> {
+  using Sums = ParameterSums<G>;
+  using Sums::me;
+  using Sums::n;
+  using Sums::p;
   using Share = typename Thread<G>::Share;
 
   const Backward& q;
-  const ConvParams& p;
-  const Thread<G>& me;
-  float *dy, *n, *tap_sums, *factors;  // in this order: dw reads a few lines past dy
-  FrameSums* means;                    // of the tile's frames
-  Values norm_weight_sums = {}, norm_bias_sums = {};
-  Pair bias_sums = {};
+  FrameSums* means;  // of the tile's frames
+  float* factors;
 
   __device__ __forceinline__ Block(const Backward& q, const Thread<G>& me)
-      : q(q), p(q.p.conv), me(me), dy(me.window), n(me.after(dy)), tap_sums(me.after(n)) {
-    const int lines = kParts<G> * whole_runs(p.taps);
-    means = reinterpret_cast<FrameSums*>(me.line(tap_sums, lines));
-    factors = reinterpret_cast<float*>(means + G::kTile);
-#pragma unroll 1
-    for (int k = me.row; k < lines; k += G::kStep) me.put(tap_sums, k, Values{});
-  }
+      : Sums(q.p.conv, me),
+        q(q),
+        means(reinterpret_cast<FrameSums*>(this->end)),
+        factors(reinterpret_cast<float*>(means + G::kTile)) {}
 
   __device__ __forceinline__ void stage_means(const Sample& sample, const FrameSums* sums,
                                               int start) const {
@@ -105,8 +88,8 @@ struct Block {
       const FrameSums mean = means[me.row + f * G::kStep];
       const float z = (v[f][j] - x.means[f]) * x.scales[f], dn = grad[f][j];
       v[f][j] = z * weight[j] + bias[j];
-      norm_weight_sums[j] += dn * z;
-      norm_bias_sums[j] += dn;
+      this->norm_weight_sums[j] += dn * z;
+      this->norm_bias_sums[j] += dn;
       grad[f][j] = (dn * weight[j] - mean.h - z * mean.hz) * (slope[f][j] * x.scales[f]);
     });
     me.put(n, i, v);
@@ -134,62 +117,6 @@ struct Block {
     for (int r = 0; r < G::kRun; ++r) {
       Pair& factor = *me.pair_at(factors, me.run + r);
       factor = {factor.a * (y[r].a + bias.a), factor.b * (y[r].b + bias.b)};
-    }
-  }
-
-  __device__ __forceinline__ void add_tap_sums(int frames) const {
-    constexpr int kFrames = G::kTile / kParts<G>, kPitch = Thread<G>::kPairPitch;
-    const int part = me.slot % kParts<G>, i = part * kFrames;
-    if (i >= frames) return;
-    float* own = me.line(tap_sums, part * whole_runs(p.taps));
-#pragma unroll 1
-    for (int k = me.slot / kParts<G> * kTapRun; k < p.taps; k += G::kSlots / kParts<G> * kTapRun) {
-      Pair sums[kTapRun];
-      const Pair* x = me.pair_at(n, me.halo + i);
-      add_taps<true, kFrames, kPitch>(
-          sums, [&](int t) { return x[t * kPitch]; }, me.pair_at(dy, i + k));
-#pragma unroll
-      for (int r = 0; r < kTapRun; ++r) *me.pair_at(own, k + r) += sums[r];
-    }
-  }
-
-  __device__ __forceinline__ void add_bias_sums() {
-    Pair sum = *me.pair_at(dy, me.halo - p.left + me.run);
-#pragma unroll
-    for (int r = 1; r < G::kRun; ++r) sum += *me.pair_at(dy, me.halo - p.left + me.run + r);
-    bias_sums += sum;
-  }
-
-  // The threads' sums meet in the windows.
-  __device__ __forceinline__ void write_partials() const {
-    __syncthreads();
-    me.put(dy, me.row, norm_weight_sums);
-    me.put(dy, G::kStep + me.row, norm_bias_sums);
-    *me.pair_at(n, me.slot) = {bias_sums.a * p.kept_scale, bias_sums.b * p.kept_scale};
-    __syncthreads();
-    const int channel = threadIdx.x % G::kStrip, at = G::position(channel);
-    const int64_t width = p.x.width, c = int64_t{me.strip} * G::kStrip + channel;
-    if (c >= width) return;
-    float* to = q.partials.data + int64_t{me.group} * q.partials.lines * width + c;
-    constexpr int kTeams = G::kThreads / G::kStrip;
-    const int team = threadIdx.x / G::kStrip;
-    const auto add = [&](int line, Parameter gradient, float* lines, int count) {
-      if (!gradient.data || team != line % kTeams) return;
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < count; ++i) sum += me.line(lines, i)[at];
-      to[line * width] = sum;
-    };
-    add(Partials::kNormWeight, q.p.grad_norm_weight, dy, G::kStep);
-    add(Partials::kNormBias, q.p.grad_norm_bias, me.line(dy, G::kStep), G::kStep);
-    add(Partials::kBias, q.p.grad_bias, n, G::kSlots);
-    if (!q.p.grad_weight.data) return;
-    const float* from = me.line(tap_sums, me.halo - team) + at;
-    const int second = whole_runs(p.taps) * G::kPitch;
-    to += (Partials::kFirstTap + team) * width;
-#pragma unroll 1
-    for (int k = team; k < p.taps; k += kTeams, from -= kTeams * G::kPitch, to += kTeams * width) {
-      *to = (kParts<G> == 2 ? from[0] + from[second] : from[0]) * p.kept_scale;
     }
   }
 };
@@ -250,7 +177,7 @@ __global__ void __launch_bounds__(G::kThreads, 1) conv_backward_kernel(const Bac
       gated ? me.carry(block.dy, block.factors, block.n) : me.carry(block.dy);
     }
   });
-  if (q.partials.lines > 0) block.write_partials();
+  if (q.partials.lines > 0) block.write_partials(q.p, q.partials);
 }
 
 }  // namespace
@@ -260,9 +187,9 @@ void conv_backward(const ConvBackwardParams& p, Queue queue,
   use_device(queue.device);
   const Rows& x = p.conv.x;
   if (x.width == 0) return;
+  if (is_short(p.conv)) return short_backward(p, queue, allocate);
+  if (is_gated(p.conv)) return gated_backward(p, queue, allocate);
   const int taps = p.conv.taps, lag = p.grad_gate.data ? taps - 1 - p.conv.left : 0;
-  const bool vectors = p.grad_bias.data || p.grad_norm_weight.data || p.grad_norm_bias.data;
-  const int lines = p.grad_weight.data ? Partials::kFirstTap + taps : Partials::kFirstTap * vectors;
   const bool through_norm = p.conv.norm_weight.data && p.grad_x.data;
   const int strips = through_norm ? frame_sums_strips(p.conv, queue) : 0;
 
@@ -270,23 +197,18 @@ void conv_backward(const ConvBackwardParams& p, Queue queue,
     return shared_bytes<decltype(tiling)>(taps, p.grad_gate.data);
   };
   with_tiling<Usual, Short, Narrow>(queue, bytes, [&](auto tiling) {
-    const int64_t groups = kMaxBlocks / ceil_div(x.width, tiling.kStrip);
-    const Plan plan(tiling, x, lag, Plan::kWave, clamp<int64_t>(groups, 1, kMaxGroups));
+    const Plan plan = backward_plan(tiling, x, lag);
     Backward q{p,
                plan,
                {x, p.conv.gate, p.upstream},
                p.grad_x,
                p.grad_gate,
                {nullptr, strips},
-               {nullptr, int(plan.groups), lines}};
-    Arena arena{0};
-    const auto lay_out = [&] {
-      q.partials.data = arena.take<float>(plan.groups * lines * x.width);
+               {p, plan.groups}};
+    with_scratch(allocate, [&](Arena& arena) {
+      q.partials.take(arena, x.width);
       q.sums.data = arena.take<FrameSums>(x.batch * x.time * strips);
-    };
-    lay_out();
-    arena = {reinterpret_cast<uintptr_t>(allocate(arena.used))};
-    lay_out();
+    });
 
     if (through_norm) frame_sums(p, q.sums, queue);
     with_storage(x.dtype, [&](auto element) {

@@ -39,11 +39,7 @@ __global__ void __launch_bounds__(G::kThreads, sizeof(T) == 2 ? 3 : 2)
   using Share = typename Thread<G>::Share;
   const ConvParams& p = q.p.conv;
   const Thread<G> me(p, q.plan);
-  if (p.lengths && blockIdx.x == 0) {
-#pragma unroll 1
-    for (int64_t b = threadIdx.x; b < p.x.batch; b += G::kThreads)
-      q.p.lengths_copy[b] = p.lengths[b];
-  }
+  copy_lengths<G::kThreads>(p, q.p.lengths_copy);
   me.stage_parameters(p);
   float *n = me.window, *results = me.after(n);
   const int ahead = me.halo - p.left + me.row;
@@ -76,13 +72,12 @@ __global__ void __launch_bounds__(G::kThreads, sizeof(T) == 2 ? 3 : 2)
 void conv_forward(const ConvForwardParams& p, Queue queue) {
   use_device(queue.device);
   if (p.conv.x.width == 0) return;
+  if (is_short(p.conv)) return short_forward(p, queue);
+  if (is_gated(p.conv)) return gated_forward(p, queue);
   if (p.conv.stats) norm_stats(p.conv, queue);
   // Without a norm a halo costs little, and more blocks keep more loads in flight.
   const int64_t wave = Plan::kWave * (p.conv.stats ? 1 : 4);
-  const auto bytes = [&](auto tiling) {
-    return tiling.parameter_bytes(p.conv.taps) + tiling.window_bytes(p.conv.taps) +
-           tiling.line_bytes(tiling.kTile);
-  };
+  const auto bytes = [&](auto tiling) { return tiling.one_window_bytes(p.conv.taps); };
   with_tiling<Usual, Narrow>(queue, bytes, [&](auto tiling) {
     const Plan plan(tiling, p.conv.x, 0, wave);
     with_storage(p.conv.x.dtype, [&](auto element) {

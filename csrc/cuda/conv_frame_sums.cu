@@ -105,10 +105,7 @@ __global__ void __launch_bounds__(G::kThreads, 1) frame_sums_kernel(const Sums q
 // Calls f with the tiling and its shared bytes.
 template <class F>
 void with_sums_tiling(const ConvParams& p, Queue queue, F f) {
-  const auto bytes = [&](auto tiling) {
-    return tiling.parameter_bytes(p.taps) + tiling.window_bytes(p.taps) +
-           tiling.line_bytes(tiling.kTile);
-  };
+  const auto bytes = [&](auto tiling) { return tiling.one_window_bytes(p.taps); };
   with_tiling<Wide, Usual, Narrow>(queue, bytes, [&](auto tiling) { f(tiling, bytes(tiling)); });
 }
 

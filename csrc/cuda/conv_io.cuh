@@ -119,6 +119,16 @@ __device__ __forceinline__ void unpack(Dtype dtype, const Pack<T> (&packs)[Count
   });
 }
 
+template <class T, int Count>
+__device__ __forceinline__ void round_to(Dtype dtype, const Values (&values)[Count],
+                                         Pack<T> (&packs)[Count]) {
+  as_dtype<T>(dtype, [&](auto element) {
+    decltype(element) rounded[Count][kChannels];
+    for_each_element<Count>([&](int f, int j) { assign(rounded[f][j], values[f][j]); });
+    memcpy(packs, rounded, sizeof packs);
+  });
+}
+
 // A thread's frames t, t + Step, and so on, of a sample in which the first `length` count.
 template <int Step, int Count>
 struct Frames {
@@ -149,20 +159,27 @@ struct PackedRows : Rows {
   }
 };
 
-// The pack of channels from c on, through the frames of sample b.
+// The pack of channels from c on, through the `time` frames of row b that begin at `first`.
 template <class T>
 struct Column {
   const PackedRows& rows;
   int64_t b, c;
+  int first, time;
   T* origin;
   bool whole;
 
-  __device__ __forceinline__ Column(const PackedRows& rows, int64_t b, int64_t c)
+  __device__ __forceinline__ Column(const PackedRows& rows, int64_t b, int64_t c, int first,
+                                    int time)
       : rows(rows),
         b(b),
         c(c),
-        origin(held(row_at<T>(rows, b, 0) + c)),
+        first(first),
+        time(time),
+        origin(held(row_at<T>(rows, b, first) + c)),
         whole(c < rows.whole_channels) {}
+
+  __device__ __forceinline__ Column(const PackedRows& rows, int64_t b, int64_t c)
+      : Column(rows, b, c, 0, rows.time) {}
 
   __device__ T* whole_at(unsigned t) const {
     return reinterpret_cast<T*>(reinterpret_cast<char*>(origin) + uint64_t{t} * rows.pitch);
@@ -178,7 +195,7 @@ struct Column {
     } else {
 #pragma unroll
       for (int f = 0; f < Count; ++f) {
-        packs[f] = rows.data ? Pack<T>::gather(rows, b, frames.source(f), c) : Pack<T>{};
+        packs[f] = rows.data ? Pack<T>::gather(rows, b, first + frames.source(f), c) : Pack<T>{};
       }
     }
   }
@@ -188,11 +205,7 @@ struct Column {
   __device__ __forceinline__ void store(Frames<Step, Count> frames,
                                         const Values (&values)[Count]) const {
     Pack<T> packs[Count];
-    as_dtype<T>(rows.dtype, [&](auto element) {
-      decltype(element) rounded[Count][kChannels];
-      for_each_element<Count>([&](int f, int j) { assign(rounded[f][j], values[f][j]); });
-      memcpy(packs, rounded, sizeof packs);
-    });
+    round_to(rows.dtype, values, packs);
     if (whole && frames.all_count()) {
 #pragma unroll
       for (int f = 0; f < Count; ++f) packs[f].store(whole_at(frames[f]));
@@ -208,17 +221,17 @@ struct Column {
   template <int Step, int Count>
   __device__ __forceinline__ void clear(Frames<Step, Count> frames) const {
 #pragma unroll 1
-    for (int f = 0; f < Count && frames[f] < int(rows.time); ++f) {
+    for (int f = 0; f < Count && frames[f] < time; ++f) {
       if (frames[f] >= 0) store(frames[f], Pack<T>{});
     }
   }
 
- private:
-  __device__ bool exists(int t) const { return unsigned(t) < unsigned(rows.time); }
-
   __device__ __forceinline__ void store(int t, const Pack<T>& pack) const {
-    whole ? pack.store(whole_at(t)) : Pack<T>::scatter(rows, b, t, c, pack);
+    whole ? pack.store(whole_at(t)) : Pack<T>::scatter(rows, b, first + t, c, pack);
   }
+
+ private:
+  __device__ bool exists(int t) const { return unsigned(t) < unsigned(time); }
 };
 
 // Zero if the parameter is absent, or `exists` is false.
@@ -244,5 +257,13 @@ struct Sample {
 
   __device__ bool counts(int t) const { return unsigned(t) < unsigned(frames); }
 };
+
+// Of a forward kernel's blocks, the first does this.
+template <int Threads>
+__device__ __forceinline__ void copy_lengths(const ConvParams& p, int64_t* copy) {
+  if (!p.lengths || blockIdx.x != 0) return;
+#pragma unroll 1
+  for (int64_t b = threadIdx.x; b < p.x.batch; b += Threads) copy[b] = p.lengths[b];
+}
 
 }  // namespace fastctc::cuda

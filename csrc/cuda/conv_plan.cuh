@@ -38,6 +38,10 @@ struct Tiling {
     return line_bytes(4) + sizeof(float) * kPairs * tap_pitch(taps);
   }
   static constexpr size_t line_bytes(int lines) { return sizeof(float) * kPitch * lines; }
+  // Of a kernel that correlates one window into a tile of results.
+  static constexpr size_t one_window_bytes(int taps) {
+    return parameter_bytes(taps) + window_bytes(taps) + line_bytes(kTile);
+  }
 };
 
 using Usual = Tiling<32, 128, 16>;

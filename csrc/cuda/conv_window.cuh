@@ -88,15 +88,40 @@ struct Segment : Sample {
   }
 };
 
+// A thread's way into lines of shared memory.
 template <class G>
-struct Thread {
+struct Lines {
+  int pack;  // where in a line
+
+  static __device__ float* line(float* lines, int i) { return lines + i * G::kPitch; }
+
+  // Its pack in line i.
+  __device__ __forceinline__ void put(float* lines, int i, const Values& v) const {
+    float* at = line(lines, i) + pack;
+    *reinterpret_cast<HalfPack*>(at) = {v[0], v[1], v[2], v[3]};
+    *reinterpret_cast<HalfPack*>(at + G::kSecondHalf) = {v[4], v[5], v[6], v[7]};
+  }
+
+  __device__ __forceinline__ void get(float* lines, int i, Values& v) const {
+    const float* at = line(lines, i) + pack;
+    const HalfPack low = *reinterpret_cast<const HalfPack*>(at);
+    const HalfPack high = *reinterpret_cast<const HalfPack*>(at + G::kSecondHalf);
+    v[0] = low.a, v[1] = low.b, v[2] = low.c, v[3] = low.d;
+    v[4] = high.a, v[5] = high.b, v[6] = high.c, v[7] = high.d;
+  }
+};
+
+template <class G>
+struct Thread : Lines<G> {
   static constexpr int kPairPitch = G::kPitch / 2;
   using Run = Pair[G::kRun];
   using Share = Frames<G::kStep, G::kRows>;  // of a tile
+  using Lines<G>::line;
+  using Lines<G>::put;
+  using Lines<G>::get;
 
   int strip, group, halo;
   int row, top;  // its first frame of a tile, and its first line of a window
-  int pack;      // where in a line
   int64_t c;     // the pack's first channel
   int pair, slot, run;
   int own_taps;                                                     // where its pair's are
@@ -107,7 +132,7 @@ struct Thread {
     halo = p.taps - 1;
     row = held(threadIdx.x / G::kPacks), top = held(unsigned(row + halo) % G::kStep);
     const int channel = threadIdx.x % G::kPacks * kChannels;
-    pack = held(G::position(channel)), c = int64_t{strip} * G::kStrip + channel;
+    this->pack = held(G::position(channel)), c = int64_t{strip} * G::kStrip + channel;
     pair = held(threadIdx.x % G::kPairs), slot = threadIdx.x / G::kPairs,
     run = held(slot * G::kRun);
     own_taps = held(pair * G::tap_pitch(p.taps));
@@ -116,7 +141,6 @@ struct Thread {
     window = weights + held(G::kPairs * G::tap_pitch(p.taps));
   }
 
-  static __device__ float* line(float* lines, int i) { return lines + i * G::kPitch; }
   __device__ float* after(float* a_window) const { return line(a_window, halo + G::kTile); }
 
   // The taps and the bias are staged times dropout's factor for what it keeps, and the taps times
@@ -191,21 +215,6 @@ struct Thread {
     }
   }
 
-  // Its pack in line i.
-  __device__ __forceinline__ void put(float* lines, int i, const Values& v) const {
-    float* at = line(lines, i) + pack;
-    *reinterpret_cast<HalfPack*>(at) = {v[0], v[1], v[2], v[3]};
-    *reinterpret_cast<HalfPack*>(at + G::kSecondHalf) = {v[4], v[5], v[6], v[7]};
-  }
-
-  __device__ __forceinline__ void get(float* lines, int i, Values& v) const {
-    const float* at = line(lines, i) + pack;
-    const HalfPack low = *reinterpret_cast<const HalfPack*>(at);
-    const HalfPack high = *reinterpret_cast<const HalfPack*>(at + G::kSecondHalf);
-    v[0] = low.a, v[1] = low.b, v[2] = low.c, v[3] = low.d;
-    v[4] = high.a, v[5] = high.b, v[6] = high.c, v[7] = high.d;
-  }
-
   // Its packs in lines i, i + kStep, and so on.
   template <int Count>
   __device__ __forceinline__ void put(float* lines, int i, const Values (&v)[Count]) const {
@@ -249,7 +258,11 @@ struct Thread {
   __device__ __forceinline__ void correlate(float* lines, Run& sums) const {
     Correlation<Reversed, kPairPitch> rest{reinterpret_cast<const Pair*>(weights + own_taps),
                                            pair_at(lines, run), halo + 1};
-    rest.template begin<31, 15, 9, 7, 4, 3, 1>(sums);
+    if constexpr (std::is_same_v<G, Narrow>) {  // it is for long kernels, where that saves little
+      rest.template begin<1>(sums);
+    } else {
+      rest.template begin<31, 15, 9, 7, 4, 3, 1>(sums);
+    }
     if (rest.taps > 0) rest.template finish<16, 4, 1>(sums);
   }
 
