@@ -16,6 +16,8 @@ _HEADLINE = {
     "ce-llama": "cross_entropy",
     "conv-merge": "depthwise_conv1d",
     "conv-gate": "conv_gate",
+    "glu-conv": "glu_conv1d",
+    "causal-conv": "depthwise_conv1d, causal with SiLU",
     "linear-ce": "linear_cross_entropy",
     "linear-ctc": "linear_ctc_loss",
     "self-conditioned": "self_conditioned_ctc",

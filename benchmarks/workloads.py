@@ -8,9 +8,9 @@ import torch
 # The slow workloads, in the order of a run. All others come before them.
 _LONGEST_LAST = (
     *("ctc-bpe", "ctc-long", "ctc-owsm", "ce-gpt", "ce-llama", "conv-merge", "conv-gate"),
-    *("conv-shapes", "memory", "scaling-ctc", "scaling-ce", "scaling-conv-gate"),
-    *("scaling-linear-ctc", "linear-ctc", "owsm-step", "linear-ce-bf16", "linear-ce"),
-    *("self-conditioned", "patch"),
+    *("glu-conv", "causal-conv", "conv-shapes", "memory", "scaling-ctc", "scaling-ce"),
+    *("scaling-conv-gate", "scaling-linear-ctc", "linear-ctc", "owsm-step", "linear-ce-bf16"),
+    *("linear-ce", "self-conditioned", "patch"),
 )
 FACTORS = (3, 10)
 _TINY = dict(B=2, T=12, V=40, L=3, D=8, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)

@@ -1,5 +1,6 @@
 """The forms that the convolutions' arguments take, and the errors for bad ones."""
 
+import functools
 import re
 
 import numpy
@@ -7,13 +8,15 @@ import pytest
 import torch
 
 import fastctc
-from conv_cases import assert_same_bits, depthwise_case, gate_case, ours, run
-from fastctc.autograd import ConvGateFunction, DepthwiseConv1dFunction
+from conv_cases import assert_same_bits, depthwise_case, gate_case, glu_case, run
+from fastctc._core.op import TABLE
+from fastctc.autograd import ConvGateFunction, DepthwiseConv1dFunction, GluConv1dFunction
 
 DEPTHWISE, GATE = depthwise_case(2, 5, 4, 3), gate_case(2, 5, 4, 3)
+GLU, SEQ_IDX = glu_case(2, 5, 4, 3), torch.tensor([[0, 0, 1, 1, 1], [0, 1, 1, 2, 2]])
 ones = torch.ones
 
-OF_BOTH = [
+OF_ALL = [
     ({"x": [1.0]}, TypeError, "x must be a tensor, not list"),
     ({"x": ones(2, 5, 4, dtype=torch.int64)}, TypeError, "x must be float32"),
     ({"x": ones(5, 4)}, ValueError, "C), not (5, 4)"),
@@ -51,12 +54,34 @@ OF_DEPTHWISE = [
     ({"gate": ones(2, 5, 1)}, ValueError, "gate must have shape (2, 5, 4), not (2, 5, 1)"),
     ({"gate": ones(2, 5, 4).half()}, TypeError, "gate is torch.float16"),
     ({"residual": ones(2, 5, 4)}, TypeError, "residual must be True or False"),
+    ({"input_gate": ones(2, 5, 1)}, ValueError, "input_gate must have shape (2, 5, 4), not"),
+    ({"input_gate": ones(2, 5, 4).half()}, TypeError, "input_gate is torch.float16"),
+    ({"input_gate": "silu"}, TypeError, "input_gate must be a tensor, not str"),
+    ({"activation": "gelu"}, ValueError, "activation must be None or 'silu', not 'gelu'"),
+    ({"activation": torch.nn.SiLU()}, TypeError, "activation must be None or 'silu', not SiLU()"),
+    ({"seq_idx": SEQ_IDX[:1]}, ValueError, "seq_idx must have shape (2, 5), an entry for each"),
+    ({"seq_idx": SEQ_IDX.tolist()}, TypeError, "seq_idx must be a tensor, not list"),
+    ({"seq_idx": SEQ_IDX.float()}, TypeError, "seq_idx must hold integers, not torch.float32"),
+    ({"seq_idx": SEQ_IDX > 0}, TypeError, "seq_idx must hold integers, not torch.bool"),
+    ({"seq_idx": SEQ_IDX.to("meta")}, ValueError, "seq_idx is on the meta device"),
+    ({"seq_idx": SEQ_IDX, "lengths": [5, 5]}, ValueError, "seq_idx cannot go with lengths"),
+    ({"seq_idx": SEQ_IDX, "initial_state": ones(2, 1, 4)}, ValueError, "go with initial_state"),
+    ({"initial_state": ones(2, 2, 4)}, ValueError, "initial_state must have shape (2, 1, 4), not"),
+    ({"initial_state": ones(2, 1, 4).double()}, TypeError, "initial_state is torch.float64"),
+]
+OF_GLU = [
+    ({"x": ones(2, 5, 9)}, ValueError, "x has 9 channels, but needs an even number"),
+    ({"x": ones(2, 5, 4)}, ValueError, "weight must have shape (2, 1, K) for x of shape (2, 5, 4)"),
+    ({"gate": "gelu"}, ValueError, "gate must be 'sigmoid' or 'silu', not 'gelu'"),
+    ({"gate": None}, TypeError, "gate must be 'sigmoid' or 'silu', not None"),
+    ({"gate": ones(2, 5, 4)}, TypeError, "gate must be 'sigmoid' or 'silu', not tensor"),
 ]
 OF_GATE = [
     ({"x": ones(2, 5, 9)}, ValueError, "x has 9 channels, but needs an even number"),
     ({"norm_weight": ones(8)}, ValueError, "norm_weight must have shape (4,), not (8,)"),
     ({"norm_bias": None}, TypeError, "norm_bias must be a tensor"),
     ({"activation": "relu"}, ValueError, "activation must be None, 'gelu' or 'silu', not 'relu'"),
+    ({"activation": "sigmoid"}, ValueError, "must be None, 'gelu' or 'silu', not 'sigmoid'"),
     ({"activation": torch.nn.GELU()}, TypeError, "activation must be None"),
     ({"eps": -1e-5}, ValueError, "eps is -1e-05, but must not be negative"),
     ({"eps": "1e-5"}, TypeError, "eps must be a number, not '1e-5'"),
@@ -65,25 +90,27 @@ OF_GATE = [
 ]
 
 
-def applied(**arguments):
+def applied(name, **arguments):
     """Through the Function, which takes every argument positionally."""
-    if "norm_weight" in arguments:
-        defaults = dict(eps=1e-5, lengths=None, padding="same", activation=None, dropout_p=0.0)
-        return ConvGateFunction.apply(*(GATE | defaults | arguments).values())
-    defaults = dict(lengths=None, padding="same", residual=False, gate=None)
-    return DepthwiseConv1dFunction.apply(*(DEPTHWISE | defaults | arguments).values())
+    bound = TABLE[name].signature.bind(**arguments)
+    bound.apply_defaults()
+    return TABLE[name].Function.apply(*bound.arguments.values())
 
 
 @pytest.mark.parametrize(
-    ("case", "change", "error", "message"),
+    ("name", "case", "change", "error", "message"),
     [
-        pytest.param(case, *row, id=row[2][:40])
-        for case, rows in [(DEPTHWISE, OF_BOTH + OF_DEPTHWISE), (GATE, OF_BOTH + OF_GATE)]
-        for row in rows
+        pytest.param(name, case, *row, id=f"{name}-{row[2][:40]}")
+        for name, case, rows in [
+            ("depthwise_conv1d", DEPTHWISE, OF_DEPTHWISE),
+            ("conv_gate", GATE, OF_GATE),
+            ("glu_conv1d", GLU, OF_GLU),
+        ]
+        for row in OF_ALL + rows
     ],
 )
-def test_bad_input_is_named(case, change, error, message):
-    for op in (ours, applied):
+def test_bad_input_is_named(name, case, change, error, message):
+    for op in (getattr(fastctc, name), functools.partial(applied, name)):
         with pytest.raises(error, match=re.escape(message)):
             op(**case | change)
 
@@ -94,6 +121,9 @@ def test_bad_input_is_named(case, change, error, message):
         (fastctc.DepthwiseConv1d, (0, 3), {}, "channels must be positive, not 0"),
         (fastctc.DepthwiseConv1d, (4, 256), {}, "kernel_size is 256"),
         (fastctc.DepthwiseConv1d, (4, 3), {"padding": (0, 0)}, r"padding is \(0, 0\)"),
+        (fastctc.DepthwiseConv1d, (4, 3), {"activation": "gelu"}, "not 'gelu'"),
+        (fastctc.GluConv1d, (4, 3), {"gate": "tanh"}, "not 'tanh'"),
+        (fastctc.GluConv1d, (4, 0), {}, "kernel_size is 0"),
         (fastctc.ConvGate, (7, 3), {}, "size must be a positive even number of channels, not 7"),
         (fastctc.ConvGate, (8, 3), {"activation": "tanh"}, "not 'tanh'"),
         (fastctc.ConvGate, (8, 3), {"dropout_p": -0.1}, "dropout_p must be between"),
@@ -114,8 +144,21 @@ def test_forms_of_lengths(lengths):
     assert_same_bits(run(GATE, lengths=lengths), run(GATE, lengths=[5, 3]))
 
 
+@pytest.mark.parametrize(
+    "seq_idx",
+    [SEQ_IDX.int(), SEQ_IDX.to(torch.uint8), SEQ_IDX.T.contiguous().T],
+    ids=["int32", "uint8", "strided"],
+)
+def test_forms_of_seq_idx(seq_idx):
+    assert_same_bits(run(DEPTHWISE, seq_idx=seq_idx), run(DEPTHWISE, seq_idx=SEQ_IDX))
+
+
 def test_the_functions_take_only_the_arguments_that_have_no_default():
-    for function, case in [(DepthwiseConv1dFunction, DEPTHWISE), (ConvGateFunction, GATE)]:
+    for function, case in [
+        (DepthwiseConv1dFunction, DEPTHWISE),
+        (ConvGateFunction, GATE),
+        (GluConv1dFunction, GLU),
+    ]:
         case = {k: v for k, v in case.items() if k != "bias"}
         actual = run(case, op=lambda function=function, **kw: function.apply(*kw.values()))
         assert_same_bits(actual, run(case))

@@ -7,25 +7,20 @@ from hypothesis import strategies as st
 
 import fastctc
 from conv_cases import (
+    HALVES,
     assert_matches,
     assert_same_bits,
     check,
     depthwise_case,
     expected,
     gate_case,
+    on_native,
     padding_mask,
     poisoned,
     run,
     torchs,
     upstream_for,
 )
-from fastctc.backends import cpu
-
-HALVES = [torch.bfloat16, torch.float16]
-# For many shapes, which Triton's interpreter is too slow for.
-NATIVE = [*(f"cpu-{isa}" for isa in cpu.SUPPORTED), "cuda-forward", "cuda-reverse"]
-GPU = ["triton", "cuda-gpu"] * torch.cuda.is_available()
-on_native = pytest.mark.parametrize("device", NATIVE + GPU, indirect=True)
 
 
 def one_of_each(*shape, **options):

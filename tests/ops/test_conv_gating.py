@@ -2,18 +2,21 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from test_conv_conformance import HALVES, on_native
+from torch.utils.flop_counter import FlopCounterMode
 
+import fastctc
 from conv_cases import (
     FRAMES,
+    HALVES,
     assert_matches,
     assert_same_bits,
     check,
     depthwise_case,
     expected,
     glu_case,
+    on_native,
     ours,
     packed,
     padding_mask,
@@ -239,7 +242,7 @@ def test_every_vector_tail(device):
 
 
 @st.composite
-def random_calls(draw, channels=(8, 40)):
+def random_calls(draw, channels):
     """A case with NaN in its padding, the same without, and the options."""
     batch, time = draw(st.integers(1, 3)), draw(st.integers(1, 300))
     size = draw(st.integers(2, 4) | st.integers(1, 40) | st.integers(41, 255))
@@ -270,9 +273,91 @@ def random_calls(draw, channels=(8, 40)):
 @on_native
 def test_random_shapes_and_options(device):
     @settings(max_examples=30)
-    @given(random_calls())
+    @given(random_calls(channels=(8, 40)))
     def one(call):
         given, case, options = call
         assert_matches(run(given, device, **options), expected(case, **options), tolerance=4e-6)
 
     one()
+
+
+@pytest.mark.parametrize("examples", [20, pytest.param(1500, marks=pytest.mark.release)])
+def test_threads_that_start_and_stop_inside_documents(threads, examples):
+    """Only the order in which the parameters' gradients add up may depend on their number."""
+
+    @settings(max_examples=examples)
+    @given(random_calls(channels=(505, 530)), st.booleans())
+    def one(call, channels_first):
+        given, case, options = call
+        assume(case["weight"].shape[2] * case["x"].shape[1] < 6000)
+        if channels_first:
+            given |= {k: v.mT.contiguous().mT for k, v in given.items() if k in FRAMES}
+        threads(1)
+        wanted, alone = expected(case, **options), run(given, **options)
+        threads(3)
+        shared = run(given, **options)
+        assert_matches(shared, wanted, tolerance=4e-6)
+        for name in alone.keys() - {"weight", "bias"}:
+            assert torch.equal(alone[name], shared[name]), name
+
+    one()
+
+
+@on_native
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_channels_first_with_partial_blocks_of_frames_and_channels(device, dtype):
+    for size, channels in [(4, 21), (6, 515)]:
+        for case, options in one_of_each(2, 75, channels, size, dtype=dtype):
+            upstream = upstream_for(case).mT.contiguous().mT
+            given = {k: v.mT.contiguous().mT if k in FRAMES else v for k, v in case.items()}
+            actual = run(given, device, upstream=upstream, **options)
+            assert_matches(actual, expected(case, **options))
+
+
+def test_the_parameters_gradients_keep_their_digits_over_a_long_row(threads):
+    threads(1)
+    case = depthwise_case(1, 200_000, 4, 4)
+    case["x"] += 1  # with an upstream gradient of one sign, no rounding error is hidden
+    check(case, "cpu", padding="causal", upstream=upstream_for(case).abs(), **SILU)
+
+
+def test_only_the_inputs_are_saved(device):
+    for case, options in one_of_each(2, 7, 8, 4):
+        tensors = {k: v.to(device).requires_grad_() for k, v in case.items()}
+        saved = ours(**tensors, **options).grad_fn.saved_tensors
+        inputs = {tensor.data_ptr() for tensor in tensors.values()}
+        others = [v.dtype for v in saved if v is not None and v.data_ptr() not in inputs]
+        assert others == [torch.int64]
+
+
+def test_flops():
+    """A pass is two operations for each tap, channel and frame that is computed."""
+
+    def count(case, **options):
+        with FlopCounterMode(display=False) as counter:
+            run(case, **options)
+        return counter.get_total_flops() / (2 * 8 * 4)
+
+    assert count(glu_case(2, 10, 8, 4), lengths=[10, 3]) == 20 + 2 * 13
+    case, seq_idx = depthwise_case(1, 10, 8, 4, input_gate=True), packed([3, -4, 3])
+    assert count(case, seq_idx=seq_idx) == 3 * 6
+    assert count(case, seq_idx=seq_idx, **SILU) == 4 * 6
+    assert count(case, frozen=["x", "weight"]) == 2 * 10
+
+
+def test_the_modules_are_their_functions_on_the_parameters_of_a_conv1d():
+    conv = torch.nn.Conv1d(8, 8, 4, groups=8)
+    glu = fastctc.GluConv1d(8, 4, padding="causal", gate="silu")
+    short = fastctc.DepthwiseConv1d(8, 4, padding="causal", activation="silu")
+    assert repr(glu) == "GluConv1d(8, 4, bias=True, padding='causal', gate='silu')"
+    assert repr(short).endswith("padding='causal', residual=False, activation='silu')")
+    assert repr(fastctc.DepthwiseConv1d(8, 4)).endswith("padding='same', residual=False)")
+    for module, case, masks, options in [
+        (glu, glu_case(2, 7, 8, 4), dict(lengths=[7, 3]), dict(gate="silu")),
+        (short, depthwise_case(2, 7, 8, 4, **BOTH_GATES, state=3), {}, SILU),
+        (short, depthwise_case(2, 7, 8, 4), dict(seq_idx=packed([3, 4], [6, -1])), SILU),
+    ]:
+        module.load_state_dict(conv.state_dict())
+        del case["weight"], case["bias"]
+        wanted = ours(**case, **conv.state_dict(), padding="causal", **masks, **options)
+        assert torch.equal(module(**case, **masks), wanted)

@@ -6,13 +6,20 @@ otherwise for `glu_conv1d` if `x` has twice the weight's channels.
 
 import itertools
 
+import pytest
 import torch
 
 import fastctc
 from ctc_cases import UNIT_ROUNDOFF, bfloat16_roundings
 from fastctc._core.op import TABLE
+from fastctc.backends import cpu
 
 FRAMES = ("x", "gate", "input_gate")  # the arguments that are (B, T, ...), if they are tensors
+HALVES = [torch.bfloat16, torch.float16]
+# For many shapes, which Triton's interpreter is too slow for.
+NATIVE = [*(f"cpu-{isa}" for isa in cpu.SUPPORTED), "cuda-forward", "cuda-reverse"]
+GPU = ["triton", "cuda-gpu"] * torch.cuda.is_available()
+on_native = pytest.mark.parametrize("device", NATIVE + GPU, indirect=True)
 
 
 def _random(shapes, dtype, seed):

@@ -32,6 +32,17 @@ def _options(arguments):
     return found
 
 
+def _gated(variant, arguments, make):
+    """`depthwise_conv1d` with the arguments that cannot all go together."""
+    batch, time, channels = arguments["x"].shape
+    found = arguments | dict(input_gate=make.normal(batch, time, channels), activation="silu")
+    if variant == "stream":
+        state = make.normal(batch, arguments["weight"].shape[2] - 1, channels)
+        return found | dict(initial_state=state, padding="causal")
+    padding = torch.arange(time) >= found.pop("lengths")[:, None]
+    return found | dict(seq_idx=torch.where(padding, -1, torch.arange(time) // 3))
+
+
 @dataclass(frozen=True)
 class Example:
     name: str
@@ -113,14 +124,18 @@ def example(label, scale=1, dtype=torch.float32, seed=0):
         arguments = {k: v for k, v in _options(arguments).items() if k in parameters} | arguments
     elif variant == "bare":
         arguments = {k: v for k, v in arguments.items() if parameters[k].default is not None}
+    elif variant:
+        arguments = _gated(variant, arguments, Maker("cpu", dtype, seed + 1))
     inputs = {k: arguments.pop(k) for k in op.differentiable if k in arguments}
     return Example(name, inputs, arguments)
 
 
 def variants(name):
-    """Unreduced, with many options, and without the tensors that are optional."""
+    """Unreduced, with many options, without the tensors that are optional, and for a convolution
+    with an initial state and with packed rows."""
     optional = any(_parameters(name)[k].default is None for k in TABLE[name].differentiable if k)
     kinds = ["none"] * ("reduction" in _parameters(name)) + ["options"] + ["bare"] * optional
+    kinds += ["stream", "packed"] * ("seq_idx" in _parameters(name))
     return [f"{name}-{kind}" for kind in kinds]
 
 
