@@ -29,11 +29,12 @@ constexpr int kSteps = (Gated ? 4 : 8) / sizeof(T);
 enum Mark : unsigned { kShown = 1 << kTaps, kLive = 2 << kTaps };  // it has a result; its x counts
 constexpr int kMargin = 2 * kTaps;
 
-// Shared memory has a line for each tap and for the bias, and the marks. Backward then has lines of
-// each row's own: the last frames of dy with `add_x`, and in the end its sums.
-constexpr int kSums = kTaps + 1;
+// Shared memory has a line for each tap and for the bias, and the marks. In backward each row then
+// has lines of its own, since registers are too few: its sums, and with `add_x` the last of dy.
+constexpr int kSums = kTaps + 1, kOwnLines = kSums + kTaps;
 constexpr size_t kForwardBytes = G::line_bytes(kSums) + kRuns * kLongestRun + 2 * kMargin;
-constexpr size_t kBackwardBytes = kForwardBytes + G::line_bytes(kRuns * kSums);
+constexpr size_t kBackwardBytes = kForwardBytes + G::line_bytes(kRuns * kOwnLines);
+static_assert(kBackwardBytes <= kUsualShared);
 static_assert(kForwardBytes % sizeof(HalfPack) == 0 && G::kThreads == G::kStrip);
 
 // Blocks are strips times groups, and the batch's tiles go round the groups.
@@ -113,6 +114,7 @@ struct Walker : Lines<G> {
     return counting | kShown | (t < sample.frames ? unsigned{kLive} : 0);
   }
 
+  // There is a barrier before each visit, and one after.
   template <class F>
   __device__ __forceinline__ void for_each_run(const Runs& runs, F visit) const {
     for (int64_t tile = group; tile < runs.tiles; tile += runs.groups) {
@@ -238,12 +240,30 @@ struct Backward {
   Partials partials;
 };
 
-// The rows' sums meet in their own lines.
-__device__ __forceinline__ void write_partials(const Partials& partials, const Walker& me,
-                                               float* lines, const Values (&sums)[kSums]) {
+// Adds the frames from t on to the sums of each tap, and then of the bias.
+template <int Steps>
+__device__ __forceinline__ void add_sums(const Walker& me, const Run& run, int t,
+                                         const unsigned (&marks)[Steps],
+                                         const Values (&n)[kHalo + Steps],
+                                         const Values (&dy)[Steps], float* lines) {
+  static_assert(kShown == 1 << (kSums - 1));
 #pragma unroll
-  for (int k = 0; k < kSums; ++k) me.put(lines, me.row * kSums + k, sums[k]);
-  __syncthreads();
+  for (int k = 0; k < kSums; ++k) {
+    Values sums;
+    me.get(lines, k, sums);
+#pragma unroll
+    for (int f = 0; f < Steps; ++f) {
+      if (!((run.owns(t + f) ? marks[f] : 0) >> k & 1)) continue;
+      for_each_element<1>(
+          [&](int, int j) { sums[j] += k < kTaps ? dy[f][j] * n[f + k][j] : dy[f][j]; });
+    }
+    me.put(lines, k, sums);
+  }
+}
+
+// `lines` are the first row's.
+__device__ __forceinline__ void write_partials(const Partials& partials, const Walker& me,
+                                               float* lines) {
   const int64_t width = me.p.x.width, c = int64_t{me.strip} * G::kStrip + threadIdx.x;
   if (c >= width) return;
 #pragma unroll 1
@@ -252,7 +272,7 @@ __device__ __forceinline__ void write_partials(const Partials& partials, const W
     float sum = 0;
 #pragma unroll
     for (int row = 0; row < kRuns; ++row) {
-      sum += me.line(lines, row * kSums + k)[G::position(threadIdx.x)];
+      sum += me.line(lines, row * kOwnLines + k)[G::position(threadIdx.x)];
     }
     if (line < partials.lines)
       partials.data[(int64_t{me.group} * partials.lines + line) * width + c] = sum;
@@ -266,7 +286,9 @@ __global__ void __launch_bounds__(G::kThreads, 2) short_backward_kernel(const Ba
   const ConvParams& p = q.from.p;
   const Walker me(q.from, q.runs);
   float* lines = reinterpret_cast<float*>(shared<char>() + kForwardBytes);
-  Values sums[kSums] = {};
+  float* own = me.line(lines, me.row * kOwnLines);
+#pragma unroll
+  for (int k = 0; k < kSums; ++k) me.put(own, k, Values{});
 
   me.for_each_run(q.runs, [&](const Run& run) {
     const GatedColumn<T, Gated> input(q.from.x, q.from.input_gate, run.b, me.c);
@@ -294,14 +316,7 @@ __global__ void __launch_bounds__(G::kThreads, 2) short_backward_kernel(const Ba
       d = output.fetch(Some{t + kCount, shown});
       if (Gated && q.grad_gate.data) write(column(q.grad_gate), run, t, kShown, y);
 
-      unsigned own[kCount];
-#pragma unroll
-      for (int f = 0; f < kCount; ++f) {
-        own[f] = run.owns(t + f) ? marks[f] : 0;
-        if (own[f]) for_each_element<1>([&](int, int j) { sums[kTaps][j] += dy[f][j]; });
-      }
-      me.for_each_tap(own,
-                      [&](int f, int k, int j, float) { sums[k][j] += dy[f][j] * n[f + k][j]; });
+      if (q.partials.lines > 0) add_sums(me, run, t, marks, n, dy, own);
       auto& fresh = me.slide(dn);
       for_each_element<kCount>([&](int f, int j) { fresh[f][j] = 0; });
       me.for_each_tap(marks, [&](int f, int k, int j, float w) { dn[f + k][j] += w * dy[f][j]; });
@@ -324,15 +339,15 @@ __global__ void __launch_bounds__(G::kThreads, 2) short_backward_kernel(const Ba
       if (Gated && q.from.add_x) {
 #pragma unroll
         for (int f = 0; f < kCount; ++f) {
-          me.put(lines, me.row * kSums + ((t + f) & kHalo), dy[f]);
-          me.get(lines, me.row * kSums + ((done + f) & kHalo), dy[f]);
+          me.put(own, kSums + ((t + f) & kHalo), dy[f]);
+          me.get(own, kSums + ((done + f) & kHalo), dy[f]);
           for_each_element<1>([&](int, int j) { dx[f][j] += dy[f][j]; });
         }
       }
       if (q.grad_x.data) write(grad_x, run, done, kLive, dx);
     }
   });
-  if (q.partials.lines > 0) write_partials(q.partials, me, lines, sums);
+  if (q.partials.lines > 0) write_partials(q.partials, me, lines);
 }
 
 // Calls f with an element of the storage, and whether there is any gate.

@@ -106,7 +106,9 @@ class _Blocks:
         self._found, self._warps = found, slice(first * each, (first + count) * each)
         self._alive = thread < math.prod(block)
         self._ready, self._waiting = {0: self._alive}, dict[int, Array]()
-        self._expected: dict[str, Array] = defaultdict(lambda: np.zeros_like(self._alive))
+        # By register, the place of the BSSY that each thread is within, or 0. Two arms of a branch
+        # may use the same register.
+        self._within: dict[str, Array] = defaultdict(lambda: np.zeros(thread.shape, np.int32))
         self._scoreboards = _Scoreboards(found.leads) if first == 0 else None
 
     def run(self) -> None:
@@ -166,9 +168,7 @@ class _Blocks:
         elif name == "EXIT":
             self._alive = self._alive & ~taken
         elif name in ("BSSY", "BREAK"):
-            before = self._expected[operands[0]]
-            joined = np.where(taken.any(1, keepdims=True), taken, before)
-            self._expected[operands[0]] = joined if name == "BSSY" else before & ~taken
+            np.copyto(self._within[operands[0]], following * (name == "BSSY"), where=taken)
             _send(self._ready, following, taken)
         elif name in ("BRA", "CALL"):
             (target,) = operands
@@ -189,9 +189,12 @@ class _Blocks:
                     continue
                 missing = self._alive & ~group
                 if meeting.opcode == "BSYNC":
-                    missing &= self._expected[meeting.operands[0]]
+                    within = self._within[meeting.operands[0]]
+                    missing &= (within > 0) & (within == (within * group).max(1, keepdims=True))
                 warps = self._each if of_blocks else 1
                 held = missing.reshape(-1, warps * WARP).any(1).repeat(warps)[:, None]
+                if meeting.opcode == "BSYNC":
+                    np.copyto(within, 0, where=group & ~held)
                 del self._waiting[place]
                 _send(self._waiting, place, group & held)
                 _send(self._ready, place, group & ~held)
