@@ -13,7 +13,7 @@ struct Fetches {
   static constexpr int kIntoL2 = 2;
   static constexpr int kFrames = 2 * kTile;
   const char* pieces[kFrames * kStrip * sizeof(float) / kPiece];
-  static_assert(5 * kRun <= kFrames);  // backward fetches a run of five tensors
+  static_assert(4 * kRun <= kFrames);  // forward fetches a run of four tensors
   int count = 0;
 
   // The strip in `frames` frames from t on. All calls together may ask for kFrames.

@@ -37,6 +37,11 @@ struct Channels {
 
   FASTCTC_INLINE int64_t bytes(const Rows& rows) const { return count * element_bytes(rows.dtype); }
 
+  // Whether they can be used where they are.
+  FASTCTC_INLINE bool direct(const Rows& rows) const {
+    return rows.dtype == Dtype::float32 && rows.stride_v == 1 && count % kLanes == 0;
+  }
+
   // Their values, which are in `buffer` unless they can be used where they are.
   FASTCTC_INLINE const float* read(const Rows& rows, int64_t b, int64_t t, float* buffer) const {
     if (direct(rows)) return reinterpret_cast<float*>(address(rows, b, t));
@@ -86,10 +91,6 @@ struct Channels {
 
   FASTCTC_INLINE Rows as_rows(Parameter p, int size) const {
     return {p.data, p.dtype, size, 1, first + count, 1, 0, size};
-  }
-
-  FASTCTC_INLINE bool direct(const Rows& rows) const {
-    return rows.dtype == Dtype::float32 && rows.stride_v == 1 && count % kLanes == 0;
   }
 
   // The rest of the last vector is zero.

@@ -81,6 +81,10 @@ template <Activation Kind, bool Backward>
 void gate_all(const GatedLine line, int64_t channels) {
   in_runs(channels, [=](auto count, int64_t first) __attribute__((always_inline)) {
     const auto at = [first](auto* values, int i) { return values + first + i * kLanes; };
+    for (int i = 0; i < count * kLanes; i += 16) {
+      for (int j = 0; j < (Backward ? 4 : 2); ++j)
+        __builtin_prefetch(line.later[j] + first + i, 0, 2);
+    }
     Floats share[count];
     if constexpr (Kind != Activation::none) {
       each<count>([&](int i) { share[i] = load<Floats>(at(line.gate, i)); });

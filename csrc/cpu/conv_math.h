@@ -52,6 +52,7 @@ FASTCTC_INLINE Floats silu_slope(Floats value, Floats share) { return share + va
 // may be written over any input.
 struct GatedLine {
   const float *x, *gate;
+  const float* later[4];  // what to fetch meanwhile: the inputs' lines, then the gradients'
   float* n;
   const float* dn = nullptr;
   float *grad_x = nullptr, *grad_gate = nullptr;

@@ -110,6 +110,9 @@ struct Task : Workspace {
     return from.read(strip, b, t, buffer);
   }
 
+  // Whether the input gate's arithmetic fetches later frames of its tensors, which hides the wait.
+  FASTCTC_INLINE bool gate_fetches() const { return p.input_gate.data && strip.direct(p.x); }
+
   // Frame t of n, for any t, without a norm. It is in `buffer` unless it is somewhere already.
   FASTCTC_INLINE const float* input(const Piece& piece, int64_t t, float* buffer) const {
     if (!piece.has_input(t)) {
@@ -119,7 +122,9 @@ struct Task : Workspace {
     const float* value = read(x, piece.b, t, buffer);
     if (!p.input_gate.data) return value;
     const float* factor = read(input_gate, piece.b, t, first_buffer);
-    gate_line(p.input_activation, {value, factor, buffer}, width);
+    gate_line(p.input_activation,
+              {value, factor, {later(p.x, piece.b, t), later(p.input_gate, piece.b, t)}, buffer},
+              width);
     return buffer;
   }
 
@@ -130,7 +135,16 @@ struct Task : Workspace {
     const float* factor = read(input_gate, b, t, second_buffer);
     float* grad_x = strip.target(q.grad_x, b, t, first_buffer);
     float* grad_gate = strip.target(q.grad_input_gate, b, t, second_buffer);
-    gate_line(p.input_activation, {value, factor, n, dn, grad_x, grad_gate}, width);
+    gate_line(p.input_activation,
+              {value,
+               factor,
+               {later(p.x, b, t), later(p.input_gate, b, t), later(q.grad_x, b, t),
+                later(q.grad_input_gate, b, t)},
+               n,
+               dn,
+               grad_x,
+               grad_gate},
+              width);
     if (p.residual) add(grad_x, dy, grad_x);
     strip.commit(q.grad_x, b, t, first_buffer);
     strip.commit(q.grad_input_gate, b, t, second_buffer);
@@ -151,6 +165,11 @@ struct Task : Workspace {
   }
 
  private:
+  // A frame soon after t to fetch, or a line that is in the cache anyway.
+  FASTCTC_INLINE const float* later(const Rows& rows, int64_t b, int64_t t) const {
+    return strip.target(rows, b, min(t + 2, rows.time - 1), zeros);
+  }
+
   // It ends no later than t if that frame has no result.
   Piece piece_from(int64_t b, int64_t t, int64_t end) const {
     if (!p.seq_idx) {

@@ -2,8 +2,6 @@
 //
 // n and dy are staged once, as float32, in windows that stay in cache, and their last frames are
 // carried to the next tile. So each tensor crosses the memory bus once, besides the norm's passes.
-#include <initializer_list>
-
 #include "cpu/conv_correlate.h"
 
 namespace fastctc::cpu::FASTCTC_ISA {
@@ -60,10 +58,7 @@ struct Tile {
     for (int i = carry(task.n, before + after); i < frames + before + after; ++i) {
       const int64_t t = start + i - before;
       float* to = task.n[i];
-      if (piece.has_input(t)) {
-        strip.prefetch(p.x, b, t + kAhead);
-        if (p.input_gate.data) strip.prefetch(p.input_gate, b, t + kAhead);
-      }
+      if (piece.has_input(t) && !task.gate_fetches()) strip.prefetch(p.x, b, t + kAhead);
       const float *x = task.input(piece, t, to), *gain = task.norm_weight, *shift = task.norm_bias;
       if (!p.stats || !piece.has_input(t)) {
         for (int c = 0; x != to && c < width; c += kLanes) store(to + c, load<Floats>(x + c));
@@ -108,6 +103,7 @@ struct Tile {
     const auto plan = [&](Fetches& fetches, int64_t t) {
       fetches.add(strip, p.gate, b, t, kRun);
       fetches.add(strip, out, b, t, kRun);
+      if (task.gate_fetches()) return;
       fetches.add(strip, p.x, b, t + kTile + right, kRun);
       fetches.add(strip, p.input_gate, b, t + kTile + right, kRun);
     };
@@ -160,9 +156,10 @@ struct Tile {
   // The same for dy alone, by way of y, which gives the gate's gradient at once.
   void stage_upstream_after_y(const ConvBackwardParams& q) const {
     const auto plan = [&](Fetches& fetches, int64_t t) {
-      for (const Rows* rows : {&q.upstream, &p.gate, &q.grad_gate}) {
-        fetches.add(strip, *rows, b, max<int64_t>(t - right, 0), kRun);
-      }
+      const int64_t first = max<int64_t>(t - right, 0);
+      fetches.add(strip, q.upstream, b, first, kRun);
+      fetches.add(strip, p.gate, b, first, kRun);
+      fetches.add(strip, q.grad_gate, b, first, kRun);
     };
     convolve<1>(task.n, carry(task.dy, halo), frames + halo, plan, [&](int i, float* y) {
       const int64_t t = start + i - right;
@@ -253,9 +250,8 @@ struct Tile {
     const int live = min<int64_t>(frames, piece.stop - start);
     if (q.grad_x.data || q.grad_input_gate.data) {
       const auto plan = [&](Fetches& fetches, int64_t t) {
-        for (const Rows* rows : {&p.x, &p.input_gate, &q.grad_x, &q.grad_input_gate}) {
-          fetches.add(strip, *rows, b, t, kRun);
-        }
+        fetches.add(strip, p.x, b, t, kRun);
+        fetches.add(strip, p.input_gate, b, t, kRun);
       };
       convolve<-1>(task.dy, 0, live, plan, [&](int i, const float* dn) {
         task.through_input_gate(q, b, start + i, dn, task.dy[right + i], task.n[i]);

@@ -10,6 +10,7 @@ import fastctc
 from conv_cases import (
     FRAMES,
     HALVES,
+    NATIVE,
     assert_matches,
     assert_same_bits,
     check,
@@ -303,7 +304,7 @@ def test_threads_that_start_and_stop_inside_documents(threads, examples):
     one()
 
 
-@on_native
+@pytest.mark.parametrize("device", [name for name in NATIVE if "cpu" in name], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 def test_channels_first_with_partial_blocks_of_frames_and_channels(device, dtype):
     for size, channels in [(4, 21), (6, 515)]:
