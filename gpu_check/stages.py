@@ -9,7 +9,7 @@ from gpu_check.session import ROOT, Failure, OutOfTime, Session, Unavailable
 
 _BACKENDS = {"triton": "triton", "cuda": "cuda-gpu"}  # and their names in the tests
 _GRAPHS = [f"tests/contract/gpu/test_{name}.py" for name in ("graphs", "conv_graphs", "warm_up")]
-_GRAPHS += ["tests/backends/gpu/test_wide_products.py"]
+_GRAPHS += [f"tests/backends/gpu/test_{name}.py" for name in ("gating_kernels", "wide_products")]
 # These follow the table of ops, so a new op is in every stage that runs them.
 _CONTRACT = ["tests/contract", "--ignore=tests/contract/gpu"]
 CONFORMANCE = [*_CONTRACT, "tests/ops", "tests/backends", "--ignore=tests/backends/gpu"]
@@ -19,6 +19,7 @@ _SANITIZED = {
         *_CONTRACT,
         *(f"tests/ops/test_{name}_conformance.py" for name in ("ce", "conv", "ctc")),
         *(f"tests/ops/test_{n}.py" for n in ("rows", "conv_dropout", "linear_ce", "linear_ctc")),
+        "tests/ops/test_conv_gating.py",
         *("-k", "not (random or any_combination or offsets_past)"),
     ],
     # It is far slower, so these are few tests that reach every use of shared memory.
@@ -30,6 +31,10 @@ _SANITIZED = {
         "tests/ops/test_conv_conformance.py::test_more_tiles_than_partial_sums",
         "tests/ops/test_conv_conformance.py::test_several_tiles_and_strips_with_nan_in_the_padding",
         "tests/ops/test_conv_conformance.py::test_wide_frames",
+        "tests/ops/test_conv_gating.py::test_an_initial_state",
+        "tests/ops/test_conv_gating.py::test_each_document_is_as_if_alone_and_nan_stays_in_it",
+        "tests/ops/test_conv_gating.py::test_glu_masks_its_input_but_not_its_result",
+        "tests/backends/test_conv_kernels.py::test_cudas_blocks",
         "tests/ops/test_ctc_conformance.py::test_equals_torch_and_never_uses_padding",
         "tests/ops/test_ctc_conformance.py::test_many_labels_with_and_without_repeats",
         "tests/ops/test_linear_ce.py::test_half_precision_on_every_backend",
@@ -40,11 +45,12 @@ _SANITIZED = {
 _CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 _LIBRARY_KERNELS = ("at6native", "at_cuda_detail", "cublas", "cudnn", "cutlass", "gemm", "nvjet")
 _ONE_ROW_EACH = ["-k", "bfloat16 and not (B32-T376 or V50257)", "--no-plots"]
-_HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", "conv-merge", "conv-gate", "linear-*", "self-*"]
+_CONVOLUTIONS = ["conv-merge", "conv-gate", "glu-conv", "causal-conv"]
+_HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", *_CONVOLUTIONS, "linear-*", "self-*"]
 BENCHMARKS = {
     "headline": [*_HEADLINE, *_ONE_ROW_EACH],
     "ctc": ["ctc-*"],
-    "conv": ["conv-*"],
+    "conv": ["conv-*", "*-conv"],
     "heads": ["linear-ctc", "self-conditioned"],
     "scaling": ["memory", "scaling-*"],
     "step": ["owsm-step", "patch"],

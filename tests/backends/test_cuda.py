@@ -16,7 +16,7 @@ from fastctc import _cpu, backends
 from fastctc.backends import cuda
 
 ROW_KERNELS = r"\d(stats|gradient|token_loss|token_gradient|ctc_chunk)_kernel"
-CONV_KERNELS = r"\d(conv_forward|conv_backward|norm_stats|frame_sums)_kernel"
+CONV_KERNELS = r"\d((conv|short|gated)_(for|back)ward|norm_stats|frame_sums)_kernel"
 
 
 @pytest.mark.release
@@ -41,8 +41,8 @@ def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
         only_reads = re.search("stats_k|token_loss_k", name)
         assert only_reads or re.search(r"st\.global\S*\.v4\.[ubf]32", code), name
     convs = {name: code for name, code in kernels.items() if re.search(CONV_KERNELS, name)}
-    # The tilings of each kernel, for elements of 32 and of 16 bits.
-    assert len(convs) == (2 + 3 + 1 + 3) * 2
+    # The tilings or variants of each kernel, for elements of 32 and of 16 bits.
+    assert len(convs) == (2 + 3 + 1 + 3 + 4 * 2) * 2
     for name, code in convs.items():
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
         only_sums = re.search("stats_k|frame_sums_k", name)  # two numbers for a frame

@@ -78,7 +78,8 @@ def test_the_suite_under_the_sanitizers():
     tests = Path(__file__).parents[1] / "ops"
     files = [*tests.glob("test_ctc_*.py"), tests / "test_rows.py"]
     files += [tests / "test_ce_conformance.py", *tests.glob("test_linear_*.py")]
-    files += [tests / f"test_conv_{name}.py" for name in ("conformance", "reports")]
+    files += [tests / f"test_conv_{name}.py" for name in ("conformance", "gating", "reports")]
+    files += [Path(__file__).with_name("test_conv_kernels.py")]
     files += tests.parent.glob("contract/test_*.py")
     command = [sys.executable, "-m", "pytest", "-q", "-s", "--tier=all", "-k", "cuda-forward"]
     command += files

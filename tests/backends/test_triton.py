@@ -20,6 +20,8 @@ from fastctc.kernels import ctc_lattice, launch
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
+KERNELS |= {"short_forward", "short_backward"}
+TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2")
 OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}
 
 
@@ -49,11 +51,9 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert record["threads"] <= 1024, record
         assert record["shared"] <= 48 << 10, record
     # Neither B, T nor the absence of lengths makes the convolution compile again.
-    first, later = (
-        {record["hash"] for record in records if record["case"] == case}
-        for case in ("conv-gate", "conv-shapes")
-    )
-    assert later <= first
+    for cases in [("conv-gate", "conv-shapes"), ("causal", "causal-shapes")]:
+        first, later = ({r["hash"] for r in records if r["case"] == case} for case in cases)
+        assert later <= first
     if target.startswith("cuda"):
         # V = 50,002 in bfloat16: most rows start off a 16-byte boundary.
         owsm = {record["kernel"]: record for record in records if record["case"] == "owsm"}
@@ -64,7 +64,7 @@ def test_every_launch_compiles_for_a_real_gpu(target):
             if record["case"] in ("gpt", "capped", "owsm head") and record["kernel"] in OF_ROWS:
                 assert record["wide_loads"], record
                 assert record["wide_stores"] or "gradient" not in record["kernel"], record
-            if record["case"] in ("conv-gate", "conv-merge"):
+            if record["case"] in TUNED:
                 assert record["wide_loads"], record
                 assert record["wide_stores"] or "ward" not in record["kernel"], record
                 assert record["registers"] * record["threads"] <= 1 << 15, record  # two fit an SM

@@ -54,6 +54,7 @@ def test_a_dry_run_tries_every_stage_and_claims_no_gpu(tmp_path):
     assert contenders["ctc-bpe"] >= {"eager", "cuDNN", "copy"}
     assert contenders["ce-llama"] >= {"eager", "compile", "Liger", "copy"}
     assert contenders["conv-gate"] >= {"eager", "compile", "conv2d", "copy"}
+    assert contenders["causal-conv"] >= {"eager", "compile", "causal-conv1d", "copy"}
     assert contenders["linear-ce"] >= {"Liger, large chunks", "Cut Cross-Entropy", "products"}
     entries = [entry for record in records for entry in record["contenders"].items()]
     assert any("graph" in entry for _, entry in entries)
@@ -196,5 +197,6 @@ def test_the_headline_timings_have_a_row_for_each_op():
     names = [f"--workload={pattern}" for pattern in patterns]
     done = python("pytest", "benchmarks", "--tiny=gpu", *names, "-k", expression, "--co", "-q")
     rows = re.findall(r"\[([a-z-]+)-gpu-", done.stdout)
-    ops = ["ce-llama", "conv-merge", "conv-gate", "linear-ctc", "linear-ce", "self-conditioned"]
+    ops = ["ce-llama", "conv-merge", "conv-gate", "glu-conv", "causal-conv"]
+    ops += ["linear-ctc", "linear-ce", "self-conditioned"]
     assert rows == ["ctc-char", "ctc-owsm", *ops]

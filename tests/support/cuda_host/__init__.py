@@ -110,6 +110,17 @@ def ignoring_launches():
         _variable("taker").value = 0
 
 
+@contextlib.contextmanager
+def with_shared_memory(size):
+    """In the block, the device says that a block can have this many bytes."""
+    limit = _variable("block_shared")
+    before, limit.value = limit.value, size
+    try:
+        yield
+    finally:
+        limit.value = before
+
+
 def faults_program(sanitize):
     return _build("faults", [HERE / "faults.cu"], SANITIZERS * sanitize)
 
