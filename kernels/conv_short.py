@@ -2,9 +2,9 @@
 have the derivation.
 
 A row of a program's block walks along a run of frames, and holds its last K frames of n in
-registers. A step reads n[t + right] and computes y[t]. In backward it then computes dy[t] and adds
-that to the K frames of dn that it reaches, which completes dn[t - left]. So there is no scratch,
-and each tensor is read or written once, but for the K - 1 frames at either end of a run.
+registers (conv_frames.py). A step reads n[t + right] and computes y[t]. In backward it then computes
+dy[t] and adds that to the K frames of dn that it reaches, which completes dn[t - left]. So there is
+no scratch, and each tensor is read or written once, but for K - 1 frames at either end of a run.
 
 A tap counts only if its frame is in t's document. That is a condition and not a factor of zero, so
 NaN stays in its document.
@@ -19,16 +19,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
-from fastctc.kernels.conv_gates import gate_input, logistic, read_gate, through_output
-from fastctc.kernels.conv_io import (
-    copy_length,
-    parameter,
-    place_of,
-    read,
-    read_state,
-    within,
-    write_state,
+from fastctc.kernels.conv_frames import (
+    as_steps,
+    fetch,
+    first_window,
+    is_live,
+    push,
+    read_steps,
+    slide,
 )
+from fastctc.kernels.conv_gates import logistic, through_output
+from fastctc.kernels.conv_io import copy_length, parameter, place_of, write_state
 from fastctc.kernels.conv_math import address, as_lengths, as_rows, is_wide, sample, widen
 from fastctc.kernels.conv_reduce import add_partials
 from fastctc.kernels.launch import ceil_div, launch
@@ -66,61 +67,6 @@ def _runs(tile: tl.tensor, time: tl.tensor, run: tl.tensor) -> tuple[tl.tensor, 
     per_sample = tl.cdiv(time, _RUNS * run)
     first = ((tile % per_sample).to(tl.int32) * _RUNS + tl.arange(0, _RUNS)[:, None]) * run
     return tile // per_sample, first, tl.where(first < time, tl.minimum(first + run, time), 0)
-
-
-@triton.jit
-def _fetch(
-    x: tl.tuple, input_gate: tl.tuple, seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor
-) -> tl.tuple:
-    """Starts the loads for frame t of n."""
-    index = tl.zeros((), tl.int32)
-    if seq_idx is not None:
-        index = tl.load(seq_idx + place[0] * place[3] + t, mask=within(t, place[2]), other=-1)
-    return read(x, place, t), read_gate(input_gate, place, t), index
-
-
-@triton.jit
-def _frame(fetched: tl.tuple, before: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
-    """What is held of a frame: n, x, n's two slopes, the index and the document. Documents are
-    numbered as they come, with odd numbers for padding. The compiler drops what is not used."""
-    x, gate, index = fetched
-    n, by_x, by_gate = gate_input(x, gate, KIND)
-    document = tl.where(index == before[4], before[5], (before[5] | 1) + 1 + (index < 0))
-    return n, widen(x), by_x, by_gate, index, document
-
-
-@triton.jit
-def _window(
-    x: tl.tuple,
-    input_gate: tl.tuple,
-    state: tl.tuple,
-    seq_idx: tl.tensor,
-    place: tl.tuple,
-    t: tl.tensor,
-    KIND: tl.constexpr,
-    LEFT: tl.constexpr,
-    TAPS: tl.constexpr,
-) -> tl.tuple:
-    """The frames that are held before the step for t, which drops the first unseen."""
-    fetched = _fetch(x, input_gate, seq_idx, place, t - LEFT - 1)
-    index = fetched[2]
-    held: tl.tuple = (_frame(fetched, (0, 0, 0, 0, index, (index < 0).to(tl.int32)), KIND),)
-    for k in tl.static_range(TAPS - 1):
-        frame = _frame(_fetch(x, input_gate, seq_idx, place, t - LEFT + k), held[k], KIND)
-        if state is not None:
-            frame = (frame[0] + read_state(state, place, t - LEFT + k, LEFT),) + frame[1:]  # noqa: RUF005
-        held += (frame,)
-    return held
-
-
-@triton.jit
-def _push(queue: tl.tuple, last: tl.tensor) -> tl.tuple:
-    return queue[1:] + (last,)  # noqa: RUF005
-
-
-@triton.jit
-def _counts(frame: tl.tuple, t: tl.tensor, frames: tl.tensor) -> tl.tensor:
-    return within(t, frames) & (frame[5] & 1 == 0)
 
 
 @triton.jit
@@ -185,27 +131,25 @@ def _short_forward_kernel(
     ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
     c, taps = _begin(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
-    for tile in tl.range(
-        tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True
-    ):
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), disable_licm=True):
         b, first, end = _runs(tile, time, run)
         frames, factor = sample(lengths, ragged, b, time)
-        copy_length(lengths_copy, lengths, ragged, b, tl.min(first))
+        copy_length(lengths_copy, lengths, ragged, b, tile % tl.cdiv(time, _RUNS * run))
         place = place_of(b, c, tl.minimum(frames, end + RIGHT), time, width)
         shift = parameter(bias, place) * factor
-        held = _window(x, input_gate, state, seq_idx, place, first, INPUT_ACTIVATION, LEFT, TAPS)
+        held = first_window(
+            x, input_gate, state, seq_idx, place, first, INPUT_ACTIVATION, LEFT, TAPS
+        )
         for step in range(0, run, STEPS):
-            fetched: tl.tuple = ()  # a load cannot pass a store, so all of them come first
+            # A load cannot pass a store, so all of them come first.
+            fetched = fetch(x, input_gate, seq_idx, place, first + step + RIGHT, STEPS)
+            gates = read_steps(gate, place, first + step, STEPS)
             for i in tl.static_range(STEPS):
                 t = first + step + i
-                for_n = _fetch(x, input_gate, seq_idx, place, t + RIGHT)
-                fetched += ((for_n, read_gate(gate, place, t)),)
-            for i in tl.static_range(STEPS):
-                t = first + step + i
-                held = _push(held, _frame(fetched[i][0], held[TAPS - 1], INPUT_ACTIVATION))
+                held = slide(held, fetched[i], INPUT_ACTIVATION)
                 y = logistic(_convolve(held, taps, shift, ADD_X, LEFT), OUTPUT_ACTIVATION)[0]
-                counts = _counts(held[LEFT], t, time if FULL_OUTPUT else frames)
-                _put(out, place, t, y * widen(fetched[i][1]), t < end, counts)
+                counts = is_live(held[LEFT], t, time if FULL_OUTPUT else frames)
+                _put(out, place, t, y * widen(gates[i]), t < end, counts)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -244,41 +188,38 @@ def _short_backward_kernel(
     zero = tl.zeros((_RUNS, STRIP), tl.float32)
     bias_sums, tap_sums = zero, (zero,) * TAPS
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
-    for tile in tl.range(
-        tl.program_id(1).to(tl.int64), tiles, tl.num_programs(1), disable_licm=True
-    ):
+    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), disable_licm=True):
         b, first, end = _runs(tile, time, run)
         frames, factor = sample(lengths, ragged, b, time)
         place = place_of(b, c, tl.minimum(frames, end + TAPS - 1), time, width)
         results = tl.minimum(time if FULL_OUTPUT else frames, end + LEFT)
         shown, shift = place_of(b, c, results, time, width), parameter(bias, place)
         start = first - RIGHT
-        held = _window(x, input_gate, state, seq_idx, place, start, INPUT_ACTIVATION, LEFT, TAPS)
+        held = first_window(
+            x, input_gate, state, seq_idx, place, start, INPUT_ACTIVATION, LEFT, TAPS
+        )
         dn, dys = (zero,) * TAPS, (zero,) * (LEFT + 1)  # both from frame t - left on
         for step in range(0, run + TAPS - 1, STEPS):
-            fetched: tl.tuple = ()
+            fetched = fetch(x, input_gate, seq_idx, place, start + step + RIGHT, STEPS)
+            d = read_steps(upstream, shown, start + step, STEPS)
+            gates = read_steps(gate, shown, start + step, STEPS)
             for i in tl.static_range(STEPS):
                 t = start + step + i
-                for_n = _fetch(x, input_gate, seq_idx, place, t + RIGHT)
-                fetched += ((for_n, read(upstream, shown, t), read_gate(gate, shown, t)),)
-            for i in tl.static_range(STEPS):
-                t = start + step + i
-                for_n, d, raw_gate = fetched[i]
-                held = _push(held, _frame(for_n, held[TAPS - 1], INPUT_ACTIVATION))
+                held = slide(held, fetched[i], INPUT_ACTIVATION)
                 y = _convolve(held, taps, shift, ADD_X, LEFT)
-                dy, d_gate = through_output(widen(d) * factor, y, raw_gate, OUTPUT_ACTIVATION)
-                own, counts = (t >= first) & (t < end), _counts(held[LEFT], t, results)
+                dy, d_gate = through_output(widen(d[i]) * factor, y, gates[i], OUTPUT_ACTIVATION)
+                own, counts = (t >= first) & (t < end), is_live(held[LEFT], t, results)
                 _put(grad_gate, place, t, d_gate, own, counts)
 
                 bias_sums = tl.where(own & counts, bias_sums + dy, bias_sums)
-                dn, dys = _push(dn, zero), _push(dys, dy)
+                dn, dys = push(dn, zero), push(dys, dy)
                 for k in tl.static_range(TAPS):  # the sums go round, so that tap k's come first
                     linked = counts & (held[k][5] == held[LEFT][5])
-                    tap_sums = _push(tap_sums, _add_if(own & linked, dy, held[k][0], tap_sums[0]))
-                    dn = _push(dn, _add_if(linked, taps[k], dy, dn[0]))
+                    tap_sums = push(tap_sums, _add_if(own & linked, dy, held[k][0], tap_sums[0]))
+                    dn = push(dn, _add_if(linked, taps[k], dy, dn[0]))
 
                 t -= LEFT
-                own, counts = (t >= first) & (t < end), _counts(held[0], t, frames)
+                own, counts = (t >= first) & (t < end), is_live(held[0], t, frames)
                 dx = dn[0] * held[0][2]
                 _put(grad_x, place, t, dx + dys[0] if ADD_X else dx, own, counts)
                 _put(grad_input_gate, place, t, dn[0] * held[0][3], own, counts)
@@ -306,7 +247,8 @@ def _settings(
     settings = dict(zip(_OPTIONS, options, strict=True), TAPS=taps)
     extras = settings["RESIDUAL"] or settings["OUTPUT_ACTIVATION"] or settings["INPUT_ACTIVATION"]
     crowded = backward and wide and itemsize == 2 and streams > 2 and taps + bool(extras) > 3
-    steps = 8 if streams == 1 else 4 if streams == 2 or crowded or not backward else 2
+    steps = 4 if streams == 2 or crowded or not backward else 2
+    steps = 8 if streams == 1 or (streams == 2 and not wide) else steps
     settings.update(STRIP=256 // itemsize if wide else 32, STEPS=steps)
     return settings | dict(num_warps=8 if crowded else 4, maxnreg=255 if backward else 168)
 
@@ -317,7 +259,7 @@ def _plan(
     """The grid of strips and groups, the arguments that both kernels begin and end with, and the
     settings."""
     batch, time, width = p.x.shape
-    rows = [as_rows(x) for x in (p.x, p.gate, p.input_gate, upstream)]
+    rows = [as_steps(x) for x in (p.x, p.gate, p.input_gate, upstream)]
     given = [*filter(None, rows)]
     options = p.left, p.residual, p.input_activation, p.output_activation, p.full_output
     kind = len(given), upstream is not None, all(map(is_wide, given)), p.x.element_size()

@@ -141,6 +141,10 @@ PACKED = {"seq_idx": torch.zeros(2, 9, dtype=torch.int64)}
 GATES = {"gate": True, "input_gate": True}
 
 
+def channels_first(case):
+    return case | {"x": case["x"].mT.contiguous().mT}
+
+
 def with_everything(channels, size, dtype):
     for state, options in [(size - 1, {}), (None, PACKED)]:
         case = depthwise_case(2, 9, channels, size, dtype=dtype, state=state, **GATES)
@@ -164,6 +168,9 @@ CONV_CASES = {
         for shape in [(1, 1), (16, 16), (3, 700)]
     ],
     "causal-packed": lambda: run(depthwise_case(2, 9, 2048, 4, dtype=BF16), **MAMBA, **PACKED),
+    "causal-transposed": lambda: run(
+        channels_first(depthwise_case(2, 9, 2048, 4, dtype=BF16)), **MAMBA
+    ),
     "lfm2": lambda: run(depthwise_case(2, 9, 2048, 3, dtype=BF16, **GATES), padding="causal"),
     "short-everything": lambda: with_everything(2048, 4, F16),
     "short-unaligned": lambda: with_everything(77, 4, F32),
