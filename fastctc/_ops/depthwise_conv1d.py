@@ -171,10 +171,19 @@ def plain_depthwise_conv1d(
 
 class _Op(Convolution, of=depthwise_conv1d, plain=plain_depthwise_conv1d, named="DepthwiseConv1d"):
     differentiable = ("x", "gate", "", "", "weight", "bias", "input_gate", "initial_state")
-    sizes = (dict(B=2, T=7, C=8, K=4), dict(B=4, T=200, C=512, K=31))
+    sizes = (
+        dict(B=2, T=7, C=8, K=4),
+        dict(B=4, T=200, C=512, K=31),
+        dict(B=2, T=400, C=512, K=4, documents=6),
+    )
 
     def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
-        batch, time, channels, size = sizes
+        batch, time, channels, size, *documents = sizes
         x, gate = make.normal(batch, time, channels), make.normal(batch, time, channels)
         weight, bias = make.normal(channels, 1, size, scale=size**-0.5), make.normal(channels)
-        return dict(x=x, weight=weight, bias=bias, lengths=make.lengths(batch, time), gate=gate)
+        given: dict[str, Any] = dict(x=x, weight=weight, bias=bias)
+        if not documents:
+            return given | dict(lengths=make.lengths(batch, time), gate=gate)
+        seq_idx = torch.arange(time, device=x.device).repeat(batch, 1) * documents[0] // time
+        seq_idx[:, -1] = -1
+        return given | dict(padding="causal", input_gate=gate, activation="silu", seq_idx=seq_idx)

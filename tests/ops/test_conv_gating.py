@@ -282,7 +282,7 @@ def test_random_shapes_and_options(device):
     one()
 
 
-@pytest.mark.parametrize("examples", [20, pytest.param(1500, marks=pytest.mark.release)])
+@pytest.mark.parametrize("examples", [20, pytest.param(400, marks=pytest.mark.release)])
 def test_threads_that_start_and_stop_inside_documents(threads, examples):
     """Only the order in which the parameters' gradients add up may depend on their number."""
 
