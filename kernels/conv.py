@@ -50,9 +50,9 @@ def _settings(
     lines = windows * (span + tile) + tile * (windows > 1) + span
     settings.update(TILE=tile, STRIP=strip, LINES=lines)
     # With four warps a thread has four channels, and loads 16 bytes of scratch at a time. It has
-    # too few registers for that with a long halo, with an address for each element, or for a gate
-    # and a norm in float32.
-    fits = span <= 32 and wide and gates <= 1 and (itemsize == 2 or windows <= 2)
+    # too few registers for that with a long halo, with an address for each element, or for many
+    # gates, which in float32 is any in backward.
+    fits = span <= 32 and wide and gates <= 1 and (itemsize == 2 or windows + gates <= 2)
     light = fits and windows == 1 and itemsize == 2 and not gates  # three can share an SM
     return settings | dict(num_warps=4 if fits else 8, maxnreg=168 if light else 255)
 

@@ -53,7 +53,7 @@ def causal_conv(backend: str) -> Counts:
     plain = call_of("depthwise_conv1d", True, **sizes)._replace(options=options)
     starts = torch.stack([torch.randperm(sizes["T"]) < 15 for _ in range(sizes["B"])])
     packed = plain._replace(options=options | dict(seq_idx=starts.cumsum(1).to(GPU)))
-    return _convolutions(backend, {"": plain, ", packed": packed})
+    return _convolutions(backend, {", unpacked": plain, ", packed": packed})
 
 
 def _convolutions(backend: str, calls: dict[str, Call]) -> Counts:

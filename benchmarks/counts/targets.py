@@ -47,8 +47,17 @@ ROWS = {
         "kernels.conv_gate", {"instructions an element": (400, 300), "bytes an element": (25, 20)}
     ),
     "conv-gate-small": Row("kernels.conv_gate_small", {}),
-    "glu-conv": Row("kernels.glu_conv", {}),
-    "causal-conv": Row("kernels.causal_conv", {}),
+    # An H100's memory leaves time for about 10 instructions a byte.
+    "glu-conv": Row(
+        "kernels.glu_conv",
+        {"instructions an element, K 9": (160, None)}
+        | {f"bytes an element, K {K}": (17, None) for K in (31, 9)},
+    ),
+    "causal-conv": Row(
+        "kernels.causal_conv",
+        {f"instructions an element, {kind}": (100, None) for kind in ("unpacked", "packed")}
+        | {f"bytes an element, {kind}": (10.5, None) for kind in ("unpacked", "packed")},
+    ),
     "cross-entropy": Row(
         "kernels.cross_entropy",
         {

@@ -161,7 +161,7 @@ CONV_CASES = {
     "conv-ones": lambda: run(gate_case(1, 1, 1, 1), activation="silu", frozen=["x", "bias"]),
     "conv-longest": lambda: run(depthwise_case(2, 9, 77, 255, gate=True), lengths=[9, 4]),
     "glu": lambda: run(glu_case(2, 9, 1024, 31, dtype=BF16), lengths=[9, 4]),
-    "glu-float32": lambda: run(glu_case(2, 9, 1024, 9), gate="silu", padding="causal"),
+    "glu-float32": lambda: run(glu_case(2, 9, 1024, 31), gate="silu", padding="causal"),
     "causal": lambda: run(depthwise_case(2, 9, 2048, 4, dtype=BF16), **MAMBA),
     "causal-shapes": lambda: [
         run(depthwise_case(*shape, 2048, 4, dtype=BF16), lengths=[1] * shape[0], **MAMBA)

@@ -17,6 +17,7 @@ ROOM = 1.1  # for the instructions that another release of a compiler chooses
 QUICK = ["launches", "waits", "weight-copies", "scratch", "compiled"]
 # The ops that have no target keep the launches that they have.
 LAUNCHES = {"cross_entropy": 7, "linear_cross_entropy": 19, "depthwise_conv1d": 3, "conv_gate": 6}
+LAUNCHES |= {"glu_conv1d": 3}
 # This misses its must, as the command and docs/benchmarks.md say. It may not get worse.
 MISSES = {("triton", "bytes an element"): 29}
 
@@ -52,7 +53,7 @@ def test_the_counts_of_a_step(backend):
 
 
 def is_slow(row, backend):
-    return backend == "cuda" or row == "conv-gate"
+    return backend == "cuda" or "conv" in row
 
 
 @pytest.mark.parametrize(
