@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import fastctc
 import simulated_gpu
 from conv_cases import (
     assert_matches,
@@ -11,6 +12,7 @@ from conv_cases import (
     expected,
     gate_case,
     ours,
+    packed,
     run,
     torchs,
     upstream_for,
@@ -50,6 +52,26 @@ def test_no_synchronisation(device, on_host):
     with never_waiting():
         results = step(*arguments)
     check_step(results, CASE, lengths)
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@on_both_backends
+def test_no_synchronisation_for_packed_rows_with_float32_parameters(device, on_host):
+    case, seq_idx = depthwise_case(2, 40, 16, 4), packed([9, 31], [2, 30, -8]).int()
+    case["x"] = case["x"].half()
+    tensors, upstream = leaves(case, device), upstream_for(case).to(device)
+    given = seq_idx if on_host else seq_idx.to(device)
+
+    def causal_step():
+        x, weight, bias = tensors.values()
+        out = fastctc.causal_conv1d_fn(x.mT, weight[:, 0], bias, given, activation="silu").mT
+        return out.detach(), *torch.autograd.grad(out, [x, weight, bias], upstream)
+
+    causal_step()
+    with never_waiting():
+        results = causal_step()
+    actual = {name: result.cpu() for name, result in zip(["out", *case], results, strict=True)}
+    assert_matches(actual, expected(case, seq_idx=seq_idx, padding="causal", activation="silu"))
 
 
 @on_both_backends
