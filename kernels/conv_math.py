@@ -14,7 +14,7 @@ from fastctc._primitives.dropout import DRAW_BITS
 from fastctc.kernels.launch import INTERPRETED
 
 _COMPILED = tl.constexpr(not INTERPRETED)
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 _UNUSED_BITS = tl.constexpr(32 - DRAW_BITS)
 
 
@@ -49,7 +49,7 @@ def _long(x: tl.tensor) -> tl.tensor:
 def address(rows: tl.tuple, b: tl.tensor, t: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`b` and `c` are int64."""
     stride_b, stride_t, stride_c = rows[1], rows[2], rows[3]
-    if len(rows) == 5:
+    if len(rows) > 4:
         stride_b, stride_t, stride_c = (rows[1] >> 1) + 1, (rows[2] >> 1) + 1, (rows[3] >> 1) + 1
     return rows[0] + b * stride_b + c * stride_c + _long(t) * _long(stride_t)
 
@@ -83,7 +83,7 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _reciprocal(x: tl.tensor) -> tl.tensor:
+def reciprocal(x: tl.tensor) -> tl.tensor:
     """For x >= 1. Like exp2, this is spared the range checks of a division or of exp."""
     if _COMPILED and is_cuda():
         y = tl.inline_asm_elementwise(
@@ -108,13 +108,13 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     else:
         size = tl.abs(x)
         if KIND == "gelu":  # the fit in csrc/conv_params.h
-            t, bell = _reciprocal(1 + 0.259375 * size), tl.exp2(x * (-0.5 * _LOG2_E) * x)
+            t, bell = reciprocal(1 + 0.259375 * size), tl.exp2(x * (-0.5 * LOG2_E) * x)
             high = ((-0.075787674 * t + 0.241630876) * t - 0.124373662) * t + 0.17941385
             tail = (((high * t + 0.0679683125) * t + 0.107963162) * t + 0.103185037) * t * bell
             density = 0.39894228 * bell
         else:
-            e = tl.exp2(size * -_LOG2_E)
-            tail = e * _reciprocal(1 + e)
+            e = tl.exp2(size * -LOG2_E)
+            tail = e * reciprocal(1 + e)
             density = tail * (1 - tail)
         value = tl.fma(-size, tail, tl.maximum(x, 0.0))
         slope = tl.fma(-size, density, tail)  # at -|x|

@@ -37,6 +37,11 @@ struct Channels {
 
   FASTCTC_INLINE int64_t bytes(const Rows& rows) const { return count * element_bytes(rows.dtype); }
 
+  // Whether they can be used where they are.
+  FASTCTC_INLINE bool direct(const Rows& rows) const {
+    return rows.dtype == Dtype::float32 && rows.stride_v == 1 && count % kLanes == 0;
+  }
+
   // Their values, which are in `buffer` unless they can be used where they are.
   FASTCTC_INLINE const float* read(const Rows& rows, int64_t b, int64_t t, float* buffer) const {
     if (direct(rows)) return reinterpret_cast<float*>(address(rows, b, t));
@@ -44,15 +49,24 @@ struct Channels {
     return buffer;
   }
 
+  // Where to write their values, in whole vectors, before calling `commit`.
+  FASTCTC_INLINE float* target(const Rows& rows, int64_t b, int64_t t, float* buffer) const {
+    return rows.data && direct(rows) ? reinterpret_cast<float*>(address(rows, b, t)) : buffer;
+  }
+
+  FASTCTC_INLINE void commit(const Rows& rows, int64_t b, int64_t t, const float* buffer) const {
+    if (rows.data && !direct(rows)) narrow(rows, b, t, buffer);
+  }
+
   // Calls fill(to), which writes their values in whole vectors.
   template <class F>
   FASTCTC_INLINE void write(const Rows& rows, int64_t b, int64_t t, float* buffer, F fill) const {
-    fill(direct(rows) ? reinterpret_cast<float*>(address(rows, b, t)) : buffer);
-    if (!direct(rows)) narrow(rows, b, t, buffer);
+    fill(target(rows, b, t, buffer));
+    commit(rows, b, t, buffer);
   }
 
   FASTCTC_INLINE void clear(const Rows& rows, int64_t b, int64_t t) const {
-    __builtin_memset(address(rows, b, t), 0, bytes(rows));
+    if (rows.data) __builtin_memset(address(rows, b, t), 0, bytes(rows));
   }
 
   // The processor does not foresee a jump to the next frame, which is usually in another page.
@@ -77,10 +91,6 @@ struct Channels {
 
   FASTCTC_INLINE Rows as_rows(Parameter p, int size) const {
     return {p.data, p.dtype, size, 1, first + count, 1, 0, size};
-  }
-
-  FASTCTC_INLINE bool direct(const Rows& rows) const {
-    return rows.dtype == Dtype::float32 && rows.stride_v == 1 && count % kLanes == 0;
   }
 
   // The rest of the last vector is zero.
