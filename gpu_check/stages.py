@@ -53,7 +53,7 @@ BENCHMARKS = {
     "conv": ["conv-*", "*-conv"],
     "heads": ["linear-ctc", "self-conditioned"],
     "scaling": ["memory", "scaling-*"],
-    "step": ["owsm-step", "patch", "patch-memory"],
+    "step": ["owsm-step", "patch", "patch-memory", "conformer-module"],
 }
 # Cross-entropy's stage takes every workload that no other names, and so a new op's too.
 _ELSEWHERE = [name for stage, names in BENCHMARKS.items() if stage != "headline" for name in names]

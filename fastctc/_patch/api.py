@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fastctc._patch import composer, swap, torch_modules, usage
+from fastctc._patch import composer, conformer, swap, torch_modules, usage
 from fastctc._patch import heads as output_layers
 from fastctc._patch.swap import Choice
 from fastctc._patch.swap import restore_swap as restore_swap
@@ -46,8 +46,9 @@ def patch(model: nn.Module, *, heads: Iterable[str] | str = ()) -> PatchReport:
     """Swaps fastctc's ops into this one model, in place. Parameters and state-dict keys stay.
 
     It knows torch's losses and depthwise convolutions, transformers' models with a language or CTC
-    head, and ESPnet's losses, gating unit and self-conditioning. What it cannot match it leaves and
-    reports, and it warns if that is everything.
+    head, the convolutions of Conformers and of hybrid language models, and ESPnet's losses, gating
+    unit and self-conditioning. What it cannot match it leaves and reports, and it warns if that is
+    everything.
 
     Args:
         heads: the names of more modules whose logits go to a cross-entropy or CTC loss. Those of
@@ -70,6 +71,8 @@ def patch(model: nn.Module, *, heads: Iterable[str] | str = ()) -> PatchReport:
     for module, name in names.items():
         _, chosen, guard = choices.get(module, Choice(module, None))
         if chosen is None:
+            if module in choices:  # an earlier call may have swapped it
+                swap.undo(module)
             continue
         if isinstance(chosen, str):
             swap.undo(module)  # it may have changed since an earlier call
@@ -109,15 +112,15 @@ def _rules() -> list[Callable[[nn.Module], Iterable[Choice]]]:
     """A library that has not been imported has no modules in the model."""
     rules: list[Callable[[nn.Module], Iterable[Choice]]] = []
     if "transformers.modeling_utils" in sys.modules:
-        from fastctc._patch import transformers_models
+        from fastctc._patch import hybrid_lm, transformers_models
 
-        rules += [transformers_models.choose]
+        rules += [transformers_models.choose, hybrid_lm.choose]
     if "espnet2" in sys.modules:
         from fastctc._patch import espnet_attention, espnet_conv, espnet_ctc
 
         rules += [espnet_ctc.choose, espnet_conv.choose, espnet_conv.choose_merge]
         rules += [espnet_attention.choose]
-    return [*rules, output_layers.choose, torch_modules.choose]
+    return [*rules, conformer.Rule(), output_layers.choose, torch_modules.choose]
 
 
 # For pickles, as `_pickles.publish` does for what is imported with the package.

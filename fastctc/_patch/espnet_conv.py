@@ -14,7 +14,7 @@ from fastctc._core.internals import is_unhooked
 from fastctc._patch.proof import miniature, why_unproven
 from fastctc._patch.sharing import shared, sharing
 from fastctc._patch.swap import Choice, Swap, own, why_declined, why_not_stock
-from fastctc._patch.torch_modules import why_conv_declines, why_not_depthwise, why_not_same
+from fastctc._patch.torch_modules import why_not_depthwise, why_not_same
 from fastctc._patch.usage import note
 
 _RECOGNISERS = (
@@ -110,14 +110,16 @@ class TransposedConv(Swap):
 
     def forward(self: Any, input: Tensor) -> Any:
         weight, bias = self.weight, self.bias
-        if not note(self, why_conv_declines(self, input, weight, bias)):
+        reason = why_declined(input, weight, bias) or why_not_same(self)
+        if not note(self, reason or (None if input.dim() == 3 else "its input had no batch")):
             return super().forward(input)
         return fastctc.depthwise_conv1d(input.mT, weight, bias).mT  # the layer turns it back
 
 
 def _trial(unit: Any) -> Any:
     size, masked = unit.conv.kernel_size[0], "mask_pad" in inspect.signature(own(unit)).parameters
-    norm = miniature(unit.norm, normalized_shape=(4,), **dict(nn.LayerNorm(4).named_parameters()))
+    weights = {name: nn.Parameter(torch.randn(4)) for name in ("weight", "bias")}
+    norm = miniature(unit.norm, normalized_shape=(4,), **weights)
     conv = nn.Conv1d(4, 4, size, padding=unit.conv.padding, groups=4)
     small = miniature(unit, norm=norm, conv=conv, dropout=nn.Dropout(0.0))
     x = torch.randn(2, 9, 8, dtype=torch.float64)

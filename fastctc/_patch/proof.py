@@ -11,29 +11,52 @@ import fastctc
 from fastctc._patch import swap
 from fastctc._patch.usage import usage
 
+_WRAPPERS = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
+
 
 def miniature(module: nn.Module, **changes: Any) -> Any:
-    """A module of its class with its settings, but for `changes`, which replace all its weights."""
+    """A module of its class, with its settings but for `changes`. It has no hooks, and new weights
+    and statistics on the CPU, whatever has become of the module's own."""
     cls = swap.own_class(module)
     cls = cls.__bases__[-1] if hasattr(cls, "_get_fsdp_state") else cls
-    small = object.__new__(cls)
+    small = object.__new__(nn.BatchNorm1d if cls is nn.SyncBatchNorm else cls)
     nn.Module.__init__(small)
-    for name, value in (vars(module) | dict(module.named_children()) | changes).items():
-        if name not in vars(small) or name in changes:
-            setattr(small, name, value)
+    for name, value in vars(module).items():
+        if name not in vars(small) and name not in _WRAPPERS:
+            vars(small)[name] = value
+    for name, weight in module._parameters.items():
+        if name not in changes:
+            small.register_parameter(name, None if weight is None else _random_like(weight))
+    for name, buffer in module._buffers.items():
+        fresh = None if buffer is None else torch.ones(buffer.shape, dtype=buffer.dtype)
+        small.register_buffer(name, fresh)
+    for name, child in module._modules.items():
+        if name not in changes:
+            small.add_module(name, None if child is None else miniature(child))
+    for name, value in changes.items():
+        setattr(small, name, value)
     return small
+
+
+def _random_like(weight: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.randn(weight.shape) * weight.shape[1:].numel() ** -0.5)
+
+
+def _results(chosen: Any, trial: Callable[[], Any]) -> tuple[nn.Module, list[Tensor]]:
+    torch.default_generator.manual_seed(0)
+    small, (x, *others) = trial()
+    small.double()
+    if chosen is not None:
+        swap.apply(small, chosen)
+    leaves = [x.double().requires_grad_(), *small.parameters()]
+    found = small(leaves[0].clone(), *others)
+    result, *more = found if isinstance(found, tuple) else (found,)
+    upstream = torch.arange(1, result.numel() + 1).view(result.shape).cos().to(result.dtype)
+    return small, [result, *more, *torch.autograd.grad(result, leaves, upstream), *small.buffers()]
 
 
 def why_unproven(chosen: Any, trial: Callable[[], tuple[nn.Module, tuple[Any, ...]]]) -> str | None:
     """`trial` makes the copy, and arguments of which the first gets a gradient."""
-
-    def run() -> list[Tensor]:
-        torch.default_generator.manual_seed(1)  # for dropout
-        x = arguments[0].clone().requires_grad_()
-        result = small(x, *(a.clone() if isinstance(a, Tensor) else a for a in arguments[1:]))
-        upstream = torch.arange(1, result.numel() + 1).view(result.shape).cos().to(result.dtype)
-        return [result, *torch.autograd.grad(result, [x, *small.parameters()], upstream)]
-
     try:
         with (
             torch.random.fork_rng(devices=[]),
@@ -43,13 +66,9 @@ def why_unproven(chosen: Any, trial: Callable[[], tuple[nn.Module, tuple[Any, ..
             torch.autocast("cpu", enabled=False),
             fastctc.use_backend("reference"),
         ):
-            torch.default_generator.manual_seed(0)
-            small, arguments = trial()
-            for parameter in small.parameters():
-                parameter.data = torch.randn(parameter.shape, dtype=torch.float64)
-            stock = run()
-            swap.apply(small, chosen)
-            torch.testing.assert_close(run(), stock, rtol=1e-5, atol=1e-6)
+            (_, stock), (small, ours) = _results(None, trial), _results(chosen, trial)
+            # Some layers work in float32, whatever they are given.
+            torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
     except Exception as error:  # whatever the library's code raises
         cause = "differs" if isinstance(error, AssertionError) else f"raised {error!r}"
         return f"a trial on a small copy {cause}: this release of the library is not supported"

@@ -46,6 +46,7 @@ class Swap(nn.Module):
         return replica
 
     def __prepare_scriptable__(self) -> Any:
+        warnings.warn("torch.jit.script undoes fastctc.patch: patch after it", stacklevel=1)
         _retire(self, "torch.jit.script undid the swap")
         return getattr(self, "__prepare_scriptable__", lambda: self)()
 

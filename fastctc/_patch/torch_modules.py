@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -20,11 +21,12 @@ from fastctc._patch.swap import (
 )
 from fastctc._patch.usage import note
 
-# From this width on, ours with a transposed copy each way measured no slower than torch on a CPU.
-_MIN_KERNEL_FOR_CHANNELS_FIRST = 15
+# From the first width on, ours measured faster than torch on a CPU even with a transposed copy each
+# way. Without a backward pass it was only from the second, with at least "same" padding.
+_WIDE_IN_TRAINING, _WIDE = 9, 15
 _CHANNELS_FIRST = (
-    "torch is as fast on a contiguous (B, C, T) tensor, on a GPU or below width "
-    f"{_MIN_KERNEL_FOR_CHANNELS_FIRST}: call fastctc.depthwise_conv1d on (B, T, C) instead"
+    "torch is as fast on this contiguous (B, C, T) tensor: call fastctc.depthwise_conv1d on "
+    "(B, T, C) instead"
 )
 
 
@@ -59,38 +61,65 @@ class CrossEntropyLoss(Swap):
 
 class DepthwiseConv1d(Swap):
     what = (
-        "depthwise_conv1d, for input that is a transposed (B, T, C) tensor, and on a CPU for any "
-        f"from width {_MIN_KERNEL_FOR_CHANNELS_FIRST}"
+        "depthwise_conv1d, for input that is a transposed (B, T, C) tensor, and in training on a "
+        f"CPU for any from width {_WIDE_IN_TRAINING}"
     )
 
-    def forward(self: Any, input: Tensor) -> Any:
-        weight, bias = self.weight, self.bias
-        reason = why_conv_declines(self, input, weight, bias)
-        if reason is None and input.stride(1) != 1:
-            wide = input.is_cpu and self.kernel_size[0] >= _MIN_KERNEL_FOR_CHANNELS_FIRST
-            reason = None if wide else _CHANNELS_FIRST
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        reason = why_declined(input, weight, bias) or _why_not_padded(self)
+        if reason is None:
+            size, (left, right) = self.kernel_size[0], own_padding(self)
+            frames = input.shape[-1] + left + right - size + 1
+            if input.dim() != 3 or frames < 1:
+                reason = "its input had no batch dimension, or too few frames"
+            elif input.stride(1) != 1 and not _is_faster_transposed(input, weight, left):
+                reason = _CHANNELS_FIRST
         if not note(self, reason):
-            return super().forward(input)
+            return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
+        x, more = input.mT, frames - input.shape[2]
+        if more > 0:  # in the layout that it has, which is the quicker copy
+            x = F.pad(x, (0, 0, 0, more)) if x.stride(2) == 1 else F.pad(input, (0, more)).mT
+        result = fastctc.depthwise_conv1d(x, weight, bias, padding=(left, size - 1 - left))
         # Contiguous as torch's result is, since the caller may take a `view` of it.
-        return fastctc.depthwise_conv1d(input.mT, weight, bias).mT.contiguous()
+        return (result[:, :frames] if more < 0 else result).mT.contiguous()
 
 
-def why_conv_declines(conv: Any, input: Any, weight: Tensor, bias: Tensor | None) -> str | None:
-    if reason := why_declined(input, weight, bias) or why_not_same(conv):
+def _is_faster_transposed(x: Tensor, weight: Tensor, left: int) -> bool:
+    size = weight.shape[2]
+    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
+        return x.is_cpu and size >= _WIDE_IN_TRAINING
+    return x.is_cpu and size >= _WIDE and left >= _WIDE // 2
+
+
+def own_padding(conv: Any) -> tuple[int, int]:
+    """The zero frames that it adds on the left and on the right."""
+    if conv.padding == "same":
+        return (conv.kernel_size[0] - 1) // 2, conv.kernel_size[0] // 2
+    return (0, 0) if conv.padding == "valid" else (conv.padding[0], conv.padding[0])
+
+
+def why_not_filters(conv: Any) -> str | None:
+    """None if it is `depthwise_conv1d` but for its padding's size."""
+    if not isinstance(conv, nn.Conv1d) or not conv.groups == conv.in_channels == conv.out_channels:
+        return "it is not a depthwise Conv1d with one filter a channel"
+    if (conv.stride, conv.dilation, conv.padding_mode) != ((1,), (1,), "zeros"):
+        return "it has a stride, a dilation or padding other than zeros"
+    too_wide = conv.kernel_size[0] > MAX_KERNEL_SIZE
+    return f"its width is above {MAX_KERNEL_SIZE}" if too_wide else None
+
+
+def _why_not_padded(conv: Any) -> str | None:
+    if reason := why_not_filters(conv):
         return reason
-    return None if input.dim() == 3 else "its input had no batch dimension"
+    return None if own_padding(conv)[0] < conv.kernel_size[0] else "its padding exceeds its width"
 
 
 def why_not_same(conv: Any) -> str | None:
     """None if its settings are those of `depthwise_conv1d` with "same" padding."""
-    if not isinstance(conv, nn.Conv1d) or not conv.groups == conv.in_channels == conv.out_channels:
-        return "it is not a depthwise Conv1d with one filter a channel"
-    (size,), padding = conv.kernel_size, conv.padding
-    if (conv.stride, conv.dilation, conv.padding_mode) != ((1,), (1,), "zeros"):
-        return "it has a stride, a dilation or padding other than zeros"
-    if padding != "same" and (isinstance(padding, str) or 2 * padding[0] != size - 1):
-        return "its output is not as long as its input"
-    return f"its width is above {MAX_KERNEL_SIZE}" if size > MAX_KERNEL_SIZE else None
+    if reason := why_not_filters(conv):
+        return reason
+    same = sum(own_padding(conv)) == conv.kernel_size[0] - 1
+    return None if same else "its output is not as long as its input"
 
 
 def why_not_depthwise(conv: Any) -> str | None:
@@ -101,11 +130,17 @@ def why_not_depthwise(conv: Any) -> str | None:
     )
 
 
+def _calls_torchs(module: nn.Module) -> bool:
+    """A subclass, such as NeMo's loss or a causal convolution, may call torch's `forward`."""
+    names = {*names_in(module)}
+    return "forward" not in module.__dict__ and (
+        {"super", "forward"} <= names or "_conv_forward" in names
+    )
+
+
 def _why_not_loss(module: nn.Module, cls: Any, line: str) -> str | None:
-    """A subclass, such as NeMo's, may call torch's `forward` from its own."""
-    calls_torchs = "forward" not in module.__dict__ and {"super", "forward"} <= {*names_in(module)}
     reason = why_not_stock(module, cls)
-    return None if reason is None or calls_torchs else f"{reason}: call {line} in it"
+    return None if reason is None or _calls_torchs(module) else f"{reason}: call {line} in it"
 
 
 def choose(module: Any) -> Iterator[Choice]:
@@ -117,9 +152,6 @@ def choose(module: Any) -> Iterator[Choice]:
         reason = _why_not_loss(module, nn.CrossEntropyLoss, "fastctc.cross_entropy")
         yield Choice(module, reason or CrossEntropyLoss)
     elif isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1:
-        yield Choice(module, why_not_depthwise(module) or DepthwiseConv1d)
-    elif isinstance(getattr(module, "pointwise_conv1", None), nn.Conv1d):
-        # A Conformer's module, whose depthwise convolution gets that one's contiguous result.
-        for conv in module.children():
-            if not why_not_depthwise(conv) and conv.kernel_size[0] < _MIN_KERNEL_FOR_CHANNELS_FIRST:
-                yield Choice(conv, _CHANNELS_FIRST)
+        methods = ("_conv_forward", *["forward"] * (not _calls_torchs(module)))
+        reason = _why_not_padded(module) or why_not_stock(module, nn.Conv1d, *methods)
+        yield Choice(module, reason or why_not_plain_weights(module) or DepthwiseConv1d)

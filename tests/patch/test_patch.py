@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import fastctc
+from ce_cases import assert_all_close
 from patch_cases import assert_patch_changes_nothing, assert_same_step, ran, step
 
 
@@ -57,13 +58,21 @@ def test_torchs_modules_are_swapped_or_left_with_the_reason(calls):
     parameters = list(model.parameters())
     report = assert_patch_changes_nothing(model, BATCH)
     assert isinstance(report, fastctc.PatchReport)
-    assert list(report.swapped) == ["convs.0", "convs.1", "convs.2", "ctc", "ce", "smoothed"]
-    assert list(report.left) == ["convs.3", "convs.4", "convs.5", "custom"]
+    assert list(report.swapped) == [
+        "convs.0",
+        "convs.1",
+        "convs.2",
+        "convs.5",
+        "ctc",
+        "ce",
+        "smoothed",
+    ]
+    assert list(report.left) == ["convs.3", "convs.4", "custom"]
     assert "left custom: its forward is not that of CrossEntropyLoss" in str(report)
-    assert str(report).startswith("fastctc swapped 6 modules and left 4\n")
+    assert str(report).startswith("fastctc swapped 7 modules and left 3\n")
     counts = [ran(calls).count(f) for f in ("conv_forward", "ctc_forward", "token_total")]
-    assert counts == [3, 1, 2]
-    assert [(used.ran, used.declined) for used in report.calls.values()] == [(1, None)] * 6
+    assert counts == [4, 1, 2]
+    assert [(used.ran, used.declined) for used in report.calls.values()] == [(1, None)] * 7
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert repr(model) == repr(Model())
     assert type(Model().ctc) is nn.CTCLoss
@@ -77,6 +86,35 @@ def test_a_narrow_convolution_of_channels_first_input_stays_torchs(calls):
     assert not calls
     model.convs[2](torch.randn(2, 6, 9))
     assert ran(calls) == ["conv_forward"]
+
+
+class Causal(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, (self.kernel_size[0] - 1, 0)))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("frames", [1, 9, 20])
+@pytest.mark.parametrize("padding", [0, 1, 4, 5, 8, "valid", "same", "causal"])
+def test_padded_causal_and_trimmed_convolutions(padding, frames, channels_last, calls):
+    cls, padding = (Causal, 0) if padding == "causal" else (nn.Conv1d, padding)
+    stock = cls(6, 6, 9, padding=padding, groups=6)
+    x = torch.randn(2, frames, 6).mT if channels_last else torch.randn(2, 6, frames)
+    report = fastctc.patch(conv := copy.deepcopy(stock))
+
+    def run(conv, x):
+        y = conv(x := x.clone().requires_grad_())
+        assert y.is_contiguous()
+        return y, *torch.autograd.grad(y[..., :frames].sin().sum(), [x, *conv.parameters()])
+
+    try:
+        wanted = run(stock.double(), x.double())
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+            conv(x)
+    else:
+        assert_all_close(run(conv, x), wanted, 1e-5)
+        assert (report.calls[""].ran, ran(calls)) == (1, ["conv_forward", "conv_backward"])
 
 
 def test_results_keep_torchs_dtypes():
@@ -108,7 +146,7 @@ def test_a_copy_trains_its_own_weights_and_unpatch_undoes_it(duplicate, calls):
     twin = duplicate(model)
     assert_same_step(step(twin, BATCH), wanted)
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert ran(calls).count("conv_forward") == 3
+    assert ran(calls).count("conv_forward") == 4
     fastctc.unpatch(twin)
     assert [type(module) for module in twin.modules()] == classes
 

@@ -14,7 +14,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fastctc
 from patch_cases import (
-    assert_patch_changes_nothing,
     assert_same_step,
     language_model,
     ran,
@@ -211,16 +210,6 @@ def test_a_model_that_liger_has_patched_is_left(where, monkeypatch):
         model.forward = types.MethodType(forward, model)
     with pytest.warns(UserWarning, match="Liger has replaced"):
         assert list(fastctc.patch(model).left) == ["", "lm_head"]
-
-
-def test_a_narrow_convolution_of_a_conformer_is_left():
-    pytest.importorskip("espnet2")
-    convolution = pytest.importorskip("espnet2.asr.encoder.conformer_encoder").ConvolutionModule
-    model = nn.Sequential(convolution(6, 9), convolution(6, 15))
-    batch = dict(input=X)
-    report = assert_patch_changes_nothing(model, batch, 1e-3)
-    assert list(report.left) == ["0.depthwise_conv"]
-    assert {name: used.ran for name, used in report.calls.items()} == {"1.depthwise_conv": 1}
 
 
 @quiet

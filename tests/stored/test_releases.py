@@ -1,5 +1,6 @@
 """What earlier releases stored still works. store_release.py makes each release's folder."""
 
+import collections
 import gzip
 import io
 import json
@@ -55,12 +56,16 @@ def test_a_pickle_gives_its_stored_step_on_our_ops(path, calls):
     assert_stored_step(model, stored)
     assert not calls
     assert b"fastctc" not in saved(model).getvalue()
-    again = fastctc.patch(model)
-    assert report.swapped.keys() <= again.swapped.keys() | again.left.keys()  # if it never ran
     assert report.calls == {}
+
+    # Patched anew, a convolution may be fused with the module around it, which moves its dropout.
+    for dropout in (part for part in model.modules() if isinstance(part, torch.nn.Dropout)):
+        dropout.p = 0.0
+    stored["step"], again = step(model, stored["batch"]), fastctc.patch(model).swapped
+    assert {name.removesuffix(".depthwise_conv") for name in report.swapped} <= again.keys()
     calls.clear()
     assert_stored_step(model, stored)
-    assert calls == ours
+    assert collections.Counter(ours) <= collections.Counter(calls)
 
 
 @each_pickle
@@ -80,7 +85,8 @@ def test_a_new_pickle_names_only_public_paths(path, calls):
 
 
 SWAPS = """
-    causal_lm.CausalLM causal_lm.Head espnet_attention.LabelSmoothingLoss espnet_conv.GatingMlp
+    causal_lm.CausalLM causal_lm.Head conformer.ConvolutionModule hybrid_lm.Mixer
+    espnet_attention.LabelSmoothingLoss espnet_conv.GatingMlp
     espnet_conv.GatingUnit espnet_conv.GatingUnitOfRecogniser espnet_conv.Gelu
     espnet_conv.TransposedConv espnet_ctc.Asr espnet_ctc.Conditioning espnet_ctc.Ctc
     espnet_ctc.FirstLayer espnet_ctc.Owsm heads.Head heads.PointwiseHead keywords.Refusing
@@ -94,6 +100,9 @@ SWAPS = """
 def test_every_swap_that_a_pickle_may_name_is_still_there(name):
     class Original(torch.nn.Module):
         def forward(self, labels=None): ...
+
+    if name.startswith("hybrid_lm"):
+        Original = pytest.importorskip("transformers.models.lfm2.modeling_lfm2").Lfm2ShortConv
 
     pytest.importorskip("transformers")
     assert isinstance(fastctc.restore_swap(name, Original), Original)

@@ -23,11 +23,28 @@ LANGUAGE_MODELS = {
 }
 
 
+_TWO = SMALL | dict(num_hidden_layers=2)
+HYBRID_MODELS = {
+    "lfm2": _TWO | dict(layer_types=["conv", "full_attention"]),
+    "mamba": SMALL | dict(state_size=4),
+    "mamba2": SMALL | dict(state_size=4, num_heads=4, head_dim=16, n_groups=1, chunk_size=4),
+    "qwen3_next": _TWO
+    | dict(layer_types=["linear_attention", "full_attention"], head_dim=16, mlp_only_layers=[0, 1])
+    | {f"linear_{kind}_head_dim": 8 for kind in ("key", "value")}
+    | {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")},
+    "granitemoehybrid": _TWO
+    | dict(layer_types=["mamba", "attention"], num_local_experts=2, shared_intermediate_size=16)
+    | dict(mamba_n_heads=4, mamba_d_state=4, mamba_chunk_size=4),
+}
+
+
 def language_model(kind="llama", **changes):
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **LANGUAGE_MODELS[kind] | changes)
+    config = transformers.AutoConfig.for_model(
+        kind, **(LANGUAGE_MODELS | HYBRID_MODELS)[kind] | changes
+    )
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 

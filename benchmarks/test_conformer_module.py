@@ -1,0 +1,49 @@
+"""Two of transformers' Conformer convolution modules, patched beside stock, on a padded batch."""
+
+import copy
+import functools
+
+import pytest
+import torch
+
+import fastctc
+from benchmarks.measure import compare
+from benchmarks.record import Target
+from ce_cases import assert_all_close
+
+transformers = pytest.importorskip("transformers")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+B, T, D = 4, 375, 512
+
+
+def wav2vec2_bert(valid):
+    config = transformers.Wav2Vec2BertConfig(hidden_size=D, conformer_conv_dropout=0.0)
+    home = transformers.models.wav2vec2_bert.modeling_wav2vec2_bert
+    return home.Wav2Vec2BertConvolutionModule(config), valid, (1.5, 1.9)
+
+
+def parakeet(valid):
+    config = transformers.ParakeetEncoderConfig(hidden_size=D)
+    module = transformers.models.parakeet.modeling_parakeet.ParakeetEncoderConvolutionModule(config)
+    return module, valid[:, None, None] & valid[:, None, :, None], (1.25, 1.5)
+
+
+@pytest.mark.parametrize("build", [wav2vec2_bert, parakeet])
+def test_step(benchmark, report, build):
+    lengths = torch.linspace(T, 0.8 * T, B, device=DEVICE)
+    stock, mask, speed_ups = build(torch.arange(T, device=DEVICE) < lengths[:, None])
+    fastctc.patch(patched := copy.deepcopy(stock.to(DEVICE)))
+    x, upstream = torch.randn(2, B, T, D, device=DEVICE).unbind()
+
+    def step(module):
+        y = module(x.requires_grad_(), mask)
+        return y, *torch.autograd.grad(y, [x, *module.parameters()], upstream)
+
+    assert_all_close(step(patched)[:2], [v.double() for v in step(stock)[:2]], 2e-3)
+
+    def verdict(seconds):
+        bounds = speed_ups if DEVICE.type == "cpu" else (1,)
+        return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], *bounds)]
+
+    steps = {"patched": functools.partial(step, patched), "stock": functools.partial(step, stock)}
+    compare(benchmark, report, f"conformer-module {build.__name__}", steps, DEVICE, verdict)

@@ -1,0 +1,188 @@
+"""A Conformer's convolution module, with its channels last from end to end.
+
+There is one forward, and conformer_rows.py describes each library's module to it. A part that has
+been hooked, wrapped or replaced is still called, on a view in the layout that it has always had.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fastctc
+from fastctc._core.internals import is_readable, is_unhooked
+from fastctc._patch.conformer_rows import LAST, ROWS, Row
+from fastctc._patch.proof import miniature, why_unproven
+from fastctc._patch.swap import (
+    Choice,
+    Swap,
+    own,
+    own_class,
+    why_declined,
+    why_not_plain_weights,
+    why_not_stock,
+)
+from fastctc._patch.torch_modules import why_not_filters
+from fastctc._patch.usage import note
+
+
+def _known(cls: type[Any]) -> tuple[Any, Row] | None:
+    """The library's class that this is or derives from, and its row."""
+    for base in cls.__mro__:
+        package = base.__module__.partition(".")[0].rstrip("2")
+        if "_fastctc_original" not in vars(base) and (row := ROWS.get((package, base.__name__))):
+            return base, row
+    return None
+
+
+def _part(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = module[int(name)] if name.isdigit() else getattr(module, name)
+    return module
+
+
+def _is_stock(part: Any, cls: Any) -> bool:
+    return type(part).forward is cls.forward and is_unhooked(part)
+
+
+def _is_pointwise(part: Any) -> bool:
+    if not _is_stock(part, nn.Conv1d) or why_declined(part.weight, part.bias):
+        return False
+    shape = (part.kernel_size, part.stride, part.groups)
+    return shape == ((1,), (1,), 1) and part.padding in ((0,), "valid", "same")
+
+
+def _call(part: Any, x: Tensor) -> Any:
+    """On `(B, T, C)` states, a part that the library gives `(B, C, T)`, or turns them back for."""
+    if _is_pointwise(part):
+        return F.linear(x, part.weight.squeeze(2), part.bias)
+    if _is_stock(part, nn.BatchNorm1d) or _is_stock(part, nn.SyncBatchNorm):
+        return part(x.flatten(0, 1)).view(x.shape)  # which has the same statistics
+    return part(x) if isinstance(part, (nn.LayerNorm, nn.RMSNorm)) else part(x.mT).mT
+
+
+def _why_not_fused(module: Any, row: Row) -> str | None:
+    conv, bypassed = _part(module, row.depthwise), [_part(module, name) for name in row.bypassed]
+    # NeMo's only pads.
+    usual = type(conv).forward is nn.Conv1d.forward or type(conv).__name__ == "CausalConv1D"
+    if not usual or not all(is_unhooked(part) for part in (conv, *bypassed)):
+        return "its GLU or its depthwise convolution has been wrapped or hooked"
+    if reason := why_not_filters(conv):
+        return reason
+    if sum(row.padding(module, conv)) != conv.kernel_size[0] - 1:
+        return "its output is not as long as its input"
+    return None if row.gate(module) else "its gate is neither a sigmoid nor a SiLU"
+
+
+def _gated_convolution(module: Any, row: Row, x: Tensor, padded: Tensor | None) -> Tensor:
+    conv, lengths = _part(module, row.depthwise), None
+    if padded is not None:
+        # Only on the host is it cheap to make sure that the padding comes last.
+        if padded.is_cpu and is_readable(padded) and not (padded[:, :-1] > padded[:, 1:]).any():
+            lengths = (~padded).sum(1).expand(len(x))
+        else:
+            x = x.masked_fill(padded[..., None], 0)
+    options: Any = dict(lengths=lengths, padding=row.padding(module, conv), gate=row.gate(module))
+    return fastctc.glu_conv1d(x, conv.weight, conv.bias, **options)
+
+
+def _run(module: Any, row: Row, given: Tensor, mask: Any) -> Any:
+    padded = None if mask is None or row.mask is None else row.mask.read(mask, given)
+    places = () if padded is None or row.mask is None else row.mask.places
+
+    def masked(x: Tensor, place: str) -> Tensor:
+        return x.masked_fill(padded[..., None], 0) if padded is not None and place in places else x
+
+    x = given
+    for name in row.before:
+        x = _part(module, name)(x)
+    x, context = masked(x, "input"), getattr(module, row.context) if row.context else 0
+    x = start = F.pad(x, (0, 0, context, 0)) if context else x
+    first = _part(module, row.first)
+    x = first(x) if row.first_is_linear else _call(first, x)
+    x = x if row.more_bias is None else x + row.more_bias(module)
+    x = _gated_convolution(module, row, x, padded if "gated" in places else None)
+    x, last = x[:, context:] if context else x, False
+    for step in row.after:
+        if step == LAST:
+            last = True
+        elif callable(step):
+            x = step(module, x)
+        else:
+            x = _part(module, step)(x) if last else _call(_part(module, step), x)
+    x = masked(x + given if row.residual else x, "output")
+    if not row.context:
+        return x
+    return x, start[:, -context:].mT if context else x.new_zeros(0, 0, 0)  # the next call's cache
+
+
+class ConvolutionModule(Swap):
+    what = "glu_conv1d, with its channels last throughout"
+    _row: Row
+    _names: tuple[str, ...]
+
+    @classmethod
+    def members_for(cls, original: type[Any]) -> dict[str, Any]:
+        names = tuple(inspect.signature(original.forward).parameters)[1:]
+        return {"_row": (_known(original) or (None, None))[1], "_names": names}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        row, others = self._row, dict(zip(self._names, args, strict=False)) | kwargs
+        x = others.pop(self._names[0], None)
+        mask = others.pop(self._names[1], None) if row.mask and len(self._names) > 1 else None
+        reason = _why_not_fused(self, row) or why_declined(x, mask)
+        if reason is None:
+            conv = _part(self, row.depthwise)
+            reason = why_declined(conv.weight, conv.bias)
+        for name, value in others.items():  # a cache, or chunks; WeNet's absent cache is empty
+            if value is not None and not (isinstance(value, Tensor) and value.numel() == 0):
+                reason = reason or f"it was given {name}"
+        if not note(
+            self, reason or (None if x.dim() == 3 and x.numel() else "its input was not (B, T, C)")
+        ):
+            return super().forward(*args, **kwargs)
+        return _run(self, row, x, mask)
+
+
+def _trial(module: Any, row: Row) -> Any:
+    small = miniature(module)
+    for part in small.modules():
+        if isinstance(part, nn.Dropout):  # whose masks depend on the layout
+            part.p = 0.0
+    width = _part(module, row.first).weight.shape[1]
+    frames = _part(module, row.depthwise).kernel_size[0] + 4
+    arguments = [torch.randn(2, frames, width)]
+    if row.mask and len(inspect.signature(own(module)).parameters) > 2:
+        arguments.append(row.mask.make(torch.arange(frames) >= torch.tensor([[frames], [3]])))
+    return small, tuple(arguments)
+
+
+class Rule:
+    """For one call of `patch`, in which a model's like layers need only one trial."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[Any, str | None] = {}
+
+    def __call__(self, module: Any) -> Iterator[Choice]:
+        if not (known := _known(type(module))):
+            return
+        cls, row = known
+        try:
+            reason = why_not_stock(module, cls) or _why_not_fused(module, row)
+            reason = reason or why_not_plain_weights(_part(module, row.depthwise))
+        except (AttributeError, IndexError, TypeError) as error:
+            reason = f"this release of the library is not supported: {error}"
+        if reason is None:
+            settings = [v for v in vars(module).values() if type(v) in (int, bool, str, tuple)]
+            key = (own_class(module), repr(module), repr(settings))
+            if key not in self._verdicts:
+                trial = functools.partial(_trial, module, row)
+                self._verdicts[key] = why_unproven(ConvolutionModule, trial)
+            reason = self._verdicts[key]
+        yield Choice(module, reason or ConvolutionModule)
+        if reason is None:
+            yield Choice(_part(module, row.depthwise), None)

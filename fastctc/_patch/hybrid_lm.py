@@ -1,0 +1,140 @@
+"""The short causal convolution of transformers' Mamba, LFM2, Qwen3-Next and their like.
+
+Their mixers never call their `Conv1d`, but a function of their file, `causal_conv1d_fn`. Rebinding
+that would change every model in the process. So the swap runs a copy of the mixer's own `forward`
+that looks the name up in a namespace of its own.
+"""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from transformers import Cache
+
+import fastctc
+from fastctc._core import watching
+from fastctc._ops.conv_arguments import MAX_KERNEL_SIZE
+from fastctc._patch.proof import why_unproven
+from fastctc._patch.sharing import shared, sharing
+from fastctc._patch.swap import Choice, Swap, class_method, names_in, why_declined
+from fastctc._patch.usage import note, usage
+
+_FUNCTION, _HELPER = "causal_conv1d_fn", "causal_conv1d_forward"  # the second calls the first
+_NOT_CALLED = "it did not call causal_conv1d_fn, as when mamba-ssm's kernel has the convolution"
+
+
+def _why_not_ours(x: Any, weight: Any, bias: Any, activation: Any, more: Any) -> str | None:
+    if reason := why_declined(x, weight, bias):
+        return reason
+    if activation not in (None, "silu", "swish") or more.get("dilation", 1) != 1:
+        return "it has a dilation, or another activation than SiLU"
+    if x.dim() != 3 or weight.dim() != 2 or weight.shape[1] > MAX_KERNEL_SIZE:
+        return f"its shapes were unusual, or its width is above {MAX_KERNEL_SIZE}"
+    if (documents := more.get("seq_idx")) is None:
+        return None if more.get("cu_seqlens") is None else "it was given cu_seqlens without seq_idx"
+    return None if documents.shape == (len(x), x.shape[2]) else "its seq_idx had another shape"
+
+
+def _ours_or(stock: Any) -> Any:
+    def convolve(x: Any, weight: Any, bias: Any = None, activation: Any = None, **more: Any) -> Any:
+        reason = _why_not_ours(x, weight, bias, activation, more)
+        mixer = Mixer if is_dynamo_compiling() else shared(Mixer)
+        if mixer is not None:
+            note(mixer, reason)
+        if reason:
+            return stock(x, weight, bias, activation, **more)
+        return fastctc.causal_conv1d_fn(x, weight, bias, more.get("seq_idx"), activation=activation)
+
+    return convolve
+
+
+def _plain_function(function: Any) -> Any:
+    """Without its decorators, one of which makes a module of it for the hub's kernels."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+    return inspect.unwrap(function)
+
+
+def _looking_up(function: Any, names: dict[str, Any]) -> Any:
+    """A copy of it and of its decorators, in which the innermost function has these globals."""
+    namespace, cells = function.__globals__, function.__closure__ or ()
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        # With a name, torch.compile would take it for the namespace of that file.
+        namespace = {key: value for key, value in namespace.items() if key != "__name__"} | names
+    elif not any(cell.cell_contents is inner for cell in cells):
+        raise ValueError("a decorator hides it")
+    else:
+        copied = types.CellType(_looking_up(inner, names))
+        cells = tuple(copied if cell.cell_contents is inner else cell for cell in cells)
+    code = function.__code__.replace()  # torch.compile keeps its graphs on this
+    copy = types.FunctionType(code, namespace, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _redirected(forward: Any) -> Any:
+    namespace = inspect.unwrap(forward).__globals__
+    names = {_FUNCTION: _ours_or(namespace[_FUNCTION])}
+    if _HELPER in namespace:
+        names[_HELPER] = _looking_up(_plain_function(namespace[_HELPER]), names)
+    return _looking_up(forward, names)
+
+
+class Mixer(Swap):
+    what = "causal_conv1d_fn, except in cached decoding"
+
+    @classmethod
+    def members_for(cls, original: type[Any]) -> dict[str, Any]:
+        return {"_redirected": _redirected(original.forward)}
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        cached = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
+        if (tool := watching.transform()) or (cached and not self.training):
+            note(self, f"it ran under {tool}" if tool else "it was in eval mode, with a cache")
+            return super().forward(*args, **kwargs)
+        if is_dynamo_compiling():  # under checkpointing, a graph may change nothing outside itself
+            return self._redirected(*args, **kwargs)
+        before = dict(vars(usage(self)))
+        with sharing([Mixer], self):
+            result = self._redirected(*args, **kwargs)
+        if vars(usage(self)) == before:
+            note(self, before["declined"] or _NOT_CALLED)
+        return result
+
+
+class _Trial(nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function, self.conv = function, nn.Conv1d(3, 3, 4, groups=3)
+
+    def forward(self, x: Tensor) -> Any:
+        weights = (self.conv.weight.squeeze(1), self.conv.bias)
+        return self.function(x, *weights, activation="silu") + self.function(x, *weights)
+
+
+class _OurTrial(Swap):
+    def forward(self: Any, x: Tensor) -> Any:
+        self.function = _ours_or(None)
+        return super().forward(x)
+
+
+def choose(module: Any) -> Iterator[Choice]:
+    if not {_FUNCTION, _HELPER} & {*names_in(module)}:
+        return
+    forward = class_method(module, "forward")
+    namespace = inspect.unwrap(forward).__globals__
+    if not namespace["__name__"].startswith("transformers.") or not namespace.get(_FUNCTION):
+        return
+    reason: str | None = "this release of transformers is not supported"
+    with contextlib.suppress(KeyError, ValueError, AttributeError):
+        stock, _ = _plain_function(namespace[_FUNCTION]), _redirected(forward)
+        reason = why_unproven(_OurTrial, lambda: (_Trial(stock), (torch.randn(2, 3, 7),)))
+    if "forward" in module.__dict__ and not isinstance(module, Mixer):
+        reason = "its forward has been wrapped: patch the model before that"
+    yield Choice(module, reason or Mixer)
+    yield from (Choice(part, None) for part in module.children() if isinstance(part, nn.Conv1d))
