@@ -76,6 +76,10 @@ def has_only_fsdp_hooks(module: nn.Module) -> bool:
     return not any(len(h) for h in backward) and all(len(h) <= allowed for h in forward)
 
 
+def has_global_hooks() -> bool:
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
 def without_memory(cls: Any, like: Tensor, device: torch.device) -> Any:
     """A tensor of class `cls`, laid out as `like`. Asking for its address raises."""
     layout = (like.shape, like.stride(), like.storage_offset())

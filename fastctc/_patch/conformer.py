@@ -12,14 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 import fastctc
 from fastctc._core.internals import is_readable, is_unhooked
+from fastctc._core.watching import has_global_hooks
 from fastctc._patch.conformer_rows import LAST, ROWS, Row
 from fastctc._patch.proof import miniature, why_unproven
 from fastctc._patch.swap import (
     Choice,
     Swap,
+    forward_like,
     own,
     own_class,
     why_declined,
@@ -28,6 +31,8 @@ from fastctc._patch.swap import (
 )
 from fastctc._patch.torch_modules import why_not_filters
 from fastctc._patch.usage import note
+
+_LIBRARIES = ("torch.nn.modules.", "transformers.")  # which have all the parts that are bypassed
 
 
 def _known(cls: type[Any]) -> tuple[Any, Row] | None:
@@ -49,28 +54,37 @@ def _is_stock(part: Any, cls: Any) -> bool:
     return type(part).forward is cls.forward and is_unhooked(part)
 
 
+def _is_convolution(part: Any) -> bool:
+    return getattr(type(part), "_conv_forward", None) is nn.Conv1d._conv_forward
+
+
 def _is_pointwise(part: Any) -> bool:
-    if not _is_stock(part, nn.Conv1d) or why_declined(part.weight, part.bias):
+    if not (_is_stock(part, nn.Conv1d) and _is_convolution(part)) or is_parametrized(part):
+        return False
+    if why_declined(part.weight, part.bias):
         return False
     shape = (part.kernel_size, part.stride, part.groups)
     return shape == ((1,), (1,), 1) and part.padding in ((0,), "valid", "same")
 
 
 def _call(part: Any, x: Tensor) -> Any:
-    """On `(B, T, C)` states, a part that the library gives `(B, C, T)`, or turns them back for."""
+    """On `(B, T, C)` states, a part that the library gives `(B, C, T)`."""
     if _is_pointwise(part):
         return F.linear(x, part.weight.squeeze(2), part.bias)
     if _is_stock(part, nn.BatchNorm1d) or _is_stock(part, nn.SyncBatchNorm):
         return part(x.flatten(0, 1)).view(x.shape)  # which has the same statistics
-    return part(x) if isinstance(part, (nn.LayerNorm, nn.RMSNorm)) else part(x.mT).mT
+    return part(x.mT if is_unhooked(part) else x.mT.contiguous()).mT
 
 
 def _why_not_fused(module: Any, row: Row) -> str | None:
     conv, bypassed = _part(module, row.depthwise), [_part(module, name) for name in row.bypassed]
     # NeMo's only pads.
     usual = type(conv).forward is nn.Conv1d.forward or type(conv).__name__ == "CausalConv1D"
-    if not usual or not all(is_unhooked(part) for part in (conv, *bypassed)):
-        return "its GLU or its depthwise convolution has been wrapped or hooked"
+    usual = usual and _is_convolution(conv)
+    if not usual or not all(type(part).__module__.startswith(_LIBRARIES) for part in bypassed):
+        return "its GLU or its depthwise convolution has been wrapped or replaced"
+    if has_global_hooks() or not all(is_unhooked(part) for part in (conv, *bypassed)):
+        return "its GLU or its depthwise convolution has a hook"
     if reason := why_not_filters(conv):
         return reason
     if sum(row.padding(module, conv)) != conv.kernel_size[0] - 1:
@@ -78,20 +92,20 @@ def _why_not_fused(module: Any, row: Row) -> str | None:
     return None if row.gate(module) else "its gate is neither a sigmoid nor a SiLU"
 
 
-def _gated_convolution(module: Any, row: Row, x: Tensor, padded: Tensor | None) -> Tensor:
+def _gated_convolution(module: Any, row: Row, x: Tensor, padded: Any, filters: Any) -> Tensor:
     conv, lengths = _part(module, row.depthwise), None
     if padded is not None:
         # Only on the host is it cheap to make sure that the padding comes last.
         if padded.is_cpu and is_readable(padded) and not (padded[:, :-1] > padded[:, 1:]).any():
-            lengths = (~padded).sum(1).expand(len(x))
+            lengths = (~padded).sum(1)
         else:
             x = x.masked_fill(padded[..., None], 0)
     options: Any = dict(lengths=lengths, padding=row.padding(module, conv), gate=row.gate(module))
-    return fastctc.glu_conv1d(x, conv.weight, conv.bias, **options)
+    return fastctc.glu_conv1d(x, *filters, **options)
 
 
-def _run(module: Any, row: Row, given: Tensor, mask: Any) -> Any:
-    padded = None if mask is None or row.mask is None else row.mask.read(mask, given)
+def _run(module: Any, row: Row, given: Tensor, mask: Any, filters: Any) -> Any:
+    padded = None if mask is None or row.mask is None else row.mask.read(mask)
     places = () if padded is None or row.mask is None else row.mask.places
 
     def masked(x: Tensor, place: str) -> Tensor:
@@ -105,15 +119,17 @@ def _run(module: Any, row: Row, given: Tensor, mask: Any) -> Any:
     first = _part(module, row.first)
     x = first(x) if row.first_is_linear else _call(first, x)
     x = x if row.more_bias is None else x + row.more_bias(module)
-    x = _gated_convolution(module, row, x, padded if "gated" in places else None)
+    x = _gated_convolution(module, row, x, padded if "gated" in places else None, filters)
     x, last = x[:, context:] if context else x, False
-    for step in row.after:
+    for i, step in enumerate(row.after):
         if step == LAST:
             last = True
         elif callable(step):
             x = step(module, x)
+        elif last or (i == 0 and row.norm_is_last(module)):
+            x = _part(module, step)(x)
         else:
-            x = _part(module, step)(x) if last else _call(_part(module, step), x)
+            x = _call(_part(module, step), x)
     x = masked(x + given if row.residual else x, "output")
     if not row.context:
         return x
@@ -124,28 +140,48 @@ class ConvolutionModule(Swap):
     what = "glu_conv1d, with its channels last throughout"
     _row: Row
     _names: tuple[str, ...]
+    _tried: list[Any]  # the forward of its class, in a list so that it is not bound
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
         names = tuple(inspect.signature(original.forward).parameters)[1:]
-        return {"_row": (_known(original) or (None, None))[1], "_names": names}
+        row, forwards = (_known(original) or (None, None))[1], [original.forward]
+        return forward_like(original, cls) | {"_row": row, "_names": names, "_tried": forwards}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         row, others = self._row, dict(zip(self._names, args, strict=False)) | kwargs
         x = others.pop(self._names[0], None)
         mask = others.pop(self._names[1], None) if row.mask and len(self._names) > 1 else None
-        reason = _why_not_fused(self, row) or why_declined(x, mask)
+        mask = None if _is_absent(mask) else mask
+        reason = _why_not_fused(self, row) or why_declined(x, mask) or _why_unusual(row, x, mask)
+        for name, value in others.items():  # a cache, or chunks
+            reason = reason or (None if _is_absent(value) else f"it was given {name}")
+        if self._fastctc_original.forward is not self._tried[0]:
+            reason = "the forward of its class has been replaced"
         if reason is None:
             conv = _part(self, row.depthwise)
-            reason = why_declined(conv.weight, conv.bias)
-        for name, value in others.items():  # a cache, or chunks; WeNet's absent cache is empty
-            if value is not None and not (isinstance(value, Tensor) and value.numel() == 0):
-                reason = reason or f"it was given {name}"
-        if not note(
-            self, reason or (None if x.dim() == 3 and x.numel() else "its input was not (B, T, C)")
-        ):
+            filters = (conv.weight, conv.bias)  # only once, since a parametrization may have state
+            reason = why_declined(*filters)
+        if not note(self, reason):
             return super().forward(*args, **kwargs)
-        return _run(self, row, x, mask)
+        return _run(self, row, x, mask, filters)
+
+
+def _is_absent(value: object) -> bool:
+    return value is None or (type(value) is Tensor and value.numel() == 0)  # as WeNet has it
+
+
+def _why_unusual(row: Row, x: Tensor, mask: Any) -> str | None:
+    if x.dim() != 3 or not x.numel():
+        return "its input was not (B, T, C)"
+    if mask is None or row.mask is None:
+        return None
+    sizes = {"B": x.shape[0], "T": x.shape[1], "1": 1}
+    pairs = zip(row.mask.shape, mask.shape, strict=False)
+    fits = mask.dim() == len(row.mask.shape) and all(
+        sizes.get(n, size) == size for n, size in pairs
+    )
+    return None if fits else "its mask had an unusual shape"
 
 
 def _trial(module: Any, row: Row) -> Any:
@@ -153,7 +189,7 @@ def _trial(module: Any, row: Row) -> Any:
     for part in small.modules():
         if isinstance(part, nn.Dropout):  # whose masks depend on the layout
             part.p = 0.0
-    width = _part(module, row.first).weight.shape[1]
+    width = _part(small, row.first).weight.shape[1]
     frames = _part(module, row.depthwise).kernel_size[0] + 4
     arguments = [torch.randn(2, frames, width)]
     if row.mask and len(inspect.signature(own(module)).parameters) > 2:

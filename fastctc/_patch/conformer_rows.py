@@ -16,7 +16,8 @@ class Mask(NamedTuple):
     """The forward's second argument."""
 
     places: tuple[str, ...]  # where it zeroes frames: "input", "gated" or "output"
-    read: Callable[[Any, Tensor], Tensor | None]  # from it and x: (B, T), true in the padding
+    shape: str  # "?" is any size
+    read: Callable[[Tensor], Tensor]  # gives (B, T), true in the padding
     make: Callable[[Tensor], Tensor]  # the other way, for the trial
 
 
@@ -37,16 +38,18 @@ class Row(NamedTuple):
     mask: Mask | None = None
     gate: Callable[[Any], str | None] = lambda module: "sigmoid"
     more_bias: Callable[[Any], Tensor] | None = None  # for `first`
+    norm_is_last: Callable[[Any], bool] = lambda module: False  # its channels, in the first step
     first_is_linear: bool = False  # and not a convolution
     residual: bool = False
     context: str = ""  # the attribute with the zero frames that come before `first`, as in WeNet
 
 
-def _one_row(mask: Tensor, x: Tensor) -> Tensor | None:
-    return mask[:, 0] == 0 if mask.shape[1:] == (1, x.shape[1]) else None
+def _phis_bias(module: Any) -> Tensor:
+    size = module.glu.output_dim  # autocast may refuse a `cat`
+    return F.pad(module.glu.b1.flatten(), (0, size)) + F.pad(module.glu.b2.flatten(), (size, 0))
 
 
-def _unattended(mask: Tensor, x: Tensor) -> Tensor:
+def _unattended(mask: Tensor) -> Tensor:
     return (~mask if mask.dtype == torch.bool else mask != 0).all(2)[:, 0]
 
 
@@ -64,18 +67,22 @@ def _phis_gate(module: Any) -> str | None:
     return kinds.get(type(module.glu.glu_act).__name__)
 
 
-_VALID = Mask(("input",), lambda mask, x: mask == 0, lambda padding: ~padding)
+_VALID = Mask(("input",), "BT", lambda mask: mask == 0, lambda padding: ~padding)
+_ONE_ROW = Mask(("gated",), "B1T", lambda mask: mask[:, 0] == 0, lambda padding: ~padding[:, None])
 _WAV2VEC2 = Row(("batch_norm", "activation", "pointwise_conv2", "dropout"), ("layer_norm",))
 _WAV2VEC2 = _WAV2VEC2._replace(bypassed=("glu",))
 _W2V_BERT = _WAV2VEC2._replace(
-    after=("depthwise_layer_norm", *_WAV2VEC2.after[1:]), padding=_causal, mask=_VALID
+    after=("depthwise_layer_norm", *_WAV2VEC2.after[1:]),
+    padding=_causal,
+    mask=_VALID,
+    norm_is_last=lambda module: True,
 )
 _ESPNET = Row(
     ("norm", "activation", "pointwise_conv2"),
-    mask=Mask(("gated",), _one_row, lambda padding: ~padding[:, None]),
+    mask=_ONE_ROW,
 )
 _PARAKEET = _ESPNET._replace(
-    mask=Mask(("gated",), _unattended, lambda p: ~(p[:, None, None] | p[:, None, :, None]))
+    mask=Mask(("gated",), "B1?T", _unattended, lambda p: ~(p[:, None, None] | p[:, None, :, None]))
 )
 _GRANITE = Row(
     ("batch_norm", "silu", "down_conv", LAST, "dropout"),
@@ -116,7 +123,7 @@ ROWS = {
         ("glu", "glu.glu_act", "dw_sep_conv_1d", "dw_sep_conv_1d.pw_conv"),
         lambda module, conv: (conv.padding[0], conv.padding[0] - module.kernel_size + 1),
         gate=_phis_gate,
-        more_bias=lambda module: torch.cat([module.glu.b1, module.glu.b2], 1).flatten(),
+        more_bias=_phis_bias,
     ),
     ("espnet", "ConvolutionModule"): _ESPNET,
     ("speechbrain", "ConvolutionModule"): Row(
@@ -126,12 +133,13 @@ ROWS = {
         "conv",
         ("bottleneck", "bottleneck.1"),
         _speechbrains_padding,
-        Mask(("output",), lambda mask, x: mask[..., 0], lambda padding: padding[..., None]),
+        Mask(("output",), "BT1", lambda mask: mask[..., 0], lambda padding: padding[..., None]),
     ),
     ("nemo", "ConformerConvolution"): Row(
         ("batch_norm", "activation", "pointwise_conv2"),
         padding=lambda module, conv: (conv._left_padding, conv._right_padding),
-        mask=Mask(("gated",), lambda mask, x: mask, lambda padding: padding),
+        mask=Mask(("gated",), "BT", lambda mask: mask, lambda padding: padding),
+        norm_is_last=lambda module: module.norm_type == "layer_norm",
         gate=lambda module: "sigmoid" if module.pointwise_activation == "glu_" else None,
     ),
     ("torchaudio", "_ConvolutionModule"): Row(
@@ -143,7 +151,8 @@ ROWS = {
     ),
     ("wenet", "ConvolutionModule"): _ESPNET._replace(
         padding=lambda module, conv: (module.lorder, 0) if module.lorder else own_padding(conv),
-        mask=Mask(("input", "output"), _one_row, lambda padding: ~padding[:, None]),
+        mask=_ONE_ROW._replace(places=("input", "output")),
+        norm_is_last=lambda module: getattr(module, "use_layer_norm", False),
         context="lorder",
     ),
 }

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import fastctc
 from fastctc._core.internals import is_unhooked
+from fastctc._core.watching import saved_tensor_hooks
 from fastctc._linear.arguments import is_plain_linear
 from fastctc._patch.espnet_conv import loaded
 from fastctc._patch.proof import miniature, why_unproven
@@ -38,12 +39,20 @@ class _Softmax(NamedTuple):
     states: Tensor
 
 
+def _modes() -> tuple[Any, ...]:
+    """If the encoder changes these, a loss that is computed inside it is not the model's, or a
+    checkpoint would run it again after the model's call is over."""
+    hooks = None if torch.compiler.is_dynamo_compiling() else saved_tensor_hooks()
+    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda")), hooks
+
+
 class _Call:
     """What the model's parts share during one forward pass."""
 
     def __init__(self, ctc: Any, na: int | None, texts: list[tuple[Tensor, Tensor]]) -> None:
         self.ctc, self.na = ctc, na
         self.texts = texts  # for the heads still to come; empty where their losses are not shared
+        self.modes = _modes()
         self.frames: Any = None
         self.losses: list[tuple[Tensor, tuple[Tensor, ...], Tensor]] = []  # states, labels, loss
 
@@ -84,12 +93,12 @@ class Ctc(Swap):
         return (loss / batch).to(hs_pad.dtype)
 
     def softmax(self: Any, hs_pad: Tensor) -> Any:
-        if shared(self) and not why_declined(hs_pad):
+        if (call := shared(self)) and call.modes == _modes() and not why_declined(hs_pad):
             return _Softmax(hs_pad)
         return super().softmax(hs_pad)  # type: ignore[misc]
 
 
-_NOT_FUSED = "the model was not training, or a head has been wrapped, hooked or changed"
+_NOT_FUSED = "it was not training, its encoder was checkpointed, or a head has been changed"
 
 
 class FirstLayer(Swap):

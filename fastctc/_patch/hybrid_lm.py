@@ -21,10 +21,19 @@ from fastctc._core import watching
 from fastctc._ops.conv_arguments import MAX_KERNEL_SIZE
 from fastctc._patch.proof import why_unproven
 from fastctc._patch.sharing import shared, sharing
-from fastctc._patch.swap import Choice, Swap, class_method, names_in, why_declined
+from fastctc._patch.swap import (
+    Choice,
+    Swap,
+    class_method,
+    forward_like,
+    names_in,
+    own_class,
+    why_declined,
+)
 from fastctc._patch.usage import note, usage
 
 _FUNCTION, _HELPER = "causal_conv1d_fn", "causal_conv1d_forward"  # the second calls the first
+_UNKNOWN = (KeyError, ValueError, AttributeError)  # what code of another shape makes us raise
 _NOT_CALLED = "it did not call causal_conv1d_fn, as when mamba-ssm's kernel has the convolution"
 
 
@@ -77,12 +86,44 @@ def _looking_up(function: Any, names: dict[str, Any]) -> Any:
     return copy
 
 
-def _redirected(forward: Any) -> Any:
-    namespace = inspect.unwrap(forward).__globals__
-    names = {_FUNCTION: _ours_or(namespace[_FUNCTION])}
-    if _HELPER in namespace:
-        names[_HELPER] = _looking_up(_plain_function(namespace[_HELPER]), names)
-    return _looking_up(forward, names)
+class _Redirected:
+    """A mixer class's `forward` with our function. It follows changes to the class or file."""
+
+    def __init__(self, cls: Any) -> None:
+        self._cls = cls
+        self._build()
+
+    def _build(self) -> None:
+        forward = self._cls.forward
+        namespace, sources = inspect.unwrap(forward).__globals__, [inspect.unwrap(forward)]
+        names = {_FUNCTION: _ours_or(namespace[_FUNCTION])}
+        if _HELPER in namespace:
+            sources.append(_plain_function(namespace[_HELPER]))
+            names[_HELPER] = _looking_up(sources[1], names)
+        self.function = _looking_up(forward, names)
+        used = {name for source in sources for name in source.__code__.co_names}
+        self._made_of = forward, namespace, [(name, namespace.get(name)) for name in used]
+
+    def is_current(self) -> bool:
+        forward, namespace, seen = self._made_of
+        if self._cls.forward is not forward or any(namespace.get(k) is not v for k, v in seen):
+            try:
+                self._build()
+            except _UNKNOWN:
+                return False
+        return True
+
+
+def _why_theirs(mixer: Any, values: Any, kwargs: Any) -> str | None:
+    if tool := watching.transform():
+        return f"it ran under {tool}"
+    if any(isinstance(value, Cache) for value in values):
+        if not mixer.training:
+            return "it was in eval mode, with a cache"
+        if kwargs.get("seq_idx") is not None:  # attention then mixes the documents
+            return "it was given seq_idx and a cache: pass use_cache=False"
+    current = is_dynamo_compiling() or mixer._redirected.is_current()
+    return None if current else "the forward of its class has been replaced"
 
 
 class Mixer(Swap):
@@ -90,18 +131,20 @@ class Mixer(Swap):
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
-        return {"_redirected": _redirected(original.forward)}
+        return forward_like(original, cls) | {"_redirected": _Redirected(original)}
+
+    def _fastctc_patched(self: Any) -> None:
+        self._redirected.is_current()  # for compiled calls, which cannot look
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        cached = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
-        if (tool := watching.transform()) or (cached and not self.training):
-            note(self, f"it ran under {tool}" if tool else "it was in eval mode, with a cache")
+        if reason := _why_theirs(self, (*args, *kwargs.values()), kwargs):
+            note(self, reason)
             return super().forward(*args, **kwargs)
         if is_dynamo_compiling():  # under checkpointing, a graph may change nothing outside itself
-            return self._redirected(*args, **kwargs)
+            return self._redirected.function(self, *args, **kwargs)
         before = dict(vars(usage(self)))
         with sharing([Mixer], self):
-            result = self._redirected(*args, **kwargs)
+            result = self._redirected.function(self, *args, **kwargs)
         if vars(usage(self)) == before:
             note(self, before["declined"] or _NOT_CALLED)
         return result
@@ -131,8 +174,8 @@ def choose(module: Any) -> Iterator[Choice]:
     if not namespace["__name__"].startswith("transformers.") or not namespace.get(_FUNCTION):
         return
     reason: str | None = "this release of transformers is not supported"
-    with contextlib.suppress(KeyError, ValueError, AttributeError):
-        stock, _ = _plain_function(namespace[_FUNCTION]), _redirected(forward)
+    with contextlib.suppress(*_UNKNOWN):
+        stock, _ = _plain_function(namespace[_FUNCTION]), _Redirected(own_class(module))
         reason = why_unproven(_OurTrial, lambda: (_Trial(stock), (torch.randn(2, 3, 7),)))
     if "forward" in module.__dict__ and not isinstance(module, Mixer):
         reason = "its forward has been wrapped: patch the model before that"

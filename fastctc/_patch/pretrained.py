@@ -17,6 +17,7 @@ from fastctc._patch.keywords import TakesKeywords, unclaimed
 from fastctc._patch.labels import Labels, Request, carrying
 from fastctc._patch.sharing import sharing
 from fastctc._patch.stand_in import StandIn
+from fastctc._patch.swap import forward_like
 from fastctc._patch.transformers_exceptions import UNFUSED, reason_in
 from fastctc._patch.usage import note, review_after, usage
 
@@ -35,10 +36,8 @@ class LossModel(TakesKeywords):
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
-        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-            # A wrapper such as accelerate's may hold on to this after `unpatch`.
-            return (cls if isinstance(self, cls) else original).forward(self, *args, **kwargs)
-
+        forward = forward_like(original, cls)["forward"]
+        del forward.__wrapped__  # or whoever unwraps it would pass us by
         # Trainers read the signature for the columns to keep. It cannot have `label_smoothing`,
         # since Trainer takes every name with "label" in it for that of labels.
         signature = inspect.signature(original.forward)
@@ -46,7 +45,6 @@ class LossModel(TakesKeywords):
         column = inspect.Parameter(cls.keywords[0], inspect.Parameter.KEYWORD_ONLY, default=None)
         parameters = sorted((given | {column.name: column} | given).values(), key=lambda p: p.kind)
         vars(forward)["__signature__"] = signature.replace(parameters=parameters)
-        forward.__doc__ = original.forward.__doc__
         members = dict(forward=forward, _labels_position=list(given).index("labels"))
         return (
             super().members_for(original) | members | {"_fuses": not reason_in(UNFUSED, original)}

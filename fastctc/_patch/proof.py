@@ -71,5 +71,5 @@ def why_unproven(chosen: Any, trial: Callable[[], tuple[nn.Module, tuple[Any, ..
             torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
     except Exception as error:  # whatever the library's code raises
         cause = "differs" if isinstance(error, AssertionError) else f"raised {error!r}"
-        return f"a trial on a small copy {cause}: this release of the library is not supported"
+        return f"a trial on a small copy {cause}: it has been changed, or its release is too new"
     return cast(str | None, usage(small).declined)

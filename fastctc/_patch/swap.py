@@ -144,6 +144,17 @@ def undo(module: nn.Module) -> None:
         usage.end_review(module)
 
 
+def forward_like(original: type[Any], swap: Any) -> dict[str, Any]:
+    """The swap's `forward` with the signature of the original's, which export and tracing read."""
+
+    @functools.wraps(original.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper such as accelerate's may hold on to this after `unpatch`.
+        return (swap if isinstance(self, swap) else original).forward(self, *args, **kwargs)
+
+    return {"forward": forward}
+
+
 def own(module: nn.Module, method: str = "forward") -> Any:
     """The method as it is without a swap."""
     return module.__dict__.get(method) or class_method(module, method)

@@ -154,4 +154,6 @@ def choose(module: Any) -> Iterator[Choice]:
     elif isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1:
         methods = ("_conv_forward", *["forward"] * (not _calls_torchs(module)))
         reason = _why_not_padded(module) or why_not_stock(module, nn.Conv1d, *methods)
+        if module.kernel_size[0] < _WIDE_IN_TRAINING and own_padding(module) == (0, 0):
+            reason = reason or _CHANNELS_FIRST  # `F.pad`, which comes before it, gives that layout
         yield Choice(module, reason or why_not_plain_weights(module) or DepthwiseConv1d)

@@ -208,13 +208,72 @@ def test_chunks_and_caches_stay_the_librarys(name):
     assert report.calls[""].declined == f"it was given {next(iter(more))}"
 
 
-def test_a_release_that_masks_elsewhere_is_left_and_its_convolution_swapped(monkeypatch):
-    module = of_transformers(*parakeet, 9)
-    stock = type(module).forward
-    monkeypatch.setattr(type(module), "forward", lambda self, x, mask=None: stock(self, x))
+def test_a_release_that_masks_elsewhere_is_left_and_its_convolution_swapped():
+    stock = type(module := of_transformers(*parakeet, 9))
+    later = dict(
+        forward=lambda self, x, mask=None: stock.forward(self, x), __module__=stock.__module__
+    )
+    module.__class__ = type(stock.__name__, (stock,), later)
     report = fastctc.patch(module)
     assert "a trial on a small copy differs" in report.left[""]
     assert list(report.swapped) == ["depthwise_conv"]
+
+
+class Doubled(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, 2 * weight, bias)
+
+
+class Transposing(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+
+class Product(nn.Module):
+    def forward(self, x):
+        return x[:, :D] * x[:, D:]
+
+
+spectral = nn.utils.parametrizations.spectral_norm
+CHANGES = {
+    "glu": lambda m: setattr(m, "glu", Product()),
+    "depthwise": lambda m: setattr(m.depthwise_conv, "__class__", Doubled),
+    "pointwise": lambda m: setattr(m.pointwise_conv2, "__class__", Doubled),
+    "norm": lambda m: setattr(m, "batch_norm", Transposing(D)),
+    "spectral norms": lambda m: [spectral(m.pointwise_conv1), spectral(m.depthwise_conv)],
+}
+
+
+@quiet
+@pytest.mark.filterwarnings("ignore:fastctc.patch found nothing")
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_parts_that_have_been_changed(change, patch_first):
+    stock, mask = build("wav2vec2_conformer")
+    module = copy.deepcopy(stock)
+    patch_first and fastctc.patch(module)
+    for each in (stock, module):
+        torch.manual_seed(0)
+        CHANGES[change](each)
+    patch_first or fastctc.patch(module)
+    torch.testing.assert_close(module.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert_all_close(run(module, mask), [v.double() for v in run(stock, mask)], 2e-5)
+
+
+@quiet
+@pytest.mark.parametrize("shape", [(3, 1, T, 1), (3, D, T, T), (1, T, T), (1, 1, T, T)])
+def test_a_mask_that_the_stock_module_broadcasts(shape):
+    stock, mask = build("parakeet")[0], [torch.rand(shape) > 0.8]
+    fastctc.patch(module := copy.deepcopy(stock))
+    assert_all_close(run(module, mask), [v.double() for v in run(stock, mask)], 2e-5)
+
+
+def test_export_sees_the_stock_signature():
+    module, _ = build("wav2vec2_bert")
+    fastctc.patch(module.eval())
+    shapes = dict(hidden_states={1: torch.export.Dim.AUTO})
+    program = torch.export.export(module, (X,), dynamic_shapes=shapes).module()
+    torch.testing.assert_close(program(X[:, :7]), module(X[:, :7]))
 
 
 def test_a_copy_in_bfloat16(calls):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastctc
+from patch_cases import ran
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.release
@@ -24,24 +25,24 @@ def clips(data_folder):
     return [(audio[i : i + 3], texts[i : i + 3]) for i in range(0, len(rows), 3)]
 
 
-def curves(stock, batches, rate):
-    """The report, and each step's loss patched and stock."""
-    report, found = fastctc.patch(patched := copy.deepcopy(stock)), ([], [])
-    for model, losses in zip((patched, stock), found, strict=True):
-        optimizer = torch.optim.AdamW(model.train().parameters(), rate)
-        for batch in batches:
-            loss = model(**batch).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-    worst = max(abs(a / b - 1) for a, b in zip(*found, strict=True))
-    print(f"from {found[0][0]:.4f} to {found[0][-1]:.4f}, at most {worst:.1e} from stock's")
-    assert all(used.ran == len(batches) for used in report.calls.values())
-    return report, *found
+def curve(model, batches, rate):
+    """Each step's loss. It trains a copy."""
+    model, losses = copy.deepcopy(model).train(), []
+    optimizer = torch.optim.AdamW(model.parameters(), rate)
+    for batch in batches:
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return torch.tensor(losses)
 
 
-def test_whisper_tiny_is_fine_tuned(clips, formed):
+def gap(losses, wanted):
+    return (losses / wanted - 1).abs().max().item()
+
+
+def test_whisper_tiny_is_fine_tuned(clips, calls, formed):
     name, batches = "openai/whisper-tiny", []
     processor = transformers.AutoProcessor.from_pretrained(name, language="en", task="transcribe")
     for audio, texts in clips:
@@ -50,13 +51,15 @@ def test_whisper_tiny_is_fine_tuned(clips, formed):
         labels = text.input_ids.masked_fill(text.attention_mask == 0, -100)[:, 1:]
         batches.append(dict(input_features=features, labels=labels))
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name)
-    report, ours, wanted = curves(model, batches * 2, 3e-5)
-    assert ours == pytest.approx(wanted, rel=1e-3)
-    assert sum(ours[7:]) < 0.6 * sum(ours[:7])
-    assert (list(report.swapped), formed) == (["", "proj_out"], [])
+    wanted, _ = curve(model, batches * 2, 3e-5), fastctc.patch(model)
+    ours = curve(model, batches * 2, 3e-5)
+    print(f"from {ours[0]:.3f} to {ours[-1]:.3f}, within {gap(ours, wanted):.1e} of stock's")
+    assert gap(ours, wanted) < 1e-3
+    assert ours[7:].sum() < 0.6 * ours[:7].sum()
+    assert (ran(calls).count("token_chunk"), formed) == (14, [])
 
 
-def test_a_small_conformer_learns_to_spell(clips):
+def test_a_small_conformer_learns_to_spell(clips, calls):
     extractor, letters = transformers.SeamlessM4TFeatureExtractor(), " 'ABCDEFGHIJKLMNOPQRSTUVWXYZ"
     batches = []
     for audio, texts in clips:
@@ -69,8 +72,16 @@ def test_a_small_conformer_learns_to_spell(clips):
         ("dropout", "layerdrop", "activation_dropout", "attention_dropout"), 0.0
     )
     config = transformers.ParakeetCTCConfig(vocab_size=29, pad_token_id=28, encoder_config=encoder)
-    report, ours, wanted = curves(transformers.ParakeetForCTC(config), batches * 35, 1e-3)
-    assert ours[:21] == pytest.approx(wanted[:21], rel=1e-3)
-    assert sum(ours[-7:]) == pytest.approx(sum(wanted[-7:]), rel=0.05)  # rounding has grown by then
-    assert sum(ours[-7:]) < 0.3 * sum(ours[:7])
-    assert sum("glu_conv1d" in what for what in report.swapped.values()) == 2
+    model, batches = transformers.ParakeetForCTC(config), batches * 35
+    wanted, nudged = curve(model, batches, 1e-3), copy.deepcopy(model)
+    for weight in nudged.parameters():  # by one rounding, which training amplifies as it does ours
+        weight.data *= 1 + 1e-7 * torch.randn_like(weight)
+    control, _ = curve(nudged, batches, 1e-3), fastctc.patch(model)
+    ours = curve(model, batches, 1e-3)
+    for name, losses in dict(patched=ours, nudged=control, stock=wanted).items():
+        gaps = [f"{gap(losses[:steps], wanted[:steps]):.1e}" for steps in (35, 70, 140, 245)]
+        print(f"{name}: from {losses[:7].mean():.3f} to {losses[-7:].mean():.3f}; gaps {gaps}")
+    assert gap(ours[:70], wanted[:70]) < 1e-3
+    assert gap(ours, wanted) < max(1e-3, 4 * gap(control, wanted))
+    assert ours[-7:].sum() < 0.1 * ours[:7].sum()
+    assert ran(calls).count("conv_backward") == 2 * len(batches)

@@ -1,5 +1,6 @@
 """`patch` on the short convolutions of hybrid language models. The sweep has all their classes."""
 
+import contextlib
 import copy
 import pickle
 
@@ -74,6 +75,32 @@ def test_a_checkpointed_copy_in_bfloat16(reentrant, calls):
     with torch.autocast("cpu", torch.bfloat16):
         assert_same_step(step(model, BATCH), step(stock, BATCH), 8e-2)
     assert [ran(calls).count(name) for name in ("conv_forward", "conv_backward")] == [2, 1]
+
+
+@pytest.mark.filterwarnings("ignore:fastctc's ops did not run")
+@pytest.mark.parametrize("what", ["a function of its file", "its forward"])
+def test_later_changes_to_transformers_are_followed(what, monkeypatch):
+    from transformers.models.lfm2 import modeling_lfm2 as home
+
+    stock, model, forward = (
+        language_model("lfm2"),
+        language_model("lfm2"),
+        home.Lfm2ShortConv.forward,
+    )
+    fastctc.patch(model)
+    if what == "its forward":
+        monkeypatch.setattr(home.Lfm2ShortConv, "forward", lambda *a, **k: 2 * forward(*a, **k))
+    else:
+        monkeypatch.setattr(home, "apply_mask_to_padding_states", lambda x, mask: 2 * x)
+    assert_same_step(step(model, BATCH), step(stock, BATCH), 2e-4)
+
+
+def test_packed_rows_with_a_cache_stay_theirs(calls):
+    report = fastctc.patch(model := language_model("lfm2"))
+    with contextlib.suppress(ValueError):  # which later releases raise
+        model(**BATCH, seq_idx=torch.zeros(2, 9, dtype=torch.int32), use_cache=True)
+    assert "pass use_cache=False" in mixers(report)[0].declined
+    assert "conv_forward" not in ran(calls)
 
 
 def test_another_activation_stays_theirs():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import fastctc
 from patch_cases import assert_same_step, step
@@ -32,7 +33,9 @@ def test_it_is_fused_or_left_with_a_reason(name, calls, formed):
     def run(**changes):
         return step(model, batch | changes, lambda **given: [loss_of(model, given)])
 
-    wanted, labels = run(), batch.get("labels")
+    called = set()
+    with register_module_forward_pre_hook(lambda module, _: called.add(module)):
+        wanted, labels = run(), batch.get("labels")
     if weighs := labels is not None and not name.endswith("ForCTC"):
         # The last label is no input, so a weight of zero there is the same as ignoring it.
         weight = torch.ones(labels.shape).index_fill(1, torch.tensor(labels.shape[1] - 1), 0)
@@ -40,7 +43,10 @@ def test_it_is_fused_or_left_with_a_reason(name, calls, formed):
 
     report = fastctc.patch(model)
     assert_same_step(run(), wanted, 2e-4)
-    assert {part: used.declined for part, used in report.calls.items() if not used.ran} == {}
+    idle = {part: used.declined for part, used in report.calls.items() if not used.ran}
+    for part, reason in idle.items():  # only in a tower that this batch has no input for
+        owners = [part.rsplit(".", up)[0] for up in (0, 1, 2)]
+        assert not called & {*map(model.get_submodule, owners)}, (part, reason)
     fused = any(function.endswith("_chunk") for _, function in calls)
     assert fused == (name not in LEFT.split())
     assert not formed

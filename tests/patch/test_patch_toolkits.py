@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastctc
 from patch_cases import assert_patch_changes_nothing, assert_same_step, owsm_batch, ran, step
@@ -70,6 +71,17 @@ def test_espnet_asr_in_other_configurations(options):
     torch.manual_seed(1)
     assert_same_step(step(model, BATCH), wanted, 1e-3)
     assert ("ctc_trim" in report.left.get("", "")) == ("settings" in options)
+
+
+@pytest.mark.filterwarnings("ignore:fastctc's ops did not run")
+@pytest.mark.parametrize("how", ["without gradients", "checkpointed"])
+def test_espnet_asr_whose_encoder_runs_in_another_mode(how):
+    stock, model = asr_model(), asr_model()
+    fastctc.patch(model)
+    for each in (stock, model):
+        checkpointed = functools.partial(checkpoint, each.encode, use_reentrant=False)
+        each.encode = checkpointed if how == "checkpointed" else torch.no_grad()(each.encode)
+    assert_same_step(step(model, BATCH), step(stock, BATCH), 1e-3)
 
 
 def test_a_trial_moves_no_random_state_statistic_or_weight():

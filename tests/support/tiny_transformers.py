@@ -141,8 +141,8 @@ def _shrunk(settings, sizes, depth):
             kinds = list(dict.fromkeys(map(str, value)))  # one layer of each kind, if they fit
             firsts = [next(v for v in value if str(v) == kind) for kind in kinds]
             value = (firsts + value)[: min(depth, layers)]
-        elif type(value) is float and name.endswith("layerdrop"):
-            value = 0.0
+        elif type(value) is float and name.endswith(("layerdrop", "conv_dropout")):
+            value = 0.0  # a patched Conformer draws other masks
         elif name in ("pad_token_id", "decoder_start_token_id") and value is None:
             value = PAD
         elif name == "mamba_d_head":
