@@ -2,7 +2,7 @@
 have the derivation.
 
 A row of a program's block walks along a run of frames, and holds its last K frames of n in
-registers (conv_frames.py). A step reads n[t + right] and computes y[t]. In backward it then computes
+registers (conv_frames.py). A step reads n[t + right] and computes y[t]. In backward it goes on to
 dy[t] and adds that to the K frames of dn that it reaches, which completes dn[t - left]. So there is
 no scratch, and each tensor is read or written once, but for K - 1 frames at either end of a run.
 
