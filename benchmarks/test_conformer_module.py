@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastctc
+from benchmarks.contenders import products_ceiling
 from benchmarks.measure import compare
 from benchmarks.record import Target
 from ce_cases import assert_all_close
@@ -43,7 +44,11 @@ def test_step(benchmark, report, build):
 
     def verdict(seconds):
         bounds = speed_ups if DEVICE.type == "cpu" else (1,)
-        return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], *bounds)]
+        return [
+            Target("speed-up over stock", seconds["stock"] / seconds["patched"], *bounds),
+            Target("time / the products'", seconds["patched"] / seconds["products"]),
+        ]
 
     steps = {"patched": functools.partial(step, patched), "stock": functools.partial(step, stock)}
+    steps["products"] = products_ceiling(x.detach(), torch.randn(3 * D, D, device=DEVICE))
     compare(benchmark, report, f"conformer-module {build.__name__}", steps, DEVICE, verdict)

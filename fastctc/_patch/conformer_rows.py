@@ -50,7 +50,7 @@ def _phis_bias(module: Any) -> Tensor:
 
 
 def _unattended(mask: Tensor) -> Tensor:
-    return (~mask if mask.dtype == torch.bool else mask != 0).all(2)[:, 0]
+    return ~(mask if mask.dtype == torch.bool else mask == 0).amax(2)[:, 0]
 
 
 def _clamp(module: Any, x: Tensor) -> Tensor:
