@@ -155,7 +155,7 @@ STAGES: dict[str, Callable[[Session], str]] = {
     **{f"conformance-{name}": partial(conformance, name) for name in _BACKENDS},
     "sync-and-graphs": partial(gpu_tests, _GRAPHS),
     "compile": partial(gpu_tests, ["tests/contract/gpu/test_compile.py"]),
-    "nccl": partial(gpu_tests, ["tests/train/gpu/test_nccl.py"], may_skip=0.6),  # transformers'
+    "nccl": partial(gpu_tests, ["tests/train/gpu/test_nccl.py", "tests/patch/gpu"], may_skip=0.8),
     "train": train,
     **{f"{t}-{name}": partial(sanitize, t, name) for t in _SANITIZED for name in _BACKENDS},
     **{f"bench-{name}": partial(bench, name) for name in BENCHMARKS},

@@ -42,7 +42,7 @@ def passed(*arguments, may_skip=0, **settings):
 @pytest.mark.parametrize("index", [1, pytest.param(0, marks=release)])
 def test_the_gpus_own_tests(index):
     folders = sorted(ROOT.glob("tests/*/gpu"))
-    assert passed(*folders, f"--gpu={index}", may_skip=3) > 200  # those 3 need transformers
+    assert passed(*folders, f"--gpu={index}", may_skip=7) > 200  # those 7 need transformers
 
 
 # gpu_check's dry run has both backends on cuda:1.

@@ -55,7 +55,9 @@ def place_of(tensor):
     It is None for a tensor that torch's C++ made from nothing, such as the zeros in a derivative.
     That would be beside whichever tensors it was made for, so it goes with any.
     """
-    if type(tensor) not in PLAIN:
+    if "simulated_place" in getattr(tensor, "__dict__", ()):  # `patch`'s logits, without memory
+        return tensor.simulated_place if state.on else None
+    if type(tensor) not in PLAIN and type(tensor).__name__ != "Labels":
         inner = getattr(tensor, "_local_tensor", None)  # a DTensor's
         return None if inner is None else place_of(inner)
     if not state.on or tensor.layout != torch.strided:

@@ -107,6 +107,17 @@ def _as_tensor(real):
     return as_tensor
 
 
+def _wrapper_subclass(real):
+    def make(cls, *args, **kwargs):
+        if not cls.__module__.startswith("fastctc") or _is_traced():
+            return real(cls, *args, **kwargs)
+        tensor = real(cls, *args, **kwargs | dict(device="cpu"))
+        tensor.simulated_place = place_named(kwargs["device"])
+        return tensor
+
+    return staticmethod(make)
+
+
 def _ctc_loss(real):
     """Under a dispatch mode, torch no longer brings the lengths to the host by itself."""
 
@@ -138,6 +149,7 @@ def install():
     Tensor.cuda = lambda tensor, device="cuda", **options: tensor.to(device, **options)
     Tensor.pin_memory = lambda tensor: tensor.clone()
     Tensor.record_stream = lambda tensor, stream: None
+    Tensor._make_wrapper_subclass = _wrapper_subclass(Tensor._make_wrapper_subclass)
     _replace(Tensor, "to", _to)
 
     _device._device_constructors()  # which lists the real ones, once

@@ -1,0 +1,23 @@
+"""Patched models on a GPU, beside the stock ones."""
+
+import copy
+
+import pytest
+import torch
+
+import fastctc
+from patch_cases import assert_same_step, language_model, other_model, step, text_batch
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "lfm2", "bert", "wav2vec2"])
+def test_a_step_and_the_logits_after_it(kind, gpu, formed):
+    pytest.importorskip("transformers")
+    causal = kind in ("gemma2", "lfm2")
+    stock, batch = (language_model(kind), text_batch()) if causal else other_model(kind)
+    stock, batch = stock.to(gpu), {name: value.to(gpu) for name, value in batch.items()}
+    report = fastctc.patch(model := copy.deepcopy(stock))
+    assert_same_step(step(model, batch), step(stock, batch), 2e-3)
+    assert ({used.ran for used in report.calls.values()}, formed) == ({1}, [])
+    logits = model(**batch).logits
+    assert logits.device == gpu
+    torch.testing.assert_close(logits.sin(), stock(**batch).logits.sin(), rtol=0, atol=2e-3)
