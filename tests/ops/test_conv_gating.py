@@ -325,7 +325,8 @@ def test_the_parameters_gradients_keep_their_digits_over_a_long_row(threads):
 def test_only_the_inputs_are_saved(device):
     for case, options in one_of_each(2, 7, 8, 4):
         tensors = {k: v.to(device).requires_grad_() for k, v in case.items()}
-        saved = ours(**tensors, **options).grad_fn.saved_tensors
+        result = ours(**tensors, **options)  # without which torch 2.11 frees them
+        saved = result.grad_fn.saved_tensors
         inputs = {tensor.data_ptr() for tensor in tensors.values()}
         others = [v.dtype for v in saved if v is not None and v.data_ptr() not in inputs]
         assert others == [torch.int64]
