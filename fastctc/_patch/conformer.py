@@ -29,7 +29,7 @@ from fastctc._patch.swap import (
     why_not_plain_weights,
     why_not_stock,
 )
-from fastctc._patch.torch_modules import why_not_filters
+from fastctc._patch.torch_modules import is_pointwise, why_not_filters
 from fastctc._patch.usage import note
 
 _LIBRARIES = ("torch.nn.modules.", "transformers.")  # which have all the parts that are bypassed
@@ -58,18 +58,15 @@ def _is_convolution(part: Any) -> bool:
     return getattr(type(part), "_conv_forward", None) is nn.Conv1d._conv_forward
 
 
-def _is_pointwise(part: Any) -> bool:
+def _is_product(part: Any) -> bool:
     if not (_is_stock(part, nn.Conv1d) and _is_convolution(part)) or is_parametrized(part):
         return False
-    if why_declined(part.weight, part.bias):
-        return False
-    shape = (part.kernel_size, part.stride, part.groups)
-    return shape == ((1,), (1,), 1) and part.padding in ((0,), "valid", "same")
+    return is_pointwise(part) and not why_declined(part.weight, part.bias)
 
 
 def _call(part: Any, x: Tensor) -> Any:
     """On `(B, T, C)` states, a part that the library gives `(B, C, T)`."""
-    if _is_pointwise(part):
+    if _is_product(part):
         return F.linear(x, part.weight.squeeze(2), part.bias)
     if _is_stock(part, nn.BatchNorm1d) or _is_stock(part, nn.SyncBatchNorm):
         return part(x.flatten(0, 1)).view(x.shape)  # which has the same statistics

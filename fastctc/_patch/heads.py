@@ -16,6 +16,7 @@ from fastctc._patch.projection import Projection
 from fastctc._patch.sharing import shared
 from fastctc._patch.stand_in import StandIn
 from fastctc._patch.swap import Choice, Swap
+from fastctc._patch.torch_modules import is_pointwise
 from fastctc._patch.usage import NO_LOSS, count_with, note, review_after, usage
 
 NAMES = ("lm_head", "ctc_head", "ctc_lin")  # the last is that of SpeechBrain's recipes
@@ -89,15 +90,11 @@ class PointwiseHead(Swap):
 
 
 def _why_not_pointwise(conv: Any) -> str | None:
-    shape = (conv.kernel_size, conv.stride, conv.groups)
-    plain = shape == ((1,), (1,), 1) and conv.padding in ((0,), "valid", "same")
-    return None if plain else "it is a convolution, but not a pointwise one"
+    return None if is_pointwise(conv) else "it is a convolution, but not a pointwise one"
 
 
-def layers_of(head: Any) -> list[nn.Module]:
+def layers_of(head: nn.Module) -> list[nn.Module]:
     """Those of its layers that make logits. An adapter's wrapper has several."""
-    if not isinstance(head, nn.Module):
-        return []
     kinds = (nn.Linear, nn.Conv1d)
     found = [part for part in head.modules() if isinstance(part, kinds)]
     sizes = [getattr(part, "out_features", None) or part.out_channels for part in found]
@@ -117,7 +114,7 @@ def _outcome(layer: nn.Module) -> type[Swap] | str:
     return PointwiseHead if isinstance(layer, nn.Conv1d) else Head
 
 
-def adopt(model: nn.Module, head: Any) -> None:
+def adopt(model: nn.Module, head: nn.Module) -> None:
     """A model's head may have been replaced or wrapped, as by `resize_token_embeddings` or LoRA."""
     for layer in layers_of(head):
         if not isinstance(layer, Swap) and not isinstance(outcome := _outcome(layer), str):

@@ -45,7 +45,7 @@ def _ctc_loss(
     return why_declined(log_probs, targets) or (fastctc.ctc_loss, arguments, {})
 
 
-TORCHS = {F.cross_entropy: _cross_entropy, F.ctc_loss: _ctc_loss}
+TORCHS = (F.cross_entropy, F.ctc_loss)
 
 
 def as_torch_returns(loss: Tensor, x: Tensor) -> Tensor:

@@ -98,6 +98,11 @@ def own_padding(conv: Any) -> tuple[int, int]:
     return (0, 0) if conv.padding == "valid" else (conv.padding[0], conv.padding[0])
 
 
+def is_pointwise(conv: Any) -> bool:
+    shape = (conv.kernel_size, conv.stride, conv.groups)
+    return shape == ((1,), (1,), 1) and conv.padding in ((0,), "valid", "same")
+
+
 def why_not_filters(conv: Any) -> str | None:
     """None if it is `depthwise_conv1d` but for its padding's size."""
     if not isinstance(conv, nn.Conv1d) or not conv.groups == conv.in_channels == conv.out_channels:

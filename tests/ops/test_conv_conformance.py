@@ -11,6 +11,7 @@ from conv_cases import (
     assert_matches,
     assert_same_bits,
     check,
+    check_bad_lengths,
     depthwise_case,
     expected,
     gate_case,
@@ -189,14 +190,7 @@ def test_a_zero_upstream_gradient_gives_zeros(device):
 def test_an_unchecked_bad_length_makes_its_sample_nan(device, monkeypatch):
     """What happens on a GPU, where lengths are not copied to the host."""
     monkeypatch.setattr("fastctc._ops.convolution.check_lengths", lambda *args: None)
-    case = gate_case(3, 6, 8, 3)
-    actual, wanted = (
-        run(case, device, lengths=[-1, 4, 2**32 + 3]),
-        expected(case, lengths=[1, 4, 1]),
-    )
-    for name in ("out", "x"):
-        assert actual[name][::2].isnan().all()
-        assert_matches({name: actual[name][1]}, {name: wanted[name][1]})
+    check_bad_lengths(gate_case(3, 6, 8, 3), device)
 
 
 @on_native

@@ -14,6 +14,7 @@ from conv_cases import (
     assert_matches,
     assert_same_bits,
     check,
+    check_bad_lengths,
     depthwise_case,
     expected,
     glu_case,
@@ -226,11 +227,7 @@ def test_nan_that_counts_reaches_what_it_does_in_torch(device, size):
 def test_an_unchecked_bad_length_makes_its_sample_nan(device, monkeypatch, size):
     monkeypatch.setattr("fastctc._ops.convolution.check_lengths", lambda *args: None)
     for case, options in one_of_each(3, 6, 8, size)[:2]:
-        actual = run(case, device, **options | {"lengths": [-1, 4, 2**32 + 3]})
-        wanted = expected(case, **options | {"lengths": [1, 4, 1]})
-        for name in ("out", "x"):
-            assert actual[name][::2].isnan().all()
-            assert_matches({name: actual[name][1]}, {name: wanted[name][1]})
+        check_bad_lengths(case, device, **options)
 
 
 @on_native

@@ -157,5 +157,14 @@ def check(case, device, **options):
     assert_matches(run(case, device, **options), expected(case, **options))
 
 
+def check_bad_lengths(case, device, **options):
+    """Of three samples, the outer two get a length that only the kernel can find wrong."""
+    actual = run(case, device, **options | {"lengths": [-1, 4, 2**32 + 3]})
+    wanted = expected(case, **options | {"lengths": [1, 4, 1]})
+    for name in ("out", "x"):
+        assert actual[name][::2].isnan().all()
+        assert_matches({name: actual[name][1]}, {name: wanted[name][1]})
+
+
 def assert_same_bits(actual, wanted):
     torch.testing.assert_close(actual, wanted, rtol=0, atol=0)
