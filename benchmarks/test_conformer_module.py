@@ -15,6 +15,7 @@ from ce_cases import assert_all_close
 transformers = pytest.importorskip("transformers")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 B, T, D = 4, 375, 512
+ROUNDS = 75  # the products are most of both steps, and their time varies by more than the gain
 
 
 def wav2vec2_bert(valid):
@@ -51,4 +52,5 @@ def test_step(benchmark, report, build):
 
     steps = {"patched": functools.partial(step, patched), "stock": functools.partial(step, stock)}
     steps["products"] = products_ceiling(x.detach(), torch.randn(3 * D, D, device=DEVICE))
-    compare(benchmark, report, f"conformer-module {build.__name__}", steps, DEVICE, verdict)
+    title = f"conformer-module {build.__name__}"
+    compare(benchmark, report, title, steps, DEVICE, verdict, rounds=ROUNDS)
