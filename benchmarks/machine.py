@@ -11,7 +11,8 @@ import torch
 
 import fastctc
 
-_PACKAGES = ("triton", "liger-kernel", "cut-cross-entropy", "transformers", "espnet")
+_PACKAGES = ("triton", "liger-kernel", "cut-cross-entropy", "causal-conv1d", "transformers")
+_PACKAGES += ("trl", "espnet")
 
 
 def _output(*command):

@@ -19,6 +19,7 @@ _HEADLINE = {
     "glu-conv": "glu_conv1d",
     "causal-conv": "depthwise_conv1d, causal with SiLU",
     "linear-ce": "linear_cross_entropy",
+    "log-probs": "linear_log_probs",
     "linear-ctc": "linear_ctc_loss",
     "self-conditioned": "self_conditioned_ctc",
     "owsm-step": "OWSM-CTC training step",

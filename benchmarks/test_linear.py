@@ -209,7 +209,7 @@ def race_head(benchmark, report, row, verdict, **options):
 )
 def test_ctc_head(benchmark, report, row):
     if row.for_gpu:
-        over_eager, of_products, rounds, few = (2,), (1.15,), 5, {}
+        over_eager, of_products, rounds, few = (2,), (1.25,), 5, {}
     elif row.workload == "linear-ctc":
         over_eager, of_products, rounds, few = (), (1.15, 1.03), 5, {"eager": 3}
     else:

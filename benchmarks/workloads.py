@@ -10,7 +10,8 @@ _LONGEST_LAST = (
     *("ctc-bpe", "ctc-long", "ctc-owsm", "ce-gpt", "ce-llama", "conv-merge", "conv-gate"),
     *("glu-conv", "causal-conv", "conv-shapes", "memory", "scaling-ctc", "scaling-ce"),
     *("scaling-conv-gate", "scaling-linear-ctc", "linear-ctc", "owsm-step", "linear-ce-bf16"),
-    *("linear-ce", "self-conditioned", "conformer-module", "patch", "patch-memory"),
+    *("linear-ce", "linear-ce-stats", "log-probs", "self-conditioned", "conformer-module"),
+    *("patch", "patch-memory"),
 )
 FACTORS = (3, 10)
 _TINY = dict(B=2, T=12, V=40, L=3, D=8, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)

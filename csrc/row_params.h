@@ -12,7 +12,7 @@ struct TokenOptions {
 };
 
 // A token's gradient is dz/dx * (dense * exp(z - top) - smooth * class weight), but at its label
-// it is `label`.
+// it is `label`. Terms that are tilted give dz/dx * exp(z - top) * (dense + smooth * (z - top)).
 struct TokenTerms {
   float top, dense, smooth, label;
 };
@@ -25,6 +25,18 @@ struct Tokens {
   int64_t ignore_index;
 };
 
+// Each is (N). All are null, or none.
+struct TokenStats {
+  float *log_probs, *entropy;
+  int64_t* argmax;
+  float *logsumexp, *mean_logit;
+};
+
+// The upstream gradients of a token's statistics.
+struct Pulls {
+  float log_prob, logsumexp, entropy;
+};
+
 struct TokenLossParams {
   Rows x;
   Tokens tokens;
@@ -34,6 +46,9 @@ struct TokenLossParams {
   float* weight;      // (N), or null
   int32_t* labels;    // (N), or null
   TokenTerms* terms;  // (N), with labels
+
+  TokenStats stats;
+  const Pulls* pulls;  // (N), or null. The terms are then tilted, and not those of the loss.
 };
 
 struct TokenGradientParams {
@@ -45,6 +60,7 @@ struct TokenGradientParams {
   Upstream upstream;          // (N)
   const float* divisor;       // one number, or null
   TokenOptions options;
+  bool tilted;
 };
 
 enum class ChunkMode : int { loss, softmax, gradient, feedback };

@@ -8,6 +8,9 @@
 // and its derivative by z[c] is
 //
 //   ((1 - e) w[y] + e W / V + 2 z_loss * lse) * softmax[c] - e w[c] / V - (1 - e) w[y] (c == y).
+//
+// With the depth D = sum softmax * (top - z), the entropy is log_sum + D. No term is negative, so a
+// confident model's keeps its digits. Its derivative by z[c] is -softmax[c] (z[c] - top + D).
 #pragma once
 
 #include "row_params.h"
@@ -30,6 +33,15 @@ template <class F>
 FASTCTC_SCALAR F raised_spread(F spread, F weights, F rise) {
   return weights != 0 ? spread + weights * rise : spread;
 }
+
+// A logit this far below the top has no probability. Gaps end here, or -inf would make 0 * inf.
+constexpr float kDeepest = 1e4f;
+
+// What a scan finds for the statistics too.
+struct RowExtras {
+  float depth, mean;
+  int32_t argmax;
+};
 
 template <class F>
 struct TokenFormulas {
@@ -94,6 +106,30 @@ struct Token {
     return {f.loss, weight * w, int32_t(label), {row.top, f.dense, f.smooth, f.label}};
   }
 };
+
+FASTCTC_SCALAR void skip_stats(const TokenStats& stats, int64_t i, const Token& token) {
+  if (!stats.argmax) return;
+  stats.log_probs[i] = stats.entropy[i] = token.counts ? NAN : 0.0f;
+  stats.logsumexp[i] = stats.mean_logit[i] = token.counts ? NAN : 0.0f;
+  stats.argmax[i] = -1;
+}
+
+// Stores the statistics if they are wanted. With pulls, it replaces the terms.
+FASTCTC_SCALAR void finish_stats(const TokenLossParams& p, int64_t i, const RowSummary<float>& row,
+                                 const RowExtras& more, TokenTerms& terms) {
+  const float gap = row.label - row.top, log_prob = gap - row.log_sum;
+  if (const TokenStats& stats = p.stats; stats.argmax) {
+    stats.log_probs[i] = log_prob, stats.entropy[i] = row.log_sum + more.depth;
+    stats.logsumexp[i] = row.top + row.log_sum, stats.mean_logit[i] = more.mean;
+    stats.argmax[i] = more.argmax < p.x.width ? more.argmax : 0;
+  }
+  if (!p.pulls) return;
+  const Pulls g = p.pulls[i];
+  const float share = expf(-row.log_sum), level = g.logsumexp - g.entropy * more.depth;
+  const float soft = expf(log_prob) * (level - g.entropy * fmaxf(gap, -kDeepest));
+  terms = {row.top, (level - g.log_prob) * share, -g.entropy * share,
+           (soft - g.log_prob * expm1f(log_prob)) * row.slope};
+}
 
 // The factor of a token's gradient: zero where all of it is zero, whatever its logits hold.
 FASTCTC_SCALAR float token_factor(const Upstream& from, const float* divided_by, int32_t label,

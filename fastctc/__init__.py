@@ -12,8 +12,10 @@ from fastctc._ops.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
 from fastctc._ops.glu_conv1d import GluConv1d, glu_conv1d
 from fastctc._ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from fastctc._ops.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
+from fastctc._ops.linear_log_probs import LinearLogProbs, linear_log_probs
 from fastctc._ops.normalizer import global_normalizer, total_weight
 from fastctc._ops.self_conditioned_ctc import self_conditioned_ctc
+from fastctc._primitives.tokens import TokenStats
 from fastctc.backends import available_backends, use_backend
 
 # isort: split
@@ -31,7 +33,9 @@ __all__ = [
     "GluConv1d",
     "LinearCTCLoss",
     "LinearCrossEntropyLoss",
+    "LinearLogProbs",
     "PatchReport",
+    "TokenStats",
     "autograd",
     "available_backends",
     "causal_conv1d_fn",
@@ -43,6 +47,7 @@ __all__ = [
     "glu_conv1d",
     "linear_cross_entropy",
     "linear_ctc_loss",
+    "linear_log_probs",
     "patch",
     "self_conditioned_ctc",
     "total_weight",

@@ -37,6 +37,13 @@ def _size(x: Tensor) -> Tensor:
     return x.to(result_dtype(x)).square().mean().sqrt()
 
 
+def differentiable(results: Any) -> tuple[Tensor, ...]:
+    """Those of an op's results that have gradients."""
+    if isinstance(results, fastctc.TokenStats):
+        results = results.log_probs, results.logsumexp, results.entropy
+    return results if isinstance(results, tuple) else (results,)
+
+
 def _trial(op: Op, make: Maker, sizes: dict[str, int]) -> Trial:
     arguments = op.example(make, *sizes.values())
     names = [name for name in op.differentiable if name in arguments]
@@ -44,7 +51,7 @@ def _trial(op: Op, make: Maker, sizes: dict[str, int]) -> Trial:
     def number_from(function: Callable[..., Any]) -> Callable[..., Tensor]:
         def run(*inputs: Tensor) -> Any:
             results = function(**arguments | dict(zip(names, inputs, strict=True)))
-            results = results if isinstance(results, tuple) else [results]
+            results = differentiable(results)
             return sum(_size(x) if x.dim() else x for x in results)
 
         return run

@@ -19,7 +19,7 @@ _SANITIZED = {
         *_CONTRACT,
         *(f"tests/ops/test_{name}_conformance.py" for name in ("ce", "conv", "ctc")),
         *(f"tests/ops/test_{n}.py" for n in ("rows", "conv_dropout", "linear_ce", "linear_ctc")),
-        "tests/ops/test_conv_gating.py",
+        *(f"tests/ops/test_{name}.py" for name in ("conv_gating", "linear_log_probs")),
         *("-k", "not (random or any_combination or offsets_past)"),
     ],
     # It is far slower, so these are few tests that reach every use of shared memory.
@@ -39,6 +39,7 @@ _SANITIZED = {
         "tests/ops/test_ctc_conformance.py::test_many_labels_with_and_without_repeats",
         "tests/ops/test_linear_ce.py::test_half_precision_on_every_backend",
         "tests/ops/test_linear_ctc.py::test_half_precision_on_every_backend",
+        "tests/ops/test_linear_log_probs.py::test_wide_rows_whose_top_keeps_rising",
         "tests/ops/test_rows.py::test_more_columns_than_a_block",
     ],
 }
@@ -46,7 +47,8 @@ _CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY
 _LIBRARY_KERNELS = ("at6native", "at_cuda_detail", "cublas", "cudnn", "cutlass", "gemm", "nvjet")
 _ONE_ROW_EACH = ["-k", "bfloat16 and not (B32-T376 or V50257)", "--no-plots"]
 _CONVOLUTIONS = ["conv-merge", "conv-gate", "glu-conv", "causal-conv"]
-_HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", *_CONVOLUTIONS, "linear-*", "self-*"]
+_HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", *_CONVOLUTIONS, "linear-ctc", "linear-ce"]
+_HEADLINE += ["log-probs", "self-conditioned"]
 BENCHMARKS = {
     "headline": [*_HEADLINE, *_ONE_ROW_EACH],
     "ctc": ["ctc-*"],

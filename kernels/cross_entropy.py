@@ -7,9 +7,9 @@ A token that does not count is never read.
 import triton
 import triton.language as tl
 
-from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults
+from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, TokenStats
 from fastctc.kernels.launch import launch
-from fastctc.kernels.row_math import exp, log1p, transform
+from fastctc.kernels.row_math import DEEPEST, exp, log1p, transform
 from fastctc.kernels.row_scan import scan
 from fastctc.kernels.row_tools import (
     VARYING,
@@ -26,6 +26,8 @@ from fastctc.kernels.row_tools import (
 # A chunk's part of these starts anywhere, depending on how many rows count. A graph capture would
 # meet variants of the kernels that its warm-up had not loaded.
 _BY_TOKEN = ["target", "mask", "token_weight", "loss_out", "weight_out", "labels", "terms"]
+_BY_TOKEN += ["pulls", *TokenStats._fields]
+_NO_STATS = (None,) * len(TokenStats._fields)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "ignore_index"], do_not_specialize_on_alignment=_BY_TOKEN)
@@ -39,6 +41,12 @@ def _token_loss_kernel(
     weight_out: tl.tensor,
     labels: tl.tensor,
     terms: tl.tensor,
+    pulls: tl.tensor,
+    log_probs: tl.tensor,
+    entropy: tl.tensor,
+    argmax: tl.tensor,
+    logsumexp: tl.tensor,
+    mean_logit: tl.tensor,
     batch: tl.tensor,
     time: tl.tensor,
     width: tl.tensor,
@@ -70,9 +78,9 @@ def _token_loss_kernel(
     start = b * stride_b + t * stride_t
     at_label = read(x + start + label * stride_v, live)
     z_label, slope = transform(at_label, scale, softcap, SCALED, CAPPED)
-    top, rest, spread, weights = scan(
+    top, rest, spread, weights, depth, mean, best = scan(
         x, start, stride_v, width, live, CONTIGUOUS, BLOCK, scale, softcap, SCALED, CAPPED, SMOOTH,
-        class_weight,
+        class_weight, pulls is not None or argmax is not None,
     )  # fmt: skip
 
     w = weights_at(class_weight, label, live)
@@ -85,10 +93,16 @@ def _token_loss_kernel(
             weights = width
         loss += each * (weights * log_sum + spread)
         soft += each * weights
-    term = exp(
-        z_label - top
-    )  # exactly 1 for a confident model, so that softmax - 1 keeps its digits
-    label_term = ((hard * ((term - 1) - rest) + soft * term) * share - each * w) * slope
+    # This is exactly 1 for a confident model, so that softmax - 1 keeps its digits.
+    term = exp(z_label - top)
+    smooth, at_label = each, -each * w
+    if pulls is not None:
+        hard = -tl.load(pulls + 3 * row, mask=live, other=0.0)
+        tilt = -tl.load(pulls + 3 * row + 2, mask=live, other=0.0)
+        soft = tl.load(pulls + 3 * row + 1, mask=live, other=0.0) + tilt * depth
+        smooth = tilt * share
+        at_label = smooth * term * tl.maximum(z_label - top, -DEEPEST)
+    label_term = ((hard * ((term - 1) - rest) + soft * term) * share + at_label) * slope
 
     factor = tl.where(live, weight, float("nan"))  # NaN for a label that is out of range
     tl.store(loss_out + row, tl.where(counts, factor * loss, 0.0), mask=exists)
@@ -96,8 +110,26 @@ def _token_loss_kernel(
     tl.store(labels + row, tl.where(live, label, tl.where(counts, 0, -1)), mask=exists)
     tl.store(terms + 4 * row, top, mask=exists)
     tl.store(terms + 4 * row + 1, factor * (hard + soft) * share, mask=exists)
-    tl.store(terms + 4 * row + 2, factor * each, mask=exists)
+    tl.store(terms + 4 * row + 2, factor * smooth, mask=exists)
     tl.store(terms + 4 * row + 3, factor * label_term, mask=exists)
+    if argmax is not None:
+        unused = tl.where(counts, float("nan"), 0.0)
+        tl.store(log_probs + row, tl.where(live, -nll, unused), mask=exists)
+        tl.store(entropy + row, tl.where(live, log_sum + depth, unused), mask=exists)
+        tl.store(argmax + row, tl.where(live, best, -1), mask=exists)
+        tl.store(logsumexp + row, tl.where(live, lse, unused), mask=exists)
+        tl.store(mean_logit + row, tl.where(live, mean, unused), mask=exists)
+
+
+@triton.jit
+def _by_logit(
+    gap: tl.tensor, dense: tl.tensor, smooth: tl.tensor, w: tl.tensor, TILTED: tl.constexpr
+) -> tl.tensor:
+    if TILTED:
+        grad = exp(gap) * (dense + smooth * tl.maximum(gap, -DEEPEST))
+    else:
+        grad = exp(gap) * dense - smooth * w
+    return grad
 
 
 @triton.jit(
@@ -126,6 +158,7 @@ def _token_gradient_kernel(
     softcap: tl.tensor,
     SCALED: tl.constexpr,
     CAPPED: tl.constexpr,
+    TILTED: tl.constexpr,
     ALIGNED: tl.constexpr,
     GRAD_ALIGNED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -150,7 +183,8 @@ def _token_gradient_kernel(
     head, body, edge, on_edge = cut(sink, width)
     x_edge = read(x + source + edge * stride_v, live & on_edge)
     z_edge, edge_slope = transform(x_edge, scale, softcap, SCALED, CAPPED)
-    ends = exp(z_edge - top) * dense - smooth * weights_at(class_weight, edge, live & on_edge)
+    edge_w = weights_at(class_weight, edge, live & on_edge)
+    ends = _by_logit(z_edge - top, dense, smooth, edge_w, TILTED)
     x_body = x + aligned(source + head.to(tl.int64) * stride_v, ALIGNED)
     grad_body = grad + aligned(sink + head.to(tl.int64) * grad_v, GRAD_ALIGNED)
     for first in range(0, width, BLOCK):
@@ -158,7 +192,9 @@ def _token_gradient_kernel(
         wanted = live & (v < body)
         block = read(x_body + v.to(tl.int64) * stride_v, wanted)
         z, slope = transform(block, scale, softcap, SCALED, CAPPED)
-        block = exp(z - top) * dense - smooth * weights_at(class_weight, head + v, wanted)
+        block = _by_logit(
+            z - top, dense, smooth, weights_at(class_weight, head + v, wanted), TILTED
+        )
         block = tl.where(live, block * slope, 0.0)
         tl.store(grad_body + v.to(tl.int64) * grad_v, block, mask=exists & (v < body))
 
@@ -175,12 +211,13 @@ def _token_gradient_kernel(
 def token_loss(p: TokenProblem, out: TokenResults) -> None:
     # Left alone, ptxas spills with an address for each element, or with all the options at once.
     everything = p.options.softcap and p.options.smoothing
-    registers = 255 if p.x.stride(2) != 1 else 168 if everything else None
+    extras = p.stats is not None or p.pulls is not None
+    registers = 255 if extras or p.x.stride(2) != 1 else 168 if everything else None
     grid, tile = tiling(*p.x.shape)
     launch(
         _token_loss_kernel,
         grid,
-        *(p.x, *p.tokens, *out),
+        *(p.x, *p.tokens, *out, p.pulls, *(p.stats or _NO_STATS)),
         *(*p.x.shape, *p.x.stride(), p.ignore_index, *p.options),
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,
@@ -202,6 +239,7 @@ def token_gradient(p: TokenGradient) -> None:
         *(p.options.scale, p.options.softcap),
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,
+        TILTED=p.tilted,
         ALIGNED=in_step(p.x, p.grad),
         GRAD_ALIGNED=p.grad.stride(2) == 1,
         **tile,

@@ -35,7 +35,7 @@ def _stats_kernel(
     row, b, t = locate(time, ROWS)
     live = t < tl.load(frames + b, mask=b < batch, other=0)
     start = b * stride_b + t * stride_t
-    top, rest, _, _ = scan(x, start, stride_v, width, live, CONTIGUOUS, BLOCK)
+    top, rest, _, _, _, _, _ = scan(x, start, stride_v, width, live, CONTIGUOUS, BLOCK)
     tl.store(stats + 2 * row, top, mask=live)
     tl.store(stats + 2 * row + 1, log1p(rest), mask=live)
 

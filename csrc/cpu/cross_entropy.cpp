@@ -2,6 +2,7 @@
 //
 // Each kernel reads an element from memory once, and the gradient writes it once. Plain logits cost
 // one exponential in each. A softcap adds another and a division, and smoothing two operations.
+// The statistics add an exponential too, and always take their rows one by one.
 // Tokens are taken a group at a time: one wide row, or a tile of rows with one to each lane.
 #include "cpu/across.h"
 #include "cpu/isa.h"
@@ -25,13 +26,40 @@ FASTCTC_INLINE Logit transform(const TokenOptions& o, Floats x) {
 
 FASTCTC_INLINE bool is_plain(const TokenOptions& o) { return o.scale == 1 && o.softcap == 0; }
 
-// Transforms a block at a time into L1, and takes the sums for smoothing from there.
+FASTCTC_INLINE bool needs_extras(const TokenLossParams& p) { return p.stats.argmax || p.pulls; }
+
+// RowExtras, of the blocks so far.
+struct RunningExtras {
+  double depths = 0, total = 0;  // the sums of exp(z - top) (top - z), and of z / kBlock
+  int32_t argmax = 0;
+
+  // `block` is filled up with -inf. The row's RunningSum had `top` and `sum` before it.
+  FASTCTC_INLINE void add(const float* block, int64_t start, int64_t count, double top, double sum,
+                          float new_top) {
+    if (new_top > top) {
+      if (sum != 0) depths = (depths + sum * (new_top - top)) * __builtin_exp(top - new_top);
+      int v = 0;
+      while (block[v] != new_top) ++v;
+      argmax = int32_t(start + v);
+    }
+    Floats deep{}, zs{};
+    for (int64_t v = 0; v < count; v += kLanes) {
+      const Floats z = load<Floats>(block + v), gap = max(splat(-kDeepest), z - new_top);
+      deep -= exp_bounded(gap) * gap;
+      zs += (lane_index() < int(count - v) ? z : Floats{}) * (1.0f / kBlock);
+    }
+    depths += fold_sum(deep), total += fold_sum(zs);
+  }
+};
+
+// Transforms a block at a time into L1, and takes the other sums from there.
 template <class Format>
 FASTCTC_INLINE RunningSum sum_transformed(const TokenLossParams& p, const Row<Format> x,
-                                          RowSummary<float>& row) {
+                                          RowSummary<float>& row, RowExtras* more) {
   const TokenOptions options = p.options;
   const Row<Float32> class_weight(p.tokens.class_weight, x.width);
   RunningSum sum;
+  RunningExtras extras;
   double spread = 0, weights = 0;
   for (int64_t start = 0; start < x.width; start += kBlock) {
     const int64_t count = min(kBlock, x.width - start);
@@ -41,8 +69,9 @@ FASTCTC_INLINE RunningSum sum_transformed(const TokenLossParams& p, const Row<Fo
       prefetch_ahead(x, start + v);
       store(block + v, exists(v) ? transform(options, x.read_some(start + v)).z : splat(-kInf));
     }
-    const double before = sum.top;
+    const double before = sum.top, sum_before = sum.sum;
     sum.add(Row<Float32>(block, kBlock), 0, round_up(count, kLanes), nullptr);
+    if (more) extras.add(block, start, count, before, sum_before, sum.top);
     if (options.smoothing == 0) continue;
     Floats spreads{}, ws{};
     for (int64_t v = 0; v < count; v += kLanes) {
@@ -55,6 +84,9 @@ FASTCTC_INLINE RunningSum sum_transformed(const TokenLossParams& p, const Row<Fo
   }
   row.spread = float(spread);
   row.weights = float(weights);
+  if (more) {
+    *more = {float(extras.depths / sum.sum), float(extras.total * kBlock / x.width), extras.argmax};
+  }
   return sum;
 }
 
@@ -64,6 +96,7 @@ struct Factors {
   Upstream upstream;
   const float* divisor;
   TokenOptions options;
+  bool tilted;
 };
 
 // The fields of a group's TokenResults, each in an array.
@@ -101,15 +134,20 @@ struct OneRow {
   // Fills `out`, and returns whether the labels are valid.
   static FASTCTC_INLINE bool loss(const TokenLossParams& p, int64_t i, int, Results<1>& out) {
     const Token token(p.tokens, p.x.width, i);
-    if (!token.counts || !token.valid) return out.set(0, token.skip()), !token.counts;
+    if (!token.counts || !token.valid) {
+      out.set(0, token.skip()), skip_stats(p.stats, i, token);
+      return !token.counts;
+    }
     const Row<Format> x(p.x, i / p.x.time, i % p.x.time);
     const Logit label = transform(p.options, x.pick(1, [&](int) { return token.label; }));
     RowSummary<float> row{0, 0, label.z[0], label.slope[0], 0, 0};
-    const bool plain = is_plain(p.options) && p.options.smoothing == 0;
-    const RunningSum sum = plain ? sum_exp(x) : sum_transformed(p, x, row);
+    RowExtras extras, *more = needs_extras(p) ? &extras : nullptr;
+    const bool plain = is_plain(p.options) && p.options.smoothing == 0 && !more;
+    const RunningSum sum = plain ? sum_exp(x) : sum_transformed(p, x, row, more);
     row.top = sum.top;
     row.log_sum = sum.log_sum();
     out.set(0, token.finish(p, row));
+    if (more) finish_stats(p, i, row, extras, out.terms[0]);
     return true;
   }
 
@@ -124,7 +162,14 @@ struct OneRow {
       const Logit logit = transform(options, v);
       return (exp(logit.z - top) * dense - smooth * w) * logit.slope;
     };
-    if (f.class_weight) {
+    const auto tilted = [=](Floats v) {
+      const Logit logit = transform(options, v);
+      const Floats gap = max(splat(-kDeepest), logit.z - top);
+      return exp(gap) * (dense + smooth * gap) * logit.slope;
+    };
+    if (f.tilted) {
+      map_row(grad, tilted, x);
+    } else if (f.class_weight) {
       map_row(grad, general, x, Row<Float32>(f.class_weight, x.width));
     } else if (is_plain(options)) {
       map_row(grad, [=](Floats v) { return exp(v - top) * dense - smooth; }, x);
@@ -259,7 +304,7 @@ FASTCTC_INLINE int64_t task_size(const Rows& x, int64_t tasks) {
 
 // Calls visit(Group{}, task, first, count) on all tokens.
 template <class F>
-void for_each_group(const Rows& x, int64_t tasks, int threads, F visit) {
+void for_each_group(const Rows& x, bool one_by_one, int64_t tasks, int threads, F visit) {
   const int64_t tokens = x.batch * x.time, share = task_size(x, tasks);
   const auto run = [&](auto group) {
     constexpr int kSize = decltype(group)::kSize;
@@ -271,7 +316,8 @@ void for_each_group(const Rows& x, int64_t tasks, int threads, F visit) {
     });
   };
   with_format(x.dtype, [&](auto format) {
-    goes_across(x) ? run(AcrossRows<decltype(format)>{}) : run(OneRow<decltype(format)>{});
+    goes_across(x) && !one_by_one ? run(AcrossRows<decltype(format)>{})
+                                  : run(OneRow<decltype(format)>{});
   });
 }
 
@@ -284,13 +330,14 @@ bool token_total(const TokenTotalParams& q, int threads) {
   double losses[kMaxTasks], weights[kMaxTasks];
   for (int64_t task = 0; task < tasks; ++task) losses[task] = weights[task] = 0;
   bool all_valid = true;
-  for_each_group(p.x, kMaxTasks, threads, [&](auto group, int64_t task, int64_t first, int count) {
+  const auto visit = [&](auto group, int64_t task, int64_t first, int count) {
     Results<decltype(group)::kSize> r;
     if (!group.loss(p, first, count, r)) __atomic_store_n(&all_valid, false, __ATOMIC_RELAXED);
     copy_if_wanted(p.loss, first, r.loss, count), copy_if_wanted(p.weight, first, r.weight, count);
     copy_if_wanted(p.labels, first, r.label, count), copy_if_wanted(p.terms, first, r.terms, count);
     losses[task] += sum_of(r.loss, count), weights[task] += sum_of(r.weight, count);
-  });
+  };
+  for_each_group(p.x, needs_extras(p), kMaxTasks, threads, visit);
   if (!q.loss) return all_valid;
   double loss = 0, weight = 0;
   for (int64_t task = 0; task < tasks; ++task) loss += losses[task], weight += weights[task];
@@ -302,25 +349,27 @@ bool token_total(const TokenTotalParams& q, int threads) {
 
 void token_gradient(const TokenGradientParams& p, int threads) {
   if (p.grad.data != p.x.data) ask_for_huge_pages(p.grad);
-  const Factors factors{p.class_weight, p.upstream, p.divisor, p.options};
+  const Factors factors{p.class_weight, p.upstream, p.divisor, p.options, p.tilted};
   // Long runs, or two threads would wait for the same fresh huge page.
-  for_each_group(
-      p.x, threads * kTasksPerThread, threads, [&](auto group, int64_t, int64_t first, int count) {
-        group.gradient(p.x, p.grad, factors, first, count, p.labels + first, p.terms + first);
-      });
+  for_each_group(p.x, p.tilted, threads * kTasksPerThread, threads,
+                 [&](auto group, int64_t, int64_t first, int count) {
+                   group.gradient(p.x, p.grad, factors, first, count, p.labels + first,
+                                  p.terms + first);
+                 });
 }
 
 // A group's logits are still in cache when they become its gradient.
 void token_chunk(const TokenChunkParams& q, int threads) {
   const TokenLossParams& p = q.each;
   const float* class_weight = p.options.smoothing != 0 ? p.tokens.class_weight : nullptr;
-  const Factors factors{class_weight, q.upstream, q.divisor, p.options};
-  for_each_group(p.x, kMaxTasks, threads, [&](auto group, int64_t, int64_t first, int count) {
+  const Factors factors{class_weight, q.upstream, q.divisor, p.options, p.pulls != nullptr};
+  const auto visit = [&](auto group, int64_t, int64_t first, int count) {
     Results<decltype(group)::kSize> r;
     group.loss(p, first, count, r);
     copy_if_wanted(p.loss, first, r.loss, count);
     if (q.with_gradient) group.gradient(p.x, p.x, factors, first, count, r.label, r.terms);
-  });
+  };
+  for_each_group(p.x, needs_extras(p), kMaxTasks, threads, visit);
 }
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

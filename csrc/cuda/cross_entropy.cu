@@ -2,7 +2,7 @@
 //
 // Both kernels are bound by memory: the first reads a row once, the second reads and writes it
 // once. A token that does not count is never read. The options have kernels of their own,
-// `General`, so that plain logits do not pay for their registers.
+// `General`, so that plain logits do not pay for their registers, and so have the statistics.
 #include "cuda/rows.cuh"
 #include "token.h"
 
@@ -39,7 +39,33 @@ struct Transform {
   __device__ Logit operator()(float x) const { return softcap == 0 ? scaled(x) : capped(x); }
 };
 
-template <class T, int Size, bool General>
+// RowExtras, of a thread's share of a row.
+struct RunningExtras {
+  float depths = 0, mean = 0;  // the first is the sum of exp(z - top) (top - z)
+  int argmax = INT32_MAX;
+
+  __device__ void raise(const RunningSum& before, float top) {
+    if (top <= before.top) return;
+    const float rise = fminf(top - before.top, kDeepest);
+    depths = (depths + (before.ones + before.rest) * rise) * exp_flushed(before.top - top);
+    argmax = INT32_MAX;
+  }
+  // For the class v, or -1. `share` is its logit's part of the mean.
+  __device__ void add(int v, float share, float gap, float term) {
+    depths -= term * fmaxf(gap, -kDeepest);
+    if (v >= 0) mean += share;
+    if (gap == 0 && v < argmax) argmax = v;
+  }
+  template <int Size>
+  __device__ RowExtras merged(const RunningSum& own, const RunningSum& all) {
+    raise(own, all.top);
+    return {Team<Size>::reduce(depths, Sum{}) / (all.ones + all.rest),
+            Team<Size>::reduce(mean, Sum{}),
+            Team<Size>::reduce(argmax, [](int a, int b) { return a < b ? a : b; })};
+  }
+};
+
+template <class T, int Size, bool General, bool Extras = false>
 __global__ void __launch_bounds__(kThreads, 2) token_loss_kernel(const TokenLossParams p) {
   using Us = Team<Size>;
   const int64_t i = Us::row(), b = i / p.x.time, t = i % p.x.time;
@@ -47,14 +73,17 @@ __global__ void __launch_bounds__(kThreads, 2) token_loss_kernel(const TokenLoss
   const Token token(p.tokens, p.x.width, i);
   if (!token.counts || !token.valid) {
     if (Us::rank() == 0) token.skip().store(p, i);
+    if (Extras && Us::rank() == 0) skip_stats(p.stats, i, token);
     return;
   }
   const Transform transform(p.options);
   const float at_label = widen(row_at<T>(p.x, b, t)[token.label * p.x.stride_v]);
   const Logit label = General ? transform(at_label) : Logit{at_label, 1.0f};
   const bool smooth = General && p.options.smoothing != 0;
+  const float each = Extras ? 1.0f / p.x.width : 0.0f;
 
   RunningSum sum;
+  RunningExtras extras;
   float spread = 0, weights = 0;
   scan_row<T, Size>(p.x, b, t, [&](auto& values, [[maybe_unused]] auto column) {
     constexpr int kCount = sizeof values / sizeof(float);
@@ -69,8 +98,12 @@ __global__ void __launch_bounds__(kThreads, 2) token_loss_kernel(const TokenLoss
         if (column(j - j % kPack<T>) >= 0) values[j] = transform.scaled(values[j]).z;
       }
     }
-    const float before = sum.top;
-    sum.add(values);
+    const RunningSum before = sum;
+    sum.add(values, [&](int j, float gap, float term) {
+      if (Extras && j == 0) extras.raise(before, sum.top);
+      const int in_pack = j % kPack<T>, first = column(j - in_pack);
+      if (Extras) extras.add(first < 0 ? -1 : first + in_pack, values[j] * each, gap, term);
+    });
     if (!smooth) return;
     float spreads = 0, ws = 0;
 #pragma unroll
@@ -81,20 +114,24 @@ __global__ void __launch_bounds__(kThreads, 2) token_loss_kernel(const TokenLoss
       spreads += w * (sum.top - values[j]);
       ws += w;
     }
-    spread = raised_spread(spread, weights, sum.top - before) + spreads;
+    spread = raised_spread(spread, weights, sum.top - before.top) + spreads;
     weights += ws;
   });
-  const float own_top = sum.top;
+  const RunningSum own = sum;
   sum.merge<Size>();
   if (General) {
-    spread = Us::reduce(raised_spread(spread, weights, sum.top - own_top), Sum{});
+    spread = Us::reduce(raised_spread(spread, weights, sum.top - own.top), Sum{});
     weights = Us::reduce(weights, Sum{});
   }
+  const RowExtras more = Extras ? extras.merged<Size>(own, sum) : RowExtras{};
   if (Us::rank() > 0) return;
-  token.finish(p, {sum.top, sum.log_sum(), label.z, label.slope, weights, spread}).store(p, i);
+  const RowSummary<float> row{sum.top, sum.log_sum(), label.z, label.slope, weights, spread};
+  TokenResult result = token.finish(p, row);
+  if (Extras) finish_stats(p, i, row, more, result.terms);
+  result.store(p, i);
 }
 
-template <class T, int Size, bool General>
+template <class T, int Size, bool General, bool Tilted = false>
 __global__ void __launch_bounds__(kThreads, 2) token_gradient_kernel(const TokenGradientParams p) {
   using Us = Team<Size>;
   const int64_t i = Us::row(), b = i / p.x.time, t = i % p.x.time;
@@ -106,8 +143,11 @@ __global__ void __launch_bounds__(kThreads, 2) token_gradient_kernel(const Token
   const Transform transform(p.options);
   map_row<T, Size>(p.x, p.grad, b, t, live, [&](float x, int v) {
     const Logit logit = General ? transform(x) : Logit{x, 1.0f};
-    const float w = General && p.class_weight && v >= 0 ? p.class_weight[v] : 1.0f;
-    return live ? (exp_flushed(logit.z - terms.top) * dense - smooth * w) * logit.slope : 0.0f;
+    const float gap = logit.z - terms.top, term = exp_flushed(gap);
+    const float w = General && !Tilted && p.class_weight && v >= 0 ? p.class_weight[v] : 1.0f;
+    const float by_z =
+        Tilted ? term * (dense + smooth * fmaxf(gap, -kDeepest)) : term * dense - smooth * w;
+    return live ? by_z * logit.slope : 0.0f;
   });
   if (!live) return;
   Us::sync();  // another thread has written the label's column
@@ -122,8 +162,9 @@ bool is_plain(const TokenOptions& o) { return o.scale == 1 && o.softcap == 0; }
 void token_loss(const TokenLossParams& p, Queue queue) {
   use_device(queue.device);
   const bool plain = is_plain(p.options) && p.options.smoothing == 0;
-  launch_rows("cross-entropy", p.x, p, queue, [plain](auto element, auto size) {
+  launch_rows("cross-entropy", p.x, p, queue, [&](auto element, auto size) {
     using T = decltype(element);
+    if (p.stats.argmax || p.pulls) return &token_loss_kernel<T, size(), true, true>;
     return plain ? &token_loss_kernel<T, size(), false> : &token_loss_kernel<T, size(), true>;
   });
 }
@@ -131,8 +172,9 @@ void token_loss(const TokenLossParams& p, Queue queue) {
 void token_gradient(const TokenGradientParams& p, Queue queue) {
   use_device(queue.device);
   const bool plain = is_plain(p.options) && !p.class_weight;
-  launch_rows("cross-entropy gradient", p.x, p, queue, [plain](auto element, auto size) {
+  launch_rows("cross-entropy gradient", p.x, p, queue, [&](auto element, auto size) {
     using T = decltype(element);
+    if (p.tilted) return &token_gradient_kernel<T, size(), true, true>;
     return plain ? &token_gradient_kernel<T, size(), false>
                  : &token_gradient_kernel<T, size(), true>;
   });

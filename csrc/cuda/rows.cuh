@@ -51,8 +51,8 @@ struct Team {
     return int64_t{blockIdx.x} * (kThreads / Size) + threadIdx.x / Size;
   }
   static __device__ void sync() { Size == kWarp ? __syncwarp() : __syncthreads(); }
-  template <class F>
-  static __device__ float reduce(float value, F combine) {
+  template <class T, class F>
+  static __device__ T reduce(T value, F combine) {
     return Size == kWarp ? warp_reduce(value, combine) : block_reduce(value, combine);
   }
 };
@@ -149,14 +149,20 @@ struct RunningSum {
   }
   template <int Count>
   __device__ void add(const float (&values)[Count]) {
+    add(values, [](int, float, float) {});
+  }
+  // Calls visit(j, gap, exp(gap)) with each value's gap from the new top.
+  template <int Count, class F>
+  __device__ void add(const float (&values)[Count], F visit) {
     float highest = top, small = 0;
 #pragma unroll
     for (float value : values) highest = fmaxf(highest, value);
     raise(highest);
 #pragma unroll
-    for (float value : values) {
-      const float gap = value - top;
+    for (int j = 0; j < Count; ++j) {
+      const float gap = values[j] - top;
       const float term = exp_flushed(gap);
+      visit(j, gap, term);
       if (gap == 0) {
         ones += 1;
       } else {

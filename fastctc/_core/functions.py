@@ -30,15 +30,18 @@ def functions_of(op: "Op") -> tuple[Any, Any]:
             results, saved = op.registered.forward(requested, inputs, options, needs)
         else:
             results, saved = op.forward(backend, inputs, options, needs)
-            if op.results > 1:
+            if op.outputs > 1:
                 ctx.set_materialize_grads(False)  # a result that is not used then costs nothing
         ctx.call, ctx.to_save = (requested, backend, options, needs), saved  # `save_for_backward`
-        return results[0] if op.results == 1 else tuple(results)
+        if op.constants:
+            ctx.mark_non_differentiable(*results[op.results :])
+        return results[0] if op.outputs == 1 else tuple(results)
 
     def backward(ctx: Any, *upstream: Any) -> Any:
         if torch.is_grad_enabled():  # `once_differentiable` would not raise for a loss
             refuse_second_derivative(op.name)
         (requested, backend, options, needs), saved = ctx.call, ctx.saved_tensors
+        upstream = upstream[: op.results]
         if (upstream[0] is None and all(x is None for x in upstream)) or True not in needs:
             return (None,) * (1 + op.count)
         if backend is None or not internals.is_plain(upstream, saved):
@@ -48,6 +51,8 @@ def functions_of(op: "Op") -> tuple[Any, Any]:
 
     def apply(cls: Any, *arguments: Any) -> Any:
         if cls is not op.Function:
+            if op.constants:  # its results are not in the function's order
+                raise TypeError(f"{op.function_name} cannot be subclassed: call its apply instead")
             return internals.bare_apply(cls)(*arguments)
         return op.function(**dict(zip(names[: len(arguments)], arguments, strict=True)))
 
@@ -55,7 +60,10 @@ def functions_of(op: "Op") -> tuple[Any, Any]:
     @internals.hidden_from_jit
     def checking_forward(ctx: Any, *arguments: Any) -> Any:
         ctx.names, requested = names[: len(arguments)], requested_backend()
-        inputs, options = op.check(**dict(zip(ctx.names, arguments, strict=True)))
+        given = dict(zip(ctx.names, arguments, strict=True))
+        if given.get("return_stats") and not op.constants:
+            raise ValueError(f"return_stats is not for subclasses of {op.function_name}")
+        inputs, options = op.check(**given)
         asked = dict(zip(ctx.names, ctx.needs_input_grad, strict=True))
         backend = resolve(requested, arguments[0]) if internals.is_plain(arguments) else None
         needs = [asked.get(name, False) for name in op.differentiable]

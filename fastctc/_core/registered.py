@@ -108,13 +108,13 @@ class Registered:
         needs = ("bool[]", "needs")
         upstream = [("Tensor?", f"upstream{i}") for i in range(op.results)]
         formula = self._derivative, self._setup_context
-        signature = _signature([needs, *inputs, *options], op.results + len(saved))
+        signature = _signature([needs, *inputs, *options], op.outputs + len(saved))
         self._forward = _define(f"_{op.name}_forward", signature, self._run_forward, *formula)
         signature = _signature([needs, *upstream, *saved, *options], self.count)
         refuse = functools.partial(refuse_second_derivative, op.name)
         self._backward = _define(f"_{op.name}_backward", signature, self._run_backward, refuse)
 
-        _library.define(op.name + _signature([*inputs, *options], op.results), tags=_TAGS)
+        _library.define(op.name + _signature([*inputs, *options], op.outputs), tags=_TAGS)
         _library.impl(op.name, self._composite, "CompositeImplicitAutograd")
         self.whole = getattr(torch.ops.fastctc, op.name).default
         decomposed = getattr(torch.ops.fastctc, f"_{op.name}_forward")
@@ -128,12 +128,13 @@ class Registered:
         if torch.compiler.is_exporting():
             for x in filter(torch.is_tensor, tensors[self.count :]):
                 internals.pin_dtype(x)
-        return unpack(_as_tuple(self.whole(backend, *tensors, *leaves(options))))
+        found = unpack(_as_tuple(self.whole(backend, *tensors, *leaves(options))))
+        return found[: self.op.results] + [x.detach() for x in found[self.op.results :]]
 
     def forward(self, backend: str, inputs: Any, options: Any, needs: Any) -> tuple[Any, Any]:
         flat = leaves((inputs, options))
         found = unpack(self._forward(backend, needs, *flat), flat)
-        return found[: self.op.results], found[self.op.results :]
+        return found[: self.op.outputs], found[self.op.outputs :]
 
     def backward(self, backend: str, saved: Any, options: Any, needs: Any, upstream: Any) -> Any:
         return unpack(self._backward(backend, needs, *upstream, *saved, *leaves(options)))
@@ -143,7 +144,7 @@ class Registered:
         recording = torch.is_grad_enabled()
         needs = [recording and x is not None and x.requires_grad for x in flat[: self.count]]
         results = self._forward(backend, needs, *flat)
-        return results[0] if self.op.results == 1 else results[: self.op.results]
+        return results[0] if self.op.outputs == 1 else results[: self.op.outputs]
 
     def _transformed(self, overload: Any, *arguments: Any) -> Any:
         start = 1 if overload is self.whole else 2  # after the backend, and any needs
@@ -169,12 +170,12 @@ class Registered:
     def _afresh(self, backend: str, needs: list[bool], flat: Any, upstream: Any) -> Any:
         """Packed gradients, from a forward pass that is run again to save what they need."""
         with torch.no_grad():
-            saved = unpack(self._forward(backend, needs, *flat), flat)[self.op.results :]
+            saved = unpack(self._forward(backend, needs, *flat), flat)[self.op.outputs :]
             return self._backward(backend, needs, *upstream, *saved, *flat[len(self.names) :])
 
     def _setup_context(self, ctx: Any, inputs: Any, output: Any) -> None:
         backend, prepared, *flat = inputs
-        tensors, saved = flat[: len(self.names)], output[self.op.results :]
+        tensors, saved = flat[: len(self.names)], output[self.op.outputs :]
         needs = self._needs([x is not None and x.requires_grad for x in tensors])
         # They differ where a program was decomposed, which fixes `prepared`, and is then trained.
         ctx.call = backend, needs, needs == list(prepared), flat[len(self.names) :]

@@ -19,7 +19,7 @@ from fastctc._linear.layer import Wanted
 from fastctc._linear.products import Method, Products, method_for
 from fastctc._primitives import result_dtype
 
-Early: TypeAlias = tuple[Tensor, Tensor | None, Tensors]  # the loss, the unit and the gradients
+Early: TypeAlias = tuple[Tensors, Tensor | None, Tensors]  # the results, the unit and the gradients
 _FLOAT16_PEAK = 12  # as an exponent of two
 
 
@@ -91,8 +91,8 @@ class Head(Op):
             if not self.is_early(o):
                 return self.late(products, t, o, needs)
             dtypes = early_dtypes(x, o.dtypes, needs)
-            loss, unit, grads = self.early(products, t, o, dtypes)
-        return (loss,), self.types[2](*grads, unit)
+            results, unit, grads = self.early(products, t, o, dtypes)
+        return results, self.types[2](*grads, unit)
 
     def forward_shapes(self, t: Any, o: Any, needs: Needs) -> Any:
         if not self.is_early(o):
@@ -101,7 +101,11 @@ class Head(Op):
         loss = x.new_empty((), dtype=result_dtype(x))
         scaled = any(needs) and o.dtypes.operand_dtype is torch.float16
         grads = _like(t.layer, early_dtypes(x, o.dtypes, needs))
-        return (loss,), self.types[2](*grads, torch.empty_like(loss) if scaled else None)
+        saved = self.types[2](*grads, torch.empty_like(loss) if scaled else None)
+        return (loss, *self.constant_shapes(t)), saved
+
+    def constant_shapes(self, t: Any) -> Any:
+        return ()
 
     def backward(
         self, backend: Backend, s: Any, o: Any, needs: Needs, upstream: Any, owned: bool

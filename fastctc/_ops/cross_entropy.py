@@ -19,9 +19,18 @@ from fastctc._core.devices import to_device
 from fastctc._core.modules import describe, settings
 from fastctc._core.op import Backend, Maker, Needs, Op, Tensors, entry
 from fastctc._ops.soft_targets import soft_cross_entropy
-from fastctc._ops.tokens import as_settings, as_tokens, check_labels, flat_on, token_shape
+from fastctc._ops.tokens import (
+    as_settings,
+    as_tokens,
+    check_labels,
+    empty_stats,
+    flat_on,
+    plain_stats,
+    shaped,
+    token_shape,
+)
 from fastctc._primitives import empty_gradient, result_dtype
-from fastctc._primitives.tokens import TokenGradient, TokenOptions, TokenProblem, Tokens
+from fastctc._primitives.tokens import TokenGradient, TokenOptions, TokenProblem, Tokens, TokenStats
 
 _SETTINGS = "ignore_index reduction label_smoothing dim z_loss softcap inplace_backward"
 _DIM_HINT = ": if the classes come last, pass dim=-1"
@@ -43,6 +52,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     inplace_backward: bool = False,
+    return_stats: bool = False,
 ) -> Any:
     """`token_weight * (F.cross_entropy(z, target, weight, reduction="none", ...) + z_loss *
     z.logsumexp(dim) ** 2)`, reduced, where `z` is `input` after the softcap.
@@ -62,9 +72,11 @@ def cross_entropy(
         z_loss: the coefficient of the penalty on the log-sum-exp.
         softcap: caps the logits as `softcap * tanh(input / softcap)`.
         inplace_backward: lets backward write the gradient over `input`.
+        return_stats: whether to return each token's `TokenStats` too, without a gradient.
 
     Returns:
         The loss in float32, or in float64 for float64 input. It is zero if the divisor is.
+        With `return_stats`, a pair of that and the statistics.
     """
     shape, given = require_floats("input", input).shape, require_tensor("target", target).shape
     if not shape:
@@ -83,7 +95,10 @@ def cross_entropy(
             f"with dim={dim}"
         )
     divisor = None if normalizer is None else as_normalizer(normalizer, reduction, input)
+    with_stats = return_stats is not False and checks.as_flag("return_stats", return_stats)
     if given == shape and target.is_floating_point():
+        if with_stats:
+            raise ValueError("return_stats needs class indices, but target holds probabilities")
         return soft_cross_entropy(input, target, weight, token_weight, mask, divisor, options)
     if given != token_shape(shape, dim) and not (count == 1 and given == (1,)):
         hint = _DIM_HINT if dim != count - 1 else ""
@@ -126,9 +141,11 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         token_weight: Tensor | None = None,
         mask: Tensor | None = None,
         normalizer: Tensor | float | None = None,
-    ) -> Tensor:
+        return_stats: bool = False,
+    ) -> Any:
         given: Any = dict(token_weight=token_weight, mask=mask, normalizer=normalizer)
-        return cross_entropy(input, target, self.weight, **given, **settings(self, _SETTINGS))
+        given |= settings(self, _SETTINGS)
+        return cross_entropy(input, target, self.weight, **given, return_stats=return_stats)
 
     def extra_repr(self) -> str:
         return describe(self, _SETTINGS)
@@ -149,7 +166,8 @@ def plain_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     inplace_backward: bool = False,
-) -> Tensor:
+    return_stats: bool = False,
+) -> Any:
     z = input.movedim(dim, -1).to(result_dtype(input))
     z = softcap * torch.tanh(z / softcap) if softcap else z
     weight = None if weight is None else weight.to(z)
@@ -159,11 +177,11 @@ def plain_cross_entropy(
     rows = z.reshape(-1, z.shape[-1])
     losses = F.cross_entropy(rows, target.flatten(), weight, reduction="none", **options)
     losses = factor * (losses.view_as(target) + (z_loss * z.logsumexp(-1) ** 2 if z_loss else 0))
-    if reduction == "none":
-        return losses
     if normalizer is None and reduction == "mean":
         normalizer = (factor if weight is None else factor * weight[target.clamp(min=0)]).sum()
-    return losses.sum() / (1 if normalizer is None else normalizer)
+    divisor = 1 if normalizer is None else normalizer
+    loss = losses if reduction == "none" else losses.sum() / divisor
+    return (loss, plain_stats(z.detach(), target, factor != 0)) if return_stats else loss
 
 
 class Inputs(NamedTuple):
@@ -234,7 +252,8 @@ class _Op(Op, of=cross_entropy, plain=plain_cross_entropy, named="CrossEntropy")
     def forward(self, backend: Backend, t: Inputs, o: Options, needs: Needs) -> Any:
         input, tokens, normalizer = t
         x, device = _as_rows(input, o.dim, backend), input.device
-        problem = TokenProblem(x, flat_on(device, tokens), o.ignore_index, o.logits)
+        stats = empty_stats(x, tokens.target.numel()) if self.constants else None
+        problem = TokenProblem(x, flat_on(device, tokens), o.ignore_index, o.logits, stats)
         normalizer = None if normalizer is None else to_device("normalizer", normalizer, device)
         loss, divisor, labels, terms, valid = backend.token_total(problem, normalizer, o.reduction)
         if not valid:
@@ -243,7 +262,8 @@ class _Op(Op, of=cross_entropy, plain=plain_cross_entropy, named="CrossEntropy")
         if o.reduction == "none":
             loss.resize_(tokens.target.shape)  # not a view, so that callers may change it
         weight = tokens.weight if o.logits.smoothing else None
-        return (loss,), (input, weight, divisor, labels, terms)
+        results = (loss,) if stats is None else (loss, *shaped(stats, tokens.target.shape))
+        return results, (input, weight, divisor, labels, terms)
 
     def backward(
         self, backend: Backend, s: Saved, o: Options, needs: Needs, upstream: Any, owned: bool
@@ -261,3 +281,10 @@ class _Op(Op, of=cross_entropy, plain=plain_cross_entropy, named="CrossEntropy")
         if x is input:
             return [grad]
         return [grad.view(*token_shape(input.shape, o.dim), x.shape[-1]).movedim(-1, o.dim)]
+
+
+class _WithStats(_Op, of=cross_entropy):
+    constants = len(TokenStats._fields)
+
+    def public(self, results: Any, o: Options) -> Any:
+        return results[0], TokenStats(*results[1:])

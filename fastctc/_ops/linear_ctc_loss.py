@@ -144,7 +144,7 @@ class _Op(Head, of=linear_ctc_loss, plain=plain_linear_ctc_loss, named="LinearCT
         unit = chunk_unit(products, found.scale, largest_size, found.scale) if trains else None
         layer = _counting_layer(products, t, dtypes, lattice)
         run_chunks(layer, lattice, "gradient" if trains else "loss", unit, found)
-        return found.loss, unit, layer.gradients()
+        return (found.loss,), unit, layer.gradients()
 
     def late(self, products: Products, t: Inputs, o: Options, needs: Needs) -> Any:
         lattice, found = run_lattice(products, t.layer, t.labels, o.ctc, any(needs))

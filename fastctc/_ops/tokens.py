@@ -9,7 +9,8 @@ from torch import Tensor
 from fastctc._core import checks
 from fastctc._core.checks import as_constant, as_int64, as_integer, as_number, require_tensor
 from fastctc._core.devices import debugging, to_device
-from fastctc._primitives.tokens import TokenOptions, Tokens
+from fastctc._primitives import result_dtype
+from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats, stats_of
 
 
 def as_tokens(
@@ -80,6 +81,24 @@ def flat_on(device: torch.device, tokens: Tokens) -> Tokens:
         return tokens if target.is_contiguous() else tokens._replace(target=target.contiguous())
     moved = map(to_device, Tokens._fields, tokens, [device] * len(tokens))
     return Tokens._make([x if x is None or x.dim() == 1 else x.view(-1) for x in moved])
+
+
+def empty_stats(like: Tensor, *shape: int) -> TokenStats:
+    real = result_dtype(like)
+    dtypes = (real, real, torch.int64, real, real)
+    return TokenStats._make([like.new_empty(shape, dtype=dtype) for dtype in dtypes])
+
+
+def shaped(tensors: Any, shape: Sequence[int]) -> list[Tensor]:
+    """These are not views, so that callers may change them."""
+    return [x.resize_(shape) for x in tensors]
+
+
+def plain_stats(z: Tensor, target: Tensor, counts: Tensor) -> TokenStats:
+    """Of `(..., V)` logits, in plain PyTorch."""
+    z = z.to(result_dtype(z)).where(counts[..., None], 0)
+    found: Any = stats_of(z, target.where(counts, 0))
+    return TokenStats._make([x.where(counts, 0 if x.is_floating_point() else -1) for x in found])
 
 
 def check_labels(

@@ -40,6 +40,26 @@ class TokenOptions(NamedTuple):
     z_loss: float
 
 
+class TokenStats(NamedTuple):
+    """What the logits say about each token. Every field is shaped like the target.
+
+    A token that does not count has zeros, and an `argmax` of -1.
+
+    Attributes:
+        log_probs: the log-probability of the target.
+        entropy: that of the distribution over the classes, in nats; None if it was not asked for.
+        argmax: the most likely class, and of several the lowest.
+        logsumexp: that of the logits.
+        mean_logit: their mean.
+    """
+
+    log_probs: Tensor
+    entropy: Tensor | None
+    argmax: Tensor
+    logsumexp: Tensor
+    mean_logit: Tensor
+
+
 class TokenProblem(NamedTuple):
     """Shapes have been checked, values not: a token whose label is out of range gets NaN."""
 
@@ -47,6 +67,10 @@ class TokenProblem(NamedTuple):
     tokens: Tokens
     ignore_index: int
     options: TokenOptions
+    stats: TokenStats | None = None  # five tensors of shape (N,), to be filled
+    # Real (N, 3): upstream gradients of log_probs, logsumexp and entropy. They go with no weights,
+    # smoothing or z-loss, and make the terms tilted ones of those statistics.
+    pulls: Tensor | None = None
 
 
 class TokenResults(NamedTuple):
@@ -57,6 +81,7 @@ class TokenResults(NamedTuple):
     labels: Tensor  # int32 (N,)
     # Real (N, 4): top, dense, smooth and label. The loss's derivative by x is
     # `dz/dx * (dense * exp(z - top) - smooth * class_weight)`, but `label` in the label's column.
+    # Tilted terms have `dz/dx * exp(z - top) * (dense + smooth * (z - top))` in the other columns.
     terms: Tensor
 
 
@@ -71,6 +96,7 @@ class TokenGradient(NamedTuple):
     upstream: Tensor | None  # real (), or (N,) with any stride; None is 1
     divisor: Tensor | None  # real ()
     options: TokenOptions
+    tilted: bool = False
 
 
 def transform(x: Tensor, options: TokenOptions) -> tuple[Tensor, Tensor]:
@@ -80,6 +106,19 @@ def transform(x: Tensor, options: TokenOptions) -> tuple[Tensor, Tensor]:
         return z, torch.full_like(z, options.scale)
     t = (z / options.softcap).tanh()
     return options.softcap * t, options.scale * (1 - t * t)
+
+
+def _floored(gap: Tensor) -> Tensor:
+    """Where there is no probability, `-inf` would make its product with the gap NaN."""
+    return gap.clamp(min=-1e4)
+
+
+def stats_of(z: Tensor, labels: Tensor) -> TokenStats:
+    """Of `(..., V)` logits, under autograd too."""
+    log_p = z.log_softmax(-1)
+    entropy = -(log_p.exp() * _floored(log_p)).sum(-1)
+    picked, mean = log_p.gather(-1, labels[..., None])[..., 0], (z.detach() / z.shape[-1]).sum(-1)
+    return TokenStats(picked, entropy, z.argmax(-1), z.logsumexp(-1), mean)
 
 
 def token_loss(p: TokenProblem, out: TokenResults) -> None:
@@ -108,9 +147,24 @@ def token_loss(p: TokenProblem, out: TokenResults) -> None:
         dense = hard + each * w.sum() + 2 * z_loss * lse  # the factor of the softmax
         at_label = (dense * (-nll).exp() - hard - each * w[label]) * slope.gather(2, label)
         terms = (top, factor * dense / log_sum.exp(), factor * each, factor * at_label)
+        if p.pulls is not None:
+            of_label, of_lse, of_entropy = widen(p.pulls.view(batch, time, 3)[:, t]).split(1, -1)
+            gaps, share = _floored(z - top), factor / log_sum.exp()
+            level = of_lse + of_entropy * (log_p.exp() * gaps).sum(-1, keepdim=True)
+            at_label = (-nll).exp() * (level - of_entropy * gaps.gather(2, label))
+            at_label = (at_label - of_label * (-nll).expm1()) * slope.gather(2, label)
+            terms = (top, (level - of_label) * share, -of_entropy * share, factor * at_label)
+        if p.stats is not None:
+            for sink, found in zip(p.stats, stats_of(z, label[..., 0]), strict=True):
+                sink.view(batch, time)[:, t] = found  # type: ignore[union-attr, assignment]
         out.loss.view(batch, time, 1)[:, t] = factor * loss
         out.terms.view(batch, time, 4)[:, t] = torch.cat(terms, -1)
     out.loss.masked_fill_(~counts, 0)
+    for found in p.stats or ():
+        if found is not None and found.is_floating_point():
+            found.masked_fill_(~valid, nan).masked_fill_(~counts, 0)
+        elif found is not None:
+            found.masked_fill_(~(counts & valid), -1)
 
 
 def token_gradient(p: TokenGradient) -> None:
@@ -123,5 +177,7 @@ def token_gradient(p: TokenGradient) -> None:
         top, dense, smooth, at_label = widen(p.terms.view(batch, time, 4)[:, t]).split(1, -1)
         z, slope = transform(widen(p.x[:, t]), p.options)
         smooth = smooth if p.class_weight is None else smooth * p.class_weight
+        if p.tilted:
+            dense, smooth = dense + smooth * _floored(z - top), 0
         grad = (slope * (dense * (z - top).exp() - smooth)).scatter_(2, labels[:, t], at_label)
         p.grad[:, t] = (factor[:, t] * grad).where(live[:, t], 0)

@@ -67,8 +67,8 @@ class Backend:
         if upstream is not False:
             weight = p.tokens.weight if p.options.smoothing else None
             factor = None if upstream is True else upstream
-            saved = (labels, out.terms, weight)
-            self.token_gradient(TokenGradient(x, x, *saved, factor, divisor, p.options))
+            saved, tilted = (labels, out.terms, weight), p.pulls is not None
+            self.token_gradient(TokenGradient(x, x, *saved, factor, divisor, p.options, tilted))
 
     def count_tokens(
         self, tokens: Tokens, ignore_index: int, classes: int, total_as: torch.dtype | None

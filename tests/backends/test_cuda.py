@@ -34,8 +34,8 @@ def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
     assert set(usage) == {("0", "0", "0")}
     assert not re.search(r"\b(atom|red)\.", ptx)
     rows = {name: code for name, code in kernels.items() if re.search(ROW_KERNELS, name)}
-    # Three dtypes and a warp or a block to a row, for two kernels of CTC and two each of the rest.
-    assert len(rows) == 3 * 2 * (2 + 3 * 2)
+    # Three dtypes and a warp or a block to a row, for four kernels of CTC and six over tokens.
+    assert len(rows) == 3 * 2 * (4 + 6)
     for name, code in rows.items():
         assert re.search(r"ld\.global\S*\.v4\.[ubf]32", code), name
         only_reads = re.search("stats_k|token_loss_k", name)

@@ -22,6 +22,7 @@ KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
 KERNELS |= {"short_forward", "short_backward"}
 TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2")
+WIDE_ROWS = ("gpt", "capped", "stats", "owsm head")
 OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}
 
 
@@ -61,7 +62,7 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert owsm["_gradient_kernel"]["wide_loads"]
         assert owsm["_gradient_kernel"]["wide_stores"]
         for record in records:
-            if record["case"] in ("gpt", "capped", "owsm head") and record["kernel"] in OF_ROWS:
+            if record["case"] in WIDE_ROWS and record["kernel"] in OF_ROWS:
                 assert record["wide_loads"], record
                 assert record["wide_stores"] or "gradient" not in record["kernel"], record
             if record["case"] in TUNED:

@@ -66,12 +66,16 @@ def registered_calls(label):
     return seen
 
 
+def registered_name(label):
+    return label.replace("-stats", "_with_stats").partition("-")[0]
+
+
 def overloads_with_examples():
     """An op that belongs to no entry of the table gets the first example, and fails."""
     for overload in REGISTERED:
         stem = overload.partition(".")[0].removeprefix("_")
         name = stem.removesuffix("_forward").removesuffix("_backward")
-        labels = [label for label in LABELS if label.partition("-")[0] == name]
+        labels = [label for label in LABELS if registered_name(label) == name]
         if overload != "_refuse":
             for label in labels[: 1 if "." in overload else None] or LABELS[:1]:
                 yield overload, label

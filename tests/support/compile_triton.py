@@ -37,6 +37,7 @@ from fastctc._primitives.tokens import (
     TokenProblem,
     TokenResults,
     Tokens,
+    TokenStats,
 )
 from fastctc.backends.triton import backend
 from fastctc.kernels.launch import options_for
@@ -98,6 +99,15 @@ def call_tokens(shape, dtype, *, options=(1.0, 0.0, 0.0, 0.0), weighted=False, t
         backend.token_gradient(TokenGradient(x, grad, *saved, options))
 
 
+def call_stats(shape, dtype, options=(1.0, 0.0, 0.0, 0.0)):
+    """With the statistics in forward, and with their gradients in backward."""
+    x, real = torch.empty(shape, dtype=dtype), torch.empty(shape[0])
+    problem = TokenProblem(x, Tokens(real.long(), None, None, None), -100, TokenOptions(*options))
+    stats = TokenStats(real, real, real.long(), real, real)
+    backend.token_chunk(problem._replace(stats=stats), real, False, None)
+    backend.token_chunk(problem._replace(pulls=torch.empty(len(x), 3)), real, True, None)
+
+
 def call_head(width, dtype, modes):
     logits = torch.empty(3, width + -width % 32, dtype=dtype)[:, :width]
     real, columns = torch.empty(2, 5, 4), torch.empty(2, 4, dtype=torch.int32)
@@ -127,6 +137,9 @@ HEAD_CASES = {
     "capped": lambda: call_tokens((2, 3, 50_257), BF16, **EVERYTHING),
     "pixels": lambda: call_tokens((2, 21, 64), F32, transposed=True, **EVERYTHING),
     "one token": lambda: call_tokens((1, 1, 1), F16, options=(2.0, 0.0, 0.1, 0.0)),
+    "stats": lambda: call_stats((9, 128_256), BF16),
+    "capped stats": lambda: call_stats((9, 50_257), F32, (0.5, 30.0, 0.1, 0.0)),
+    "narrow stats": lambda: call_stats((9, 20), F16),
     "owsm head": lambda: call_head(50_002, BF16, CHUNK_MODES),
     "widest held": lambda: call_head(65_536, F16, ["gradient", "feedback"]),
     "wide head": lambda: call_head(128_256, F16, ["gradient", "feedback"]),

@@ -9,6 +9,7 @@ import torch
 
 import fastctc
 from ce_cases import assert_all_close, differentiate
+from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
 
@@ -20,7 +21,7 @@ def _parameters(name):
 def _options(arguments):
     """Values for options by their names, of which an op takes those that it has."""
     found = dict(label_smoothing=0.1, z_loss=0.01, softcap=4.0, logit_scale=0.7, normalizer=2.5)
-    found |= dict(residual=True, padding="causal", eps=1e-3, zero_infinity=True)
+    found |= dict(residual=True, padding="causal", eps=1e-3, zero_infinity=True, temperature=1.3)
     if "target" in arguments:
         count, logits = len(arguments["target"]), arguments.get("linear_weight")
         classes = arguments["input"].shape[1] if logits is None else len(logits)
@@ -86,7 +87,10 @@ class Example:
                 results = apply.apply(*[given.get(k, v) for k, v in defaults.items()])
             else:
                 results = function(**given)
-            return results if isinstance(results, tuple) else (results,)
+            if others.get("return_stats"):  # these go into the loss, as a term without a gradient
+                loss, (log_probs, entropy, _, logsumexp, mean_logit) = results
+                results = loss + (log_probs + 2 * entropy + 3 * logsumexp + 4 * mean_logit).mean()
+            return differentiable(results)
 
         return call
 
@@ -120,6 +124,8 @@ def example(label, scale=1, dtype=torch.float32, seed=0):
     arguments = op.example(Maker("cpu", dtype, seed), *(scale * n for n in op.sizes[0].values()))
     if variant == "none":
         arguments["reduction"] = "none"
+    elif variant == "stats":
+        arguments["return_stats"] = True
     elif variant == "options":
         arguments = {k: v for k, v in _options(arguments).items() if k in parameters} | arguments
     elif variant == "bare":
@@ -131,10 +137,11 @@ def example(label, scale=1, dtype=torch.float32, seed=0):
 
 
 def variants(name):
-    """Unreduced, with many options, without the tensors that are optional, and for a convolution
-    with an initial state and with packed rows."""
+    """Unreduced, with many options, without the tensors that are optional, with statistics, and
+    for a convolution with an initial state and with packed rows."""
     optional = any(_parameters(name)[k].default is None for k in TABLE[name].differentiable if k)
     kinds = ["none"] * ("reduction" in _parameters(name)) + ["options"] + ["bare"] * optional
+    kinds += ["stats"] * ("return_stats" in _parameters(name))
     kinds += ["stream", "packed"] * ("seq_idx" in _parameters(name))
     return [f"{name}-{kind}" for kind in kinds]
 
