@@ -18,9 +18,10 @@ class _Untraced(torch.autograd.function.FunctionMeta):
     loses gradients under strict export, and tangents. With this one it calls `apply`."""
 
 
-def functions_of(op: "Op") -> tuple[Any, Any]:
-    """The public Function, and the `apply` of the one that eager calls take. That one goes straight
-    to the backend, since the dispatcher would cost as much as a small op."""
+def functions_of(op: "Op") -> tuple[Any, Any, Any]:
+    """The public Function, the one that torch.jit.trace records, and the `apply` of the one that
+    eager calls take. That goes straight to the backend, since the dispatcher would cost as much as
+    a small op."""
     names, saved_type = list(op.signature.parameters), op.types[2]
 
     def forward(ctx: Any, call: Any, *_: Any, needs: Any = None) -> Any:
@@ -83,4 +84,7 @@ def functions_of(op: "Op") -> tuple[Any, Any]:
     vars(checking_forward)["__signature__"] = inspect.Signature(given)
     summary = f"`fastctc.{op.name}`, whose arguments `apply` takes positionally."
     public = function(checking_forward, placing_backward, apply=classmethod(apply), __doc__=summary)
-    return public, internals.bare_apply(internals.with_bare_backward(function(forward, backward)))
+    # A trace calls `apply` again, and needs the results as forward gave them.
+    traced = function(checking_forward, placing_backward) if op.constants else public
+    eager = internals.with_bare_backward(function(forward, backward))
+    return public, traced, internals.bare_apply(eager)

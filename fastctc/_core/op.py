@@ -48,7 +48,7 @@ def entry(returns: type[_R]) -> Callable[[Callable[_P, Any]], Callable[_P, _R]]:
                 if internals.is_jit_tracing():  # it records a Function, and so repeats its checks
                     bound = op.signature.bind(*args, **kwargs)
                     bound.apply_defaults()
-                    results = internals.bare_apply(op.Function)(*bound.arguments.values())
+                    results = internals.bare_apply(op.Traced)(*bound.arguments.values())
                     return op.public(results, options) if op.constants else results
                 results = op.registered.call(requested_backend(), inputs, options)
             else:
@@ -128,4 +128,4 @@ class Op:
         self.signature = inspect.signature(function)
         self.nests_first = next(iter(self.types[0].__annotations__.values())) is not Tensor
         self.registered = Registered(self)
-        self.Function, self.apply = functions_of(self)
+        self.Function, self.Traced, self.apply = functions_of(self)

@@ -99,7 +99,7 @@ class LinearLogProbs(nn.Module):
         self.entropy = entropy
 
     def forward(self, input: Tensor, target: Tensor, *, mask: Tensor | None = None) -> TokenStats:
-        shared = settings(self, _SETTINGS) | dict(mask=mask)
+        shared: Any = settings(self, _SETTINGS) | dict(mask=mask)
         if not is_plain_linear(self.linear):
             return _of_logits(self.linear(input), target, **shared)
         layer = self.linear

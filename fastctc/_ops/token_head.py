@@ -1,6 +1,6 @@
 """What the output layers over tokens share: cross-entropy's rows on a layer's chunks."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ def _pick(rows: Any, values: Any) -> list[Any]:
 class TokenHead(Head):
     """One that has `constants` finds each token's statistics."""
 
-    types: Any = (Inputs, Options, Saved)
+    types: ClassVar[Any] = (Inputs, Options, Saved)
     differentiable = Layer._fields
     sizes = (dict(N=8, D=4, V=100), dict(N=1024, D=128, V=16_000))
 
@@ -121,12 +121,12 @@ class TokenHead(Head):
         tokens, _ = counted(products.backend, t, o, None)
         layer = OutputLayer(products, t.layer, NO_GRADIENTS, rows_where(tokens.mask))
         found = self.by_token(*self.run(layer, tokens, o, False))
-        return spread(layer, found, t.tokens.target.shape), Saved(*t.layer, None, *t.tokens)
+        return spread(layer, found, t.tokens.target.shape), (*t.layer, None, *t.tokens)
 
     def late_shapes(self, t: Any, o: Any, needs: Needs) -> Any:
         x = t.layer.input
         losses = x.new_empty(x.shape[:-1], dtype=result_dtype(x))
-        return self.by_token(losses, self.constant_shapes(t)), Saved(*t.layer, None, *t.tokens)
+        return self.by_token(losses, self.constant_shapes(t)), (*t.layer, None, *t.tokens)
 
     def constant_shapes(self, t: Any) -> Any:
         return empty_stats(t.layer.input, *t.tokens.target.shape) if self.constants else ()

@@ -77,7 +77,8 @@ def test_only_a_call_that_reads_the_host_leaves_the_graph(gpu, op, on_host):
     hosted = small_tensors(call) if on_host else {}
     with InnerOps() as seen:
         step_of(moved(call, gpu, hosted))()
-    assert seen.safe == {f"_{op}_forward": not hosted, f"_{op}_backward": True}
+    again = hosted and op == "linear_log_probs"  # its backward pass reads the labels too
+    assert seen.safe == {f"_{op}_forward": not hosted, f"_{op}_backward": not again}
 
 
 def test_lengths_on_the_host_are_still_checked(gpu):

@@ -22,12 +22,14 @@ from gpu_cases import (
 )
 from head_cases import make_call
 
-# Outside a capture, these wait once to learn which rows they can skip. The flag says whether the
+# Outside a capture, these wait to learn which rows they can skip. The flag says whether the
 # labels and lengths are on the host.
 SKIPPING = {
     ("linear_cross_entropy", False),
     ("linear_cross_entropy", True),
     ("linear_ctc_loss", False),
+    ("linear_log_probs", False),
+    ("linear_log_probs", True),
 }
 
 
