@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastctc
 from ce_cases import differentiate, make_layer, make_tokens
 from ctc_cases import make_case
+from fastctc._check import differentiable
 from fastctc._core.op import TABLE
 
 NAMES = ("targets", "input_lengths", "target_lengths")
@@ -62,8 +63,7 @@ class Call(NamedTuple):
     options: dict
 
     def __call__(self, *inputs):
-        results = self.op(*inputs, **self.options)
-        return sum(r.square().sum() for r in (results if isinstance(results, tuple) else [results]))
+        return sum(r.square().sum() for r in differentiable(self.op(*inputs, **self.options)))
 
     def leaves(self):
         return [x.clone().requires_grad_() for x in self.inputs]

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import fastctc
+from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
 from gpu_cases import example, for_every_op, kernel_modules, moved, only_simulated, unload_kernels
@@ -110,8 +111,7 @@ def steps_of(op, device):
         options = {k: view(v) if torch.is_tensor(v) else v for k, v in call.options.items()}
 
         def run():
-            results = call.op(*leaves, **options, **changes)
-            results = results if isinstance(results, tuple) else [results]
+            results = differentiable(call.op(*leaves, **options, **changes))
             upstream = [view(torch.ones_like(x)) if x.dim() else None for x in results]
             torch.autograd.backward(results, upstream)
 
