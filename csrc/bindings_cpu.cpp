@@ -2,6 +2,7 @@
 #include <chrono>
 #include <future>
 
+#include "align_params.h"
 #include "bindings.h"
 #include "cpu/kernels.h"
 #include "direct_launch.h"
@@ -45,6 +46,17 @@ bool ctc_forward(const Kernels& kernels, int threads, const py::tuple& fields,
   Scratch scratch{allocator, {}};
   py::gil_scoped_release released;
   return cpu::ctc_forward(kernels, params, threads, std::ref(scratch), run_interruptibly);
+}
+
+void align(const Kernels& kernels, int threads, const py::tuple& fields, py::handle allocator) {
+  const auto p = unpack<AlignParams>(fields);
+  Scratch scratch{allocator, {}};
+  void* memory = scratch(kernels.align_scratch(p, threads));
+  py::gil_scoped_release released;
+  const auto work = [&](const bool* stop) { kernels.align(p, memory, threads, stop); };
+  const bool never = false;
+  const double cells = double(p.x.batch) * p.x.time * (p.longest + p.x.width + 64);
+  cells < (1 << 29) ? work(&never) : run_interruptibly(work);  // a tenth of a second or so
 }
 
 bool ctc_labels(const CtcForwardParams& p, const CtcLabels& out) {
@@ -95,6 +107,7 @@ PYBIND11_MODULE(_cpu, m) {
            method_with_scratch(&Kernels::conv_forward_scratch, &Kernels::conv_forward))
       .def("conv_backward",
            method_with_scratch(&Kernels::conv_backward_scratch, &Kernels::conv_backward))
+      .def("align", align)
       .def("ctc_forward", ctc_forward)
       .def("row_gradient", method(&Kernels::row_gradient))
       .def("ctc_labels", method_on_labels(ctc_labels))

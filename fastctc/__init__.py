@@ -9,10 +9,12 @@ from fastctc._ops.conv_gate import ConvGate, conv_gate
 from fastctc._ops.cross_entropy import CrossEntropyLoss, cross_entropy
 from fastctc._ops.ctc_loss import CTCLoss, ctc_loss
 from fastctc._ops.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
+from fastctc._ops.forced_align import forced_align
 from fastctc._ops.glu_conv1d import GluConv1d, glu_conv1d
 from fastctc._ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from fastctc._ops.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
 from fastctc._ops.linear_log_probs import LinearLogProbs, linear_log_probs
+from fastctc._ops.merge_tokens import TokenSpan, merge_tokens
 from fastctc._ops.normalizer import global_normalizer, total_weight
 from fastctc._ops.self_conditioned_ctc import self_conditioned_ctc
 from fastctc._primitives.tokens import TokenStats
@@ -35,6 +37,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearLogProbs",
     "PatchReport",
+    "TokenSpan",
     "TokenStats",
     "autograd",
     "available_backends",
@@ -43,11 +46,13 @@ __all__ = [
     "cross_entropy",
     "ctc_loss",
     "depthwise_conv1d",
+    "forced_align",
     "global_normalizer",
     "glu_conv1d",
     "linear_cross_entropy",
     "linear_ctc_loss",
     "linear_log_probs",
+    "merge_tokens",
     "patch",
     "self_conditioned_ctc",
     "total_weight",

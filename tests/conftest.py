@@ -117,7 +117,8 @@ def calls(monkeypatch):
     for name in ("cpu", "cuda", "reference", *["triton"] * HAS_TRITON):
         backend = backends.load(name)
         for function in {*KERNELS, *_FUSED_ON_THE_CPU * (name == "cpu")}:
-            real = getattr(backend, function)
+            if (real := getattr(backend, function, None)) is None:
+                continue  # CUDA C++ leaves this kernel to Triton
 
             def spy(*args, key=(name, function), real=real):
                 seen.append(key)

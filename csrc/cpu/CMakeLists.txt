@@ -15,7 +15,7 @@ target_compile_definitions(_cpu PRIVATE "FASTCTC_WHY_NO_CUDA=\"${WHY_NO_CUDA}\""
 
 # One build of the vector kernels, in namespace fastctc::cpu::<name>. Further arguments are flags.
 function(add_instruction_set name lanes)
-  add_library(${name} OBJECT rows.cpp ctc_lattice.cpp isa.cpp
+  add_library(${name} OBJECT rows.cpp ctc_lattice.cpp isa.cpp align.cpp
                              cross_entropy.cpp ctc_chunk.cpp rescale.cpp
                              conv.cpp conv_math.cpp conv_norm.cpp conv_short.cpp conv_tiles.cpp)
   target_compile_definitions(${name} PRIVATE FASTCTC_ISA=${name} FASTCTC_LANES=${lanes})

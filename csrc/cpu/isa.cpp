@@ -18,6 +18,8 @@ const Kernels kernels = {FASTCTC_NAME(FASTCTC_ISA),
                          token_gradient,
                          token_chunk,
                          ctc_chunk,
-                         rescale};
+                         rescale,
+                         align_scratch,
+                         align};
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

@@ -23,6 +23,8 @@ void token_gradient(const TokenGradientParams&, int threads);
 void token_chunk(const TokenChunkParams&, int threads);
 void ctc_chunk(const CtcChunkParams&, int threads);
 void rescale(const RescaleParams&, int threads);
+int64_t align_scratch(const AlignParams&, int threads);
+void align(const AlignParams&, void* scratch, int threads, const bool* stop);
 
 extern const Kernels kernels;
 

@@ -7,6 +7,10 @@
 #include "params.h"
 #include "row_params.h"
 
+namespace fastctc {
+struct AlignParams;
+}
+
 namespace fastctc::cpu {
 
 // `each` and the reduction, in one call.
@@ -62,6 +66,8 @@ struct Kernels {
   void (*token_chunk)(const TokenChunkParams&, int threads);
   void (*ctc_chunk)(const CtcChunkParams&, int threads);
   void (*rescale)(const RescaleParams&, int threads);
+  int64_t (*align_scratch)(const AlignParams&, int threads);  // in bytes
+  void (*align)(const AlignParams&, void* scratch, int threads, const bool* stop);
 };
 
 // The i-th build that this processor can run, or null past the last.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastctc._primitives import lattice, result_dtype
+from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.chunks import CtcChunk
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
 from fastctc._primitives.ctc_head import LabelLayer
@@ -25,6 +26,7 @@ class Backend:
     torch's ops; the C++ backend has each as one call. Whatever returns a flag says by it whether it
     saw that all lengths and labels are valid, which saves checking them."""
 
+    align: Callable[[AlignProblem, Alignment], None]
     conv_forward: Callable[[ConvProblem, ConvResults], None]
     conv_backward: Callable[[ConvProblem, Tensor | None, Tensor, ConvGradients], None]
     ctc_forward: Callable[[CtcProblem, lattice.CtcResults], bool]

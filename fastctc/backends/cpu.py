@@ -11,6 +11,7 @@ from torch import get_num_threads as _threads
 from fastctc import _cpu
 from fastctc._core.internals import allocator
 from fastctc._primitives import ctc_head
+from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.lattice import ColumnsProblem, max_columns
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
 from fastctc.backends.native import Native, columns_fields, token_fields
@@ -38,6 +39,9 @@ class Cpu(Native):
 
     def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
         return getattr(kernels(), kernel)(_threads(), *arguments)
+
+    def align(self, p: AlignProblem, out: Alignment) -> None:
+        self.call("align", p.x, (*p, p.targets.shape[1], *out), allocator(p.x))
 
     def token_loss(self, p: TokenProblem, out: TokenResults) -> None:
         self.call("token_total", p.x, (token_fields(p, *out), None, None, None))

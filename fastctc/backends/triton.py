@@ -5,6 +5,7 @@ import triton
 
 from fastctc.backends.base import Backend, KernelLoadError
 from fastctc.kernels import (
+    align,
     conv,
     cross_entropy,
     ctc,
@@ -20,6 +21,7 @@ _OLDEST = (3, 6)
 
 
 class Triton(Backend):
+    align = staticmethod(align.align)
     conv_forward = staticmethod(conv.conv_forward)
     conv_backward = staticmethod(conv.conv_backward)
     ctc_forward = staticmethod(ctc.ctc_forward)

@@ -21,6 +21,7 @@ import fastctc
 from conv_cases import depthwise_case, gate_case, glu_case, run
 from fastctc import backends
 from fastctc._primitives import empty_gradient
+from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
 from fastctc._primitives.ctc_head import LabelLayer
 from fastctc._primitives.lattice import (
@@ -131,6 +132,12 @@ def call_head(width, dtype, modes):
     backend.rescale(grad, real, grad)
 
 
+def call_align(time, size, dtype, from_logits=False):
+    x, labels = torch.empty(2, time, 32, dtype=dtype), torch.empty(2, time, dtype=torch.int64)
+    problem = AlignProblem(x, labels, labels, labels, 0, size, from_logits)
+    backend.align(problem, Alignment(labels, labels.float(), labels.bool()))
+
+
 EVERYTHING = dict(options=(0.5, 30.0, 0.1, 1e-4), weighted=True)
 HEAD_CASES = {
     "gpt": lambda: call_tokens((1, 9, 50_257), BF16),
@@ -147,6 +154,8 @@ HEAD_CASES = {
     "float32 head": lambda: call_head(32_000, F32, ["gradient", "feedback"]),
     "char head": lambda: call_head(32, F32, ["feedback"]),
     "one class": lambda: call_head(1, F16, ["gradient"]),
+    "align": lambda: call_align(750, 200, BF16, from_logits=True),
+    "align long": lambda: call_align(2_100, 1_500, F32),
 }
 GELU = {"activation": "gelu", "dropout_p": 0.1}
 MAMBA = {"activation": "silu", "padding": "causal"}

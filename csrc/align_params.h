@@ -1,0 +1,22 @@
+// Parameters of forced alignment, in the manner of params.h. See fastctc/_primitives/align.py.
+#pragma once
+
+#include "params.h"
+
+namespace fastctc {
+
+struct AlignParams {
+  Rows x;
+  const int64_t* targets;         // (B, target_width)
+  const int64_t* input_lengths;   // (B)
+  const int64_t* target_lengths;  // (B)
+  int64_t blank, longest;
+  bool from_logits;
+  int64_t target_width;
+
+  int64_t* labels;  // (B, T)
+  float* scores;    // (B, T)
+  bool* found;      // (B)
+};
+
+}  // namespace fastctc
