@@ -64,7 +64,7 @@ def _race(record):
             notes.append(
                 f"ceiling, {number(entry['work'][0] / entry['seconds'])} {entry['work'][1]}"
             )
-        if entry["kind"] == "peer" and entry["peak_bytes"] < ours["peak_bytes"]:
+        if entry["kind"] == "peer" and entry.get("peak_bytes", math.inf) < ours["peak_bytes"]:
             notes.append("less memory than ours")
         if entry["kind"] == "peer" and "graph" in ours and "graph" not in entry:
             notes.append("makes the host wait, so it has no graph")

@@ -7,6 +7,7 @@ import torch
 
 # The slow workloads, in the order of a run. All others come before them.
 _LONGEST_LAST = (
+    *("align-long", "align-hour"),
     *("ctc-bpe", "ctc-long", "ctc-owsm", "ce-gpt", "ce-llama", "conv-merge", "conv-gate"),
     *("glu-conv", "causal-conv", "conv-shapes", "memory", "scaling-ctc", "scaling-ce"),
     *("scaling-conv-gate", "scaling-linear-ctc", "linear-ctc", "owsm-step", "linear-ce-bf16"),

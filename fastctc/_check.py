@@ -22,6 +22,8 @@ _SECONDS_PER_TRIAL = 0.6
 # as it is behind a product, twice that.
 _LOSS_TOLERANCE = 1e-5
 _GRADIENT_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2.0**-7}
+# B, T, V and L. The first has several of a GPU's tiles and segments.
+_ALIGNMENTS = {torch.float32: (1, 2100, 32, 1100), torch.bfloat16: (4, 300, 32, 80)}
 
 
 class Trial(NamedTuple):
@@ -122,6 +124,31 @@ def _run(trial: Trial) -> bool:
     return right
 
 
+def _run_alignment(make: Maker, backend: str, *sizes: int) -> bool:
+    """torch has no aligner, so the reference gives the path. The error is that of its scores."""
+    batch, frames, classes, size = sizes
+    name = f"forced_align B={batch} T={frames} V={classes} L={size}"
+    if backend == "cuda" and (reason := backends.why_unavailable("triton", torch.device("cuda"))):
+        print(f"{name} needs Triton, and is left out: {reason}")
+        return True
+    x, targets = make.normal(batch, frames, classes), make.labels(classes, batch, size)
+    labels = (targets, make.lengths(batch, frames), make.lengths(batch, size))
+    with fastctc.use_backend("reference"):
+        exact = fastctc.forced_align(x.cpu().double(), *labels, from_logits=True)
+    times = []
+    for _ in range(3):  # each call waits for a GPU
+        start = time.perf_counter()
+        path, scores = fastctc.forced_align(x, *labels, from_logits=True)
+        times.append(1e3 * (time.perf_counter() - start))
+    error = _error(scores.cpu(), exact[1])
+    right = torch.equal(path.cpu(), exact[0]) and error <= _LOSS_TOLERANCE
+    cells = (str(x.dtype).removeprefix("torch."), f"{error:.1e}", "", "")
+    _print_row(
+        name, *cells, f"{statistics.median(times):.2f}", "", "", "ok" if right else "MISMATCH"
+    )
+    return right
+
+
 def _print_row(name: str, *cells: str) -> None:
     print(f"{name:<50}" + "".join(f"{cell:>9}" for cell in cells), flush=True)
 
@@ -165,6 +192,9 @@ def check() -> bool:
         interpreted = backend == "triton" and device.type == "cpu"
         with fastctc.use_backend(backend):  # so that no other takes over unnoticed
             results = [_run(trial) for trial in trials(device, small=interpreted)]
+            for dtype, sizes in _ALIGNMENTS.items():
+                shape = (2, 9, 6, 3) if interpreted else sizes
+                results.append(_run_alignment(Maker(device, dtype), backend, *shape))
     except (RuntimeError, ValueError) as error:
         print(f"\nFAILED: {error}")
         return False

@@ -10,16 +10,19 @@ from gpu_check.session import ROOT, Failure, OutOfTime, Session, Unavailable
 _BACKENDS = {"triton": "triton", "cuda": "cuda-gpu"}  # and their names in the tests
 _GRAPHS = [f"tests/contract/gpu/test_{name}.py" for name in ("graphs", "conv_graphs", "warm_up")]
 _GRAPHS += [f"tests/backends/gpu/test_{name}.py" for name in ("gating_kernels", "wide_products")]
+_GRAPHS += ["tests/backends/gpu/test_align_kernels.py"]
 # These follow the table of ops, so a new op is in every stage that runs them.
 _CONTRACT = ["tests/contract", "--ignore=tests/contract/gpu"]
 CONFORMANCE = [*_CONTRACT, "tests/ops", "tests/backends", "--ignore=tests/backends/gpu"]
 CONFORMANCE += [f"--ignore=tests/ops/test_{name}.py" for name in ("distributed", "real_speech")]
+CONFORMANCE += ["--ignore=tests/ops/test_real_alignment.py"]
 _SANITIZED = {
     "memcheck": [
         *_CONTRACT,
         *(f"tests/ops/test_{name}_conformance.py" for name in ("ce", "conv", "ctc")),
         *(f"tests/ops/test_{n}.py" for n in ("rows", "conv_dropout", "linear_ce", "linear_ctc")),
         *(f"tests/ops/test_{name}.py" for name in ("conv_gating", "linear_log_probs")),
+        "tests/ops/test_forced_align.py",
         *("-k", "not (random or any_combination or offsets_past)"),
     ],
     # It is far slower, so these are few tests that reach every use of shared memory.
@@ -37,6 +40,7 @@ _SANITIZED = {
         "tests/backends/test_conv_kernels.py::test_cudas_blocks",
         "tests/ops/test_ctc_conformance.py::test_equals_torch_and_never_uses_padding",
         "tests/ops/test_ctc_conformance.py::test_many_labels_with_and_without_repeats",
+        "tests/ops/test_forced_align.py::test_a_ragged_batch_never_uses_its_padding",
         "tests/ops/test_linear_ce.py::test_half_precision_on_every_backend",
         "tests/ops/test_linear_ctc.py::test_half_precision_on_every_backend",
         "tests/ops/test_linear_log_probs.py::test_wide_rows_whose_top_keeps_rising",
@@ -50,8 +54,9 @@ _CONVOLUTIONS = ["conv-merge", "conv-gate", "glu-conv", "causal-conv"]
 _HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", *_CONVOLUTIONS, "linear-ctc", "linear-ce"]
 _HEADLINE += ["log-probs", "self-conditioned"]
 BENCHMARKS = {
-    "headline": [*_HEADLINE, *_ONE_ROW_EACH],
+    "headline": [*_HEADLINE, "align-batch", *_ONE_ROW_EACH],
     "ctc": ["ctc-*"],
+    "align": ["align-*"],
     "conv": ["conv-*", "*-conv"],
     "heads": ["linear-ctc", "self-conditioned"],
     "scaling": ["memory", "scaling-*"],

@@ -81,7 +81,7 @@ def _sweep(
     label = tl.load(checkpoint + slots + slot, mask=own & (begin > 0), other=-_INF)
     inflow, outflow = inflow + lane * 0, outflow + lane * 0
     for first in range(0, steps, _GROUP):
-        loaded = ()
+        loaded: tl.tuple = ()
         for k in tl.static_range(_GROUP):
             t = begin + first + k
             y_blank = tl.load(blank_y + t.to(tl.int64) * stride_t, mask=t < frames, other=0.0)

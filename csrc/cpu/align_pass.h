@@ -62,6 +62,15 @@ FASTCTC_INLINE Scores pairs_at(const double (*table)[2], const int32_t* entries)
 #endif
 }
 
+FASTCTC_INLINE void widen_into(double (*pairs)[2], Floats values) {
+#if defined(__AVX2__) && FASTCTC_LANES == 8  // GCC would go by quarters
+  store(pairs, _mm256_cvtps_pd(_mm256_castps256_ps128(values)));
+  store(pairs + 2, _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1)));
+#else
+  store(pairs, __builtin_convertvector(values, Doubles));
+#endif
+}
+
 struct Counting {
   int32_t numbers[kTile] = {};
   constexpr Counting() {
@@ -86,10 +95,8 @@ struct Emissions {
     for (int k = 0; k < kPass; k += 2) {
       const Row<Format> even(x, b, min(t + k, last)), odd(x, b, min(t + k + 1, last));
       const auto put = [&](int64_t j, Floats first, Floats second) {
-        const Floats low = shuffle<in_turn<0>>(first, second);
-        const Floats high = shuffle<in_turn<1>>(first, second);
-        for (int i = 0; i < kLanes; ++i) (&table[k / 2][0][0])[2 * j + i] = low[i];
-        for (int i = 0; i < kLanes; ++i) (&table[k / 2][0][0])[2 * j + kLanes + i] = high[i];
+        widen_into(table[k / 2] + j, shuffle<in_turn<0>>(first, second));
+        widen_into(table[k / 2] + j + kSlots, shuffle<in_turn<1>>(first, second));
       };
       for (int64_t j = 0; j < count; j += kLanes) {
         const auto own = [&](int i) { return classes[j + i]; };

@@ -187,13 +187,19 @@ def test_tritons_tiles_and_segments(device, monkeypatch):
     assert_equal(result, by_the_reference(x, targets, *lengths))
 
 
+@pytest.fixture(scope="module", params=[(1100, 5, 600), (2300, 1500, 2100)], ids=["narrow", "wide"])
+def tied(request):
+    """A case whose scores are whole numbers, and the reference's results."""
+    time, _, size = request.param
+    x, targets = random_case(2, *request.param)
+    case = (x.round(), targets, [time, time - 77], [size, size // 2 - 1])
+    return *case, by_the_reference(*case)
+
+
 @on(*CPU, "triton")
 @pytest.mark.long
-@pytest.mark.parametrize(("time", "width", "size"), [(1100, 5, 600), (2300, 1500, 2100)])
-def test_tiles_and_threads_change_no_tie(device, threads, time, width, size):
-    x, targets = random_case(2, time, width, size)
-    x, lengths = x.round(), ([time, time - 77], [size, size // 2 - 1])
-    wanted = by_the_reference(x, targets, *lengths)
+def test_tiles_and_threads_change_no_tie(device, threads, tied):
+    x, targets, *lengths, wanted = tied
     for count in (1, 2, 5):
         threads(count)
         assert_equal(align(device, x, targets, *lengths), wanted)
@@ -213,14 +219,11 @@ def test_every_length_around_a_vector_and_a_checkpoint(device):
 
 @on(CPU[-1], "triton")
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("time", "size"), [(34_000, 300), pytest.param(180_000, 50_000, marks=pytest.mark.release)]
-)
-def test_a_long_recording_with_a_right_and_a_wrong_transcript(device, threads, time, size):
+def test_a_long_recording_with_a_right_and_a_wrong_transcript(device, threads):
     threads(2)
-    x, targets, path = spoken_case(time, 32, size)
+    x, targets, path = spoken_case(34_000, 32, 1_200)
     assert torch.equal(align(device, x, targets)[0][0], path)
-    targets[0, size // 3 :] = targets[0, size // 3 :].flip(0)
+    targets[0, 400:] = targets[0, 400:].flip(0)
     assert_best(align(device, x, targets), x, targets)
 
 

@@ -58,7 +58,7 @@ def assert_best(result, x, targets, frames=None, sizes=None, blank=0):
 
 def load_peer():
     """ctc-forced-aligner's function for one sample, or None. Its package imports much that its
-    aligner does not need, so only that file is loaded. It aborts the process if it finds no path."""
+    aligner does not need, so only that file is loaded. Too few frames abort the process."""
     if (package := importlib.util.find_spec("ctc_forced_aligner")) is None:
         return None
     file = Path(package.origin).with_name("ctc_aligner.py")

@@ -80,6 +80,8 @@ def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, cap
     assert ran == sorted(ran, key=turn_of)
     assert {"ctc-tiny", "ce-narrow", "host-time", "linear-ce-bf16", "self-conditioned"} <= {*ran}
     for record in results.races(saved):
+        if record["workload"].startswith("align-"):  # torch has no aligner
+            continue
         assert results.timed(record).keys() >= {"fastctc", "eager"}
         assert record["workload"] == "owsm-step" or {"copy", "products"} & {*record["contenders"]}
     for (_, axis), records in results.curves(saved).items():

@@ -19,7 +19,7 @@ def test_the_command_reports_and_passes():
     assert f"fastctc {fastctc.__version__}, Python" in output
     assert "cpu        available" in output
     assert re.search(r"cuda +(available|missing: \w+)", output)
-    assert set(re.findall(r"^(\w+) .* ok$", output, re.MULTILINE)) == set(TABLE)
+    assert set(re.findall(r"^(\w+) .* ok$", output, re.MULTILINE)) == {*TABLE, "forced_align"}
     assert output.endswith("All results match.\n")
 
 
@@ -39,6 +39,19 @@ def test_a_mismatch_fails(monkeypatch, capsys, spoil):
     monkeypatch.setattr(_check, "_SECONDS_PER_TRIAL", 0)
     assert main(["check"]) == 1
     assert capsys.readouterr().out.count("MISMATCH") == 2
+
+
+def test_another_alignment_fails(monkeypatch, capsys):
+    real = fastctc.forced_align
+
+    def late(x, *rest, **options):
+        labels, scores = real(x, *rest, **options)
+        return labels.roll(int(x.dtype is torch.bfloat16), 1), scores
+
+    monkeypatch.setattr(fastctc, "forced_align", late)
+    monkeypatch.setattr(_check, "trials", lambda device, small: [])
+    assert main(["check"]) == 1
+    assert re.findall(r"forced_align .* (\w+)\n", capsys.readouterr().out) == ["ok", "MISMATCH"]
 
 
 def test_a_backend_that_cannot_run_fails_with_the_reason(monkeypatch, capsys):

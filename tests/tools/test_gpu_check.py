@@ -199,4 +199,4 @@ def test_the_headline_timings_have_a_row_for_each_op():
     rows = re.findall(r"\[([a-z-]+)-gpu-", done.stdout)
     ops = ["ce-llama", "conv-merge", "conv-gate", "glu-conv", "causal-conv"]
     ops += ["linear-ctc", "linear-ce", "log-probs", "self-conditioned"]
-    assert rows == ["ctc-char", "ctc-owsm", *ops]
+    assert rows == ["align-batch", "ctc-char", "ctc-owsm", *ops]

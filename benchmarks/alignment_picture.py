@@ -1,0 +1,43 @@
+"""`python -m benchmarks.alignment_picture CLIP` runs the example of docs/alignment.md on that file,
+which is LJ Speech's LJ001-0008 at 16 kHz, and draws the page's picture."""
+
+import re
+import sys
+from pathlib import Path
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def run_example(clip):
+    """Its variables."""
+    code = re.search(r"```py\n(.*?)```", (DOCS / "alignment.md").read_text(), re.DOTALL)[1]
+    exec(code.replace('"clip.flac"', repr(str(clip))), variables := {})
+    return variables
+
+
+def draw(audio, rate, words, labels, scores, fastctc, **_):
+    from matplotlib.figure import Figure
+
+    spans, text = fastctc.merge_tokens(labels[0], scores[0]), "|".join(words) + "|"
+    figure = Figure((7.6, 4.2), layout="constrained")
+    wave, path = figure.subplots(2, sharex=True, height_ratios=(1, 3))
+    wave.plot([i / rate for i in range(len(audio))], audio, c="#8a8f98", lw=0.4)
+    for word in re.finditer(r"\w+", text):
+        start, end = 0.02 * spans[word.start()].start, 0.02 * spans[word.end() - 1].end
+        for axes in (wave, path):
+            axes.axvspan(start, end, color="#c3dcef", lw=0, zorder=0)
+        wave.text((start + end) / 2, 1.1 * audio.max(), word[0], ha="center", va="bottom")
+    starts = [0.02 * span.start for span in spans]
+    path.step(starts, range(len(spans)), where="post", c="#8a8f98", lw=0.8, label="blanks")
+    lengths = [0.02 * len(span) for span in spans]
+    path.barh(range(len(spans)), lengths, left=starts, color="#0b6fb8", zorder=2, label="labels")
+    path.set_yticks(range(len(text)), text, size=7)
+    path.set(xlabel="seconds", xlim=(0, len(audio) / rate), ylim=(-1, len(text)))
+    path.spines[["top", "right"]].set_visible(False)
+    path.legend(loc="lower right", frameon=False)
+    wave.axis("off")
+    figure.savefig(DOCS / "results" / "alignment.png", dpi=110)
+
+
+if __name__ == "__main__":
+    draw(**run_example(sys.argv[1]))

@@ -1,0 +1,67 @@
+"""`forced_align` beside ctc-forced-aligner, and on a GPU beside torchaudio, sample by sample."""
+
+import torch
+
+import fastctc
+from align_cases import assert_best, collapse, load_peer, random_case, spoken_case
+from benchmarks.contenders import Missing, missing, rotating
+from benchmarks.measure import compare
+from benchmarks.record import Target
+from benchmarks.workloads import both, cpu, gpu, on_rows
+
+CHAR = dict(T=750, V=32, L=200)
+
+
+def by_torchaudio(x, targets):
+    try:
+        from torchaudio.functional import forced_align
+    except (ImportError, OSError) as error:
+        raise Missing(f"torchaudio's aligner does not load ({error})") from None
+    return forced_align(x.float() if x.dtype is torch.bfloat16 else x, targets)
+
+
+def sample_by_sample(align, x, targets):
+    def run(x):
+        results = map(align, x.split(1), targets.split(1))
+        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+    return rotating(run, [x]) if align else missing("it is not installed")
+
+
+@on_rows(
+    cpu("align-batch", B=16, **CHAR),
+    cpu("align-long", B=1, T=30_000, V=32, L=8_400),
+    gpu("align-batch", B=32, **CHAR),
+)
+def test_align(benchmark, report, row):
+    x, targets = (part.to(row.device) for part in random_case(*row.shape, dtype=row.dtype))
+    peer, align = (
+        ("torchaudio", by_torchaudio) if row.for_gpu else ("ctc-forced-aligner", load_peer())
+    )
+    steps = {"fastctc": rotating(lambda x: fastctc.forced_align(x, targets), [x])}
+    steps[peer] = sample_by_sample(align, x, targets)
+
+    def check(name, result):
+        if name == "fastctc":
+            assert_best(result, x, targets)
+        assert list(map(collapse, result[0].tolist())) == targets.tolist()
+
+    def verdict(s):
+        bounds = (20,) if row.for_gpu else (15, 40)
+        return [Target(f"speed-up over {peer}", s[peer] / s["fastctc"], *bounds)]
+
+    compare(benchmark, report, row.workload, steps, row.device, verdict, check=check)
+    report.contenders[peer].pop("peak_bytes", None)  # its table is not in torch's allocator
+
+
+@on_rows(both("align-hour", T=180_000, V=32, L=50_000))
+def test_align_an_hour(benchmark, report, row):
+    """The peers' table of frames by labels would take gigabytes."""
+    x, targets, path = (part.to(row.device) for part in spoken_case(*row.shape))
+
+    def check(_, result):
+        assert torch.equal(result[0][0], path)
+
+    steps = {"fastctc": lambda: fastctc.forced_align(x, targets)}
+    _, peaks = compare(benchmark, report, row.workload, steps, row.device, check=check)
+    report.judge(Target("peak MB", peaks["fastctc"] / 1e6, 300, 100, at_most=True))
