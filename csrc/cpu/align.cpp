@@ -23,6 +23,7 @@ constexpr int64_t kPieces = 32;
 constexpr int64_t kLeaf = 32;  // frames; every piece but a cone's last has a multiple of them
 constexpr int kLevels = 5;     // enough for 2^25 frames
 constexpr int64_t kLeastTile = 256;
+constexpr int64_t kWorthThreads = 1 << 21;  // frames times slots: about a millisecond
 static_assert(kLeaf % kPass == 0 && kLeastTile % kLanes == 0 && kTile % kLanes == 0);
 
 constexpr int64_t piece_frames(int64_t frames) {
@@ -146,13 +147,14 @@ class Aligner {
 
   // Fills row k with the states after k pieces.
   void sweep(const Cone& cone, int64_t span, int64_t pieces) {
-    const int64_t even = round_up(ceil_div(cone.width, kTile), threads_);
+    const int threads = (cone.end - cone.begin) * cone.width < kWorthThreads ? 1 : threads_;
+    const int64_t even = round_up(ceil_div(cone.width, kTile), threads);
     const int64_t tile = max(pitch(ceil_div(cone.width, even)), kLeastTile);
     const int64_t tiles = ceil_div(cone.width, tile);
     for (int64_t j = 0; j < tiles; ++j) progress_[j].time = 0;
     // Tiles must start in order, whatever OpenMP's schedule is, since each waits for the one below.
     int64_t next = 0;
-    parallel_for(tiles, threads_, [&](int64_t, int) {
+    parallel_for(tiles, threads, [&](int64_t, int) {
       const int64_t j = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED);
       const int64_t low = j * tile, high = min(low + tile, cone.width);
       for (int64_t k = 1; k < pieces && !stopped(); ++k) {
@@ -241,7 +243,8 @@ struct Plan {
   uintptr_t workspaces, workspace_bytes, bytes;
 
   Plan(const AlignParams& p, uintptr_t scratch, int threads) {
-    const bool by_tile = p.x.batch < min<int64_t>(threads, p.longest / kLeastTile);
+    const bool by_tile = p.x.batch < min<int64_t>(threads, p.longest / kLeastTile) &&
+                         p.x.time * p.longest >= kWorthThreads;
     workers = by_tile ? 1 : threads, threads_each = by_tile ? threads : 1;
     Arena shared{uintptr_t(round_up(scratch, Arena::kAlignment))}, one{0};
     frames = shared.take<int32_t>(p.x.batch);
