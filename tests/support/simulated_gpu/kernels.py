@@ -164,6 +164,7 @@ def install():
     trials = _check.trials
     _check.trials = lambda device, small: trials(device, small=True)
     _check._SECONDS_PER_TRIAL = 0
+    _check._ALIGNMENTS = dict.fromkeys(_check._ALIGNMENTS, (2, 9, 6, 3))
     interpreted = state.triton == "interpret"
     _watch_the_interpreter() if interpreted else _watch_the_launcher()
     for name in KERNELS:
