@@ -17,7 +17,9 @@ from op_cases import LABELS, example, slow
 NO_OPS = {
     "available_backends",
     "causal_conv1d_fn",  # a thin function over depthwise_conv1d
+    "forced_align",  # it has no gradient
     "global_normalizer",
+    "merge_tokens",
     "patch",
     "total_weight",
     "unpatch",
