@@ -20,34 +20,52 @@ def peaks(report, steps):
     return found
 
 
-def test_lora_on_the_head(report, tmp_path):
-    """A training step of transformers' Trainer on 4,096 tokens, with D 128 and V 32,000."""
+def test_trainer(report, tmp_path):
+    """A step of transformers' Trainer on 4,096 tokens, with D 128 and V 32,000."""
     report.title = "patch-memory causal_lm"
     batch = text_batch(32, 128, 32_000)
     batch = dict.fromkeys(batch, batch["input_ids"].to(DEVICE))
-    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=DEVICE.type == "cpu")
+    cases = ("LoRA on the head", "label smoothing", "evaluation")
 
-    def trainer_step(lora, patched):
+    def trainer_step(case, patched):
         model = language_model(vocab_size=32_000, hidden_size=128, initializer_range=0.02)
-        model = (with_lora(model, "lora") if lora else model).to(DEVICE)
-        if patched:
-            wanted = step(model, batch)
-            fastctc.patch(model)
-            assert_same_step(step(model, batch), wanted, 5e-3)
-            model.zero_grad()
-        trainer = transformers.Trainer(model, arguments)
+        model = (with_lora(model, "lora") if "LoRA" in case else model).to(DEVICE)
+        settings = dict(report_to=[], use_cpu=DEVICE.type == "cpu")
+        settings["label_smoothing_factor"] = 0.1 if "smoothing" in case else 0.0
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **settings))
         trainer.create_optimizer()
         trainer.current_gradient_accumulation_steps = 1
+
+        def evaluate():
+            return trainer.prediction_step(model.eval(), batch, prediction_loss_only=True)[0]
+
+        def result():
+            if "evaluation" in case:
+                return evaluate()
+            return step(model, batch, lambda **given: [trainer.compute_loss(model, given)])
+
+        if patched:
+            wanted = result()
+            fastctc.patch(trainer)
+            if "evaluation" in case:
+                torch.testing.assert_close(result(), wanted, rtol=1e-4, atol=0)
+            else:
+                assert_same_step(result(), wanted, 5e-3)
+            model.zero_grad()
+        if "evaluation" in case:
+            return evaluate
         return lambda: (trainer.training_step(model, dict(batch)), model.zero_grad())
 
     steps = {
-        f"{side}{case}": trainer_step(bool(case), side == "patched")
-        for case in ("", ", LoRA on the head")
+        f"{side}{case}": trainer_step(case, side == "patched")
+        for case in ("", *(f", {case}" for case in cases))
         for side in ("stock", "patched")
     }
     found = peaks(report, steps)
-    ratio = found["patched, LoRA on the head"] / found["patched"]
-    report.judge(Target("memory with LoRA on the head / without", ratio, 1.5, at_most=True))
+    ratios = {case: found[f"patched, {case}"] / found["patched"] for case in cases}
+    report.judge(
+        *(Target(f"memory, {case} / training", ratios[case], 1.5, at_most=True) for case in cases)
+    )
 
 
 def test_ctc_head(report):

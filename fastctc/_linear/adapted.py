@@ -36,4 +36,6 @@ def adapted(name: str, x: Tensor, weights: list[Tensor], **arguments: Any) -> An
     layer = PartlyFrozen(*inputs.layer)
     layer.frozen = sum(weight.shape[1] for weight in frozen)
     call = (*current(x), inputs._replace(layer=layer), options)
-    return op.apply(call, layer.input, torch.cat(trained, 1), layer.linear_bias)
+    op = op.with_stats if arguments.get("return_stats") else op
+    results = op.apply(call, layer.input, torch.cat(trained, 1), layer.linear_bias)
+    return op.public(results, options) if op.constants else results

@@ -4,19 +4,24 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fastctc._patch import composer, conformer, swap, torch_modules, usage
+from fastctc._patch import composer, conformer, swap, torch_modules, trl_forward, usage
 from fastctc._patch import heads as output_layers
 from fastctc._patch.swap import Choice
 from fastctc._patch.swap import restore_swap as restore_swap
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 @dataclass(frozen=True)
 class PatchReport:
     """What `patch` did, by the names of `named_modules`, where the model itself is `""`.
+
+    For a trainer, its reference model's names begin with `ref_model`, and its own with `trainer`.
 
     Attributes:
         swapped: what each swapped module now runs.
@@ -42,7 +47,7 @@ class PatchReport:
         return "\n".join(lines)
 
 
-def patch(model: nn.Module, *, heads: Iterable[str] | str = ()) -> PatchReport:
+def patch(model: "nn.Module | Trainer", *, heads: Iterable[str] | str = ()) -> PatchReport:
     """Swaps fastctc's ops into this one model, in place. Parameters and state-dict keys stay.
 
     It knows torch's losses and depthwise convolutions, transformers' models with a language or CTC
@@ -51,12 +56,42 @@ def patch(model: nn.Module, *, heads: Iterable[str] | str = ()) -> PatchReport:
     everything.
 
     Args:
+        model: a module, or a trainer of transformers or TRL. Beside a trainer's models, this serves
+            its label smoothing, its evaluation of the loss, `token_weight` and TRL's head.
         heads: the names of more modules whose logits go to a cross-entropy or CTC loss. Those of
             transformers' models, and any `lm_head`, `ctc_head` or `ctc_lin`, are found anyway.
     """
-    names = {module: name for name, module in _checked(model).named_modules()}
-    choices: dict[nn.Module, Choice] = {}
-    for name in [heads] if isinstance(heads, str) else heads:
+    heads = [heads] if isinstance(heads, str) else list(heads)
+    if _is_trainer(model):
+        report = _patch_trainer(model, heads)
+    else:
+        report = _patch_model(model, heads)
+        for module in filter(trl_forward.find, model.modules()):
+            if isinstance(module, swap.Swap) and not trl_forward.is_served(module):
+                trl_forward.install(module)
+    if not report.swapped:
+        details = f"\n{report}" if report.left else ""
+        message = f"fastctc.patch found nothing to swap in {type(model).__name__}{details}"
+        warnings.warn(message, stacklevel=2)
+    return report
+
+
+def _patch_trainer(given: Any, heads: list[str]) -> PatchReport:
+    from fastctc._patch import trainer
+
+    report = PatchReport({}, {})
+    for prefix, model in trainer.models_of(given).items():
+        part = _patch_model(model, [] if prefix else heads, trainer.choices(given, model))
+        for kind, entries in vars(part).items():
+            vars(report)[kind] |= {f"{prefix}.{name}".strip("."): entries[name] for name in entries}
+    trainer.apply(given, heads, report)
+    return report
+
+
+def _patch_model(model: nn.Module, heads: list[str], first: Iterable[Choice] = ()) -> PatchReport:
+    names = {module: name for name, module in model.named_modules()}
+    choices = {choice.module: choice for choice in first}
+    for name in heads:
         try:
             choices |= {c.module: c for c in output_layers.choices(model.get_submodule(name))}
         except AttributeError as error:
@@ -87,25 +122,32 @@ def patch(model: nn.Module, *, heads: Iterable[str] | str = ()) -> PatchReport:
         module._fastctc_patched()
     usage.Review(model, swapped)
     composer.update_columns(swapped.values())
-    if not report.swapped:
-        details = f"\n{report}" if report.left else ""
-        message = f"fastctc.patch found nothing to swap in {type(model).__name__}{details}"
-        warnings.warn(message, stacklevel=2)
     return report
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: "nn.Module | Trainer") -> None:
     """Undoes `patch`."""
-    swapped = [module for module in _checked(model).modules() if isinstance(module, swap.Swap)]
+    models = [model]
+    if _is_trainer(model):
+        from fastctc._patch import trainer
+
+        trainer.undo(model)
+        models = list(trainer.models_of(model).values())
+    swapped = [part for each in models for part in each.modules() if isinstance(part, swap.Swap)]
     for module in swapped:
+        trl_forward.restore(module)
         swap.undo(module)
     composer.update_columns(swapped)
 
 
-def _checked(model: object) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    return model
+def _is_trainer(model: object) -> bool:
+    if isinstance(model, nn.Module):
+        return False
+    if not isinstance(model, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
+        raise TypeError(
+            f"model must be an nn.Module or a Trainer of transformers, not {type(model).__name__}"
+        )
+    return True
 
 
 def _rules() -> list[Callable[[nn.Module], Iterable[Choice]]]:

@@ -71,6 +71,8 @@ class CausalLM(LossModel):
         options = {name: kwargs[name] for name in CausalLM.keywords if kwargs.get(name) is not None}
         if request is not None:  # otherwise this has been called by itself
             options = dict(request.options)
+            if request.divisor is not None:
+                num_items_in_batch = request.divisor.to(logits.device)
         weight = options.pop("token_weight", weight)
 
         traced = isinstance(logits, StandIn)

@@ -11,20 +11,21 @@ from fastctc._linear.adapted import adapted
 from fastctc._patch.form import Form
 from fastctc._patch.projection import linear_in
 from fastctc._patch.swap import why_declined
-from fastctc._patch.usage import NO_LOSS
+from fastctc._patch.usage import NO_LABELS, NO_LOSS
 
 _UNUSED = ("dim", "inplace_backward", "from_logits", "batch_first", "exact_grad")
 
 
-def unfused(name: str, logits: Tensor, arguments: dict[str, Any]) -> Tensor:
-    loss: Tensor = TABLE[name].function(logits, **arguments)
-    return loss
+def unfused(name: str, logits: Tensor, arguments: dict[str, Any]) -> Any:
+    return TABLE[name].function(logits, **arguments)
 
 
 def _cross_entropy(form: Form, count: int, arguments: dict[str, Any]) -> Any:
     """How to arrange the hidden states, and the fused op's arguments; or None."""
-    capped = arguments.get("softcap") is not None or arguments.get("z_loss")
-    if count < 2 or arguments.get("dim", 1) % count != form.dim or (capped and form.normalised):
+    if count < 2 or arguments.get("dim", 1) % count != form.dim:
+        return None
+    # Only the plain loss is the same with and without a log-softmax before it.
+    if form.normalised and any(map(arguments.get, ("softcap", "z_loss", "return_stats"))):
         return None
     if arguments.get("softcap") is not None and form.curve.cap is not None:
         return None
@@ -63,7 +64,7 @@ def _layer(form: Form, scale: float) -> tuple[Tensor, list[Tensor], Tensor | Non
 
 
 def _why_not_fused(logits: Tensor, form: Form) -> str | None:
-    if form.detached:
+    if form.detached or (torch.is_grad_enabled() and not form.terms[0][0].with_grad):
         return "its logits had been copied without their gradient"
     if _is_watched(form):
         return "the gradient by its logits was wanted"
@@ -84,8 +85,8 @@ def is_possible(logits: Tensor, form: Form) -> bool:
     return reason is None
 
 
-def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Tensor | None:
-    """The loss, or None if it needs the logits after all."""
+def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Any:
+    """The op's result, or None if it needs the logits after all."""
     plan: Any = name in _PLANS and _PLANS[name](form, logits.dim(), arguments)
     if not plan:
         _decline(form, "its loss takes its logits in a shape, or with options, that no op fuses")
@@ -102,7 +103,9 @@ def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Ten
         projection.fused = projection.accounted = True
     for usage in {id(usage): usage for term, _ in form.terms for usage in term.usages}.values():
         usage.ran += 1
-        usage.declined = None if usage.declined is NO_LOSS else usage.declined
+        usage.declined = None if usage.declined in (NO_LOSS, NO_LABELS) else usage.declined
+    if arguments.get("return_stats"):
+        return tied(loss[0], logits, (name, form, arguments | dict(return_stats=False))), loss[1]
     return tied(loss, logits, (name, form, arguments))
 
 

@@ -20,17 +20,23 @@ from fastctc._patch.torch_modules import is_pointwise
 from fastctc._patch.usage import NO_LOSS, count_with, note, review_after, usage
 
 NAMES = ("lm_head", "ctc_head", "ctc_lin")  # the last is that of SpeechBrain's recipes
+LOSS_ONLY = object()  # shared by a trainer while it evaluates, and will not read the logits
 # The usage of each model that a head belongs to.
 _owners: weakref.WeakKeyDictionary[nn.Module, dict[int, Any]] = weakref.WeakKeyDictionary()
 # The usage of each model's head, which may be replaced.
 _first_heads: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
+def _wants_only_loss() -> bool:
+    return not is_dynamo_compiling() and shared(LOSS_ONLY) and not torch.is_inference_mode_enabled()
+
+
 def _why_eager(head: Any, x: Any, weight: Tensor, bias: Tensor | None) -> str | None:
     if reason := swap.why_declined(x, weight, bias):
         return reason
     given = [t for t in (x, weight, bias) if t is not None]
-    if not (head.training and torch.is_grad_enabled() and any(t.requires_grad for t in given)):
+    trains = head.training and torch.is_grad_enabled() and any(t.requires_grad for t in given)
+    if not (trains or _wants_only_loss()):
         return "it was in eval mode, or needed no gradient"
     if "forward" in head.__dict__ or not watching.has_only_fsdp_hooks(head):
         return "it has hooks, which may need its logits"

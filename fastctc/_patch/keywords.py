@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from fastctc._core.watching import while_compiling
+from fastctc._patch import trl_forward
 from fastctc._patch.swap import Swap
 
 KEYWORDS = ("token_weight", "sample_weight", "label_smoothing", "z_loss")
@@ -35,6 +36,11 @@ class TakesKeywords(Swap):
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
         claimed = named_by(original.forward)
         return {"_fastctc_keywords": tuple(name for name in KEYWORDS if name not in claimed)}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "forward" and trl_forward.find(self) is getattr(value, "__func__", value):
+            trl_forward.install(self)
 
 
 class Refusing(TakesKeywords):

@@ -20,6 +20,17 @@ _IN_PLACE = {"to", "cpu", "cuda", "long", "int", "clone", "contiguous", "detach"
 _MOVES = {"__getitem__", "view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose"}
 _MOVES |= {"permute", "masked_select", "roll", "narrow", "pad"}
 
+RECEIPT = "_fastctc_receipt"  # the keyword for one
+
+
+class Receipt:
+    """Goes with a batch's weights from a patched trainer to the loss, which says that it has used
+    them. It is no dataclass, since FSDP would copy one."""
+
+    def __init__(self, divisor: Tensor | None = None, weight: Tensor | None = None) -> None:
+        self.divisor, self.weight, self.applied = divisor, weight, False
+        self.shifts: bool | None = None  # whether the divisor leaves out each row's first label
+
 
 class Request:
     """What one call of a model asks of its loss."""
@@ -27,6 +38,7 @@ class Request:
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
         self.model, self.names, self.options = model, list(options), options
         self.weight: Tensor | None = options.pop("token_weight", None)
+        self.divisor: Tensor | None = None
         self.parts: list[Any] = []  # the modules that look it up, where labels cannot carry it
         self.inner: list[Request] = []  # of the models that this one passes its labels to
         self.honoured = False
@@ -98,7 +110,7 @@ def _loss(func: Any, labels: Any, args: Any, kwargs: Any) -> Any:
     options = request.options | ({} if weight is None else dict(token_weight=weight))
     loss: Any = f"its loss is {func.__name__}"
     if not options or ("sample_weight" in options) == (func is F.ctc_loss):
-        loss = losses.attempt(func, args, kwargs, **options)
+        loss = losses.attempt(func, args, kwargs, request.divisor, **options)
     if isinstance(loss, str):
         request.declined = loss
         return func(*args, **kwargs)

@@ -70,7 +70,7 @@ class Logits(internals.PutOff):
             return empty.set_(self.untyped_storage(), *layout)
 
     @never_compiled
-    def run_loss(self, name: str, arguments: dict[str, Any]) -> Tensor:
+    def run_loss(self, name: str, arguments: dict[str, Any]) -> Any:
         """One of our ops has been given this as its first argument."""
         form = _pending_form(self)
         loss = None if form is None else fused.run(name, self, form, arguments)

@@ -52,12 +52,17 @@ def as_torch_returns(loss: Tensor, x: Tensor) -> Tensor:
     return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
 
 
-def attempt(func: Any, args: Sequence[Any], kwargs: Any, **more: Any) -> Tensor | str:
-    """`func(*args, **kwargs)` with `more` options for our op, or why it declines."""
+def attempt(
+    func: Any, args: Sequence[Any], kwargs: Any, divisor: Tensor | None = None, **more: Any
+) -> Tensor | str:
+    """`func(*args, **kwargs)` with `more` options for our op, or why it declines. A `divisor` is
+    that of a cross-entropy's mean."""
     call = (_cross_entropy if func is F.cross_entropy else _ctc_loss)(*args, **kwargs)
     if isinstance(call, str):
         return call
     op, arguments, options = call
+    if divisor is not None and options.get("reduction") == "mean":
+        more["normalizer"] = divisor.to(arguments[0].device)
     loss: Tensor = op(*arguments, **options | more)
     return as_torch_returns(loss, arguments[0]) if func is F.cross_entropy else loss
 

@@ -14,12 +14,12 @@ from torch.compiler import is_dynamo_compiling
 from fastctc._core import watching
 from fastctc._patch import heads
 from fastctc._patch.keywords import TakesKeywords, unclaimed
-from fastctc._patch.labels import Labels, Request, carrying
+from fastctc._patch.labels import RECEIPT, Labels, Request, carrying
 from fastctc._patch.sharing import sharing
 from fastctc._patch.stand_in import StandIn
 from fastctc._patch.swap import forward_like
 from fastctc._patch.transformers_exceptions import UNFUSED, reason_in
-from fastctc._patch.usage import note, review_after, usage
+from fastctc._patch.usage import NO_LABELS, note, review_after, usage
 
 
 def heads_of(model: Any) -> list[nn.Module]:
@@ -72,6 +72,7 @@ class LossModel(TakesKeywords):
 def _begin(model: Any, args: Any, kwargs: dict[str, Any], way: str) -> tuple[Any, Request | None]:
     """Takes our keywords out of `kwargs`, and lets the labels carry them where they can."""
     given = {name: kwargs.pop(name, None) for name in unclaimed(model)}
+    receipt = kwargs.pop(RECEIPT, None)
     options = {name: value for name, value in given.items() if value is not None}
     for name in options:
         if name not in model.keywords:
@@ -85,15 +86,18 @@ def _begin(model: Any, args: Any, kwargs: dict[str, Any], way: str) -> tuple[Any
         if options and model.training:
             raise ValueError(
                 f"{next(iter(options))} needs labels. Trainer takes them out to compute the loss "
-                "itself for label_smoothing_factor or compute_loss_func, and then ignores it"
+                "itself for compute_loss_func, and for label_smoothing_factor unless you call "
+                "fastctc.patch(trainer)"
             )
         if model.training and way != "whole" and not usage(model).ran:
-            note(model, "it was called without labels")
+            note(model, NO_LABELS)
         return args, None
 
     shifted = kwargs.get("shift_labels") is not None and "token_weight" in model.keywords
     target = kwargs["shift_labels"] if shifted else labels
     request = Request(model, options)
+    if receipt is not None and request.weight is not None:  # `_end` raises if it is not honoured
+        receipt.applied, request.divisor = True, receipt.divisor
     _check_weight(request.weight, target)
     traced_heads = [] if way == "eager" else model._traced_heads()
     if traced_heads or way == "whole":

@@ -84,6 +84,7 @@ class Projection:
         self.weight, self.bias = Kept(weight, borrowed), None if bias is None else Kept(bias, True)
         self.dtype = product_dtype("input", x)
         self.autocast = torch.is_autocast_enabled(x.device.type)
+        self.with_grad = torch.is_grad_enabled()
         self.hooks = watching.saved_tensor_hooks()
         self.logits: Tensor | None = None
         self.usages: list[Any] = []  # of the head, and of the models that it belongs to

@@ -55,8 +55,8 @@ def _results(chosen: Any, trial: Callable[[], Any]) -> tuple[nn.Module, list[Ten
     return small, [result, *more, *torch.autograd.grad(result, leaves, upstream), *small.buffers()]
 
 
-def why_unproven(chosen: Any, trial: Callable[[], tuple[nn.Module, tuple[Any, ...]]]) -> str | None:
-    """`trial` makes the copy, and arguments of which the first gets a gradient."""
+def why_failed(compare: Callable[[], None]) -> str | None:
+    """Runs a comparison on the CPU, apart from the caller's modes and random state."""
     try:
         with (
             torch.random.fork_rng(devices=[]),
@@ -66,10 +66,21 @@ def why_unproven(chosen: Any, trial: Callable[[], tuple[nn.Module, tuple[Any, ..
             torch.autocast("cpu", enabled=False),
             fastctc.use_backend("reference"),
         ):
-            (_, stock), (small, ours) = _results(None, trial), _results(chosen, trial)
-            # Some layers work in float32, whatever they are given.
-            torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
+            compare()
     except Exception as error:  # whatever the library's code raises
         cause = "differs" if isinstance(error, AssertionError) else f"raised {error!r}"
         return f"a trial on a small copy {cause}: it has been changed, or its release is too new"
-    return cast(str | None, usage(small).declined)
+    return None
+
+
+def why_unproven(chosen: Any, trial: Callable[[], tuple[nn.Module, tuple[Any, ...]]]) -> str | None:
+    """`trial` makes the copy, and arguments of which the first gets a gradient."""
+    used = []
+
+    def compare() -> None:
+        (_, stock), (small, ours) = _results(None, trial), _results(chosen, trial)
+        # Some layers work in float32, whatever they are given.
+        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
+        used.append(usage(small))
+
+    return why_failed(compare) or cast(str | None, used[0].declined)

@@ -7,13 +7,14 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from fastctc._patch import heads
+from fastctc._patch import heads, trl_forward
 from fastctc._patch.causal_lm import CausalLM
 from fastctc._patch.keywords import Refusing, RefusingForLiger
 from fastctc._patch.pretrained import LossModel, heads_of
 from fastctc._patch.swap import Choice, class_method, names_in, own
 from fastctc._patch.transformers_ctc import CtcModel
 from fastctc._patch.transformers_exceptions import NO_KEYWORDS, OTHER_WAY, UNFUSED, reason_in
+from fastctc._patch.trl_head import TrlModel
 
 _HEADED = ("ForCausalLM", "ForMaskedLM", "ForConditionalGeneration", "LMHeadModel", "ForCTC")
 
@@ -36,6 +37,9 @@ def _heads(model: Any, classes: list[str]) -> list[nn.Module]:
 def choose(module: Any) -> Iterator[Choice]:
     if not isinstance(module, PreTrainedModel):
         return
+    if trl_forward.is_served(module):
+        yield Choice(module, TrlModel)
+        return
     classes = [cls.__name__ for cls in type(module).__mro__]
     found = _heads(module, classes)
     ctc = "ctc_loss" in names_in(module) or any(name.endswith("ForCTC") for name in classes)
@@ -57,7 +61,7 @@ def choose(module: Any) -> Iterator[Choice]:
         return
     if "forward" in module.__dict__ and not isinstance(module, LossModel):
         reason = "its forward has been wrapped, so it has no token_weight: patch it before that"
-        yield Choice(module, reason, Refusing)
+        yield Choice(module, trl_forward.ADVICE if trl_forward.find(module) else reason, Refusing)
     elif ctc:
         yield Choice(module, CtcModel)
     else:

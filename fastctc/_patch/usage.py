@@ -14,6 +14,7 @@ from fastctc._core.watching import while_compiling
 
 # What a head reports until its first loss, which may be computed anywhere.
 NO_LOSS = "its logits did not reach cross_entropy, or log_softmax and ctc_loss"
+NO_LABELS = "it was called without labels"  # and a model, until the same
 
 # Kept apart from the modules, so that their pickles and copies have none of it.
 _usages: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()

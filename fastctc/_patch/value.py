@@ -59,13 +59,15 @@ def derived(op: Any, given: list[Any], kwargs: Any) -> Value | None:
     ):
         return None
     # Autograd saves tensors detached. DDP copies them without their gradient, and then restores it.
-    cut = first.form.detached or not (torch.is_grad_enabled() or op is aten.clone.default)
+    sources = [p for x in given if isinstance(x, Value) for p in x.projections()]
+    same_mode = all(p.with_grad == torch.is_grad_enabled() for p in sources)
+    cut = first.form.detached or not (same_mode or op is aten.clone.default)
     if cut and op is not aten.detach.default:
         return None
     described = [(x.form, x.like) if isinstance(x, Value) else x for x in others]
     if (step := RULES[op](op, first.form, first.like, *described, **kwargs)) is None:
         return None
     form, like = step
-    form = form if torch.is_grad_enabled() else form._replace(detached=True)
+    form = form if same_mode else form._replace(detached=True)
     # A bias or an index may have changed by the time that this runs.
     return Value(form, like, op, *tree_map_only(Tensor, Tensor.clone, given), **kwargs)

@@ -385,3 +385,28 @@ def test_heads_are_found_by_name_or_named(formed):
     assert ({name: used.ran for name, used in report.calls.items()}, formed) == ({"out.2": 1}, [])
     with pytest.raises(ValueError, match="heads names 'head', which the model lacks"):
         fastctc.patch(model, heads="head")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("step", ["plain", "sliced", "capped", "adapter", "normalised", "hooked"])
+def test_statistics_beside_the_loss(step, reduction, formed):
+    steps = dict(sliced=lambda z: z[..., 2:], capped=lambda z: (z * -0.7).tanh() * -3)
+    steps["normalised"] = lambda z: z.log_softmax(-1)
+
+    def use(model):
+        model.lm_head.requires_grad_(step != "adapter")
+        z = steps.get(step, lambda z: z)(model())
+        if step == "adapter":  # a frozen head, with a second one added to it
+            model.second = Model()
+            if type(model.lm_head) is not nn.Linear:
+                fastctc.patch(model.second)
+            z = z + model.second(X.flip(0))
+        options = dict(dim=-1, reduction=reduction, return_stats=True)
+        loss, stats = fastctc.cross_entropy(z, Y.clamp(max=V - 3), **options)
+        if step == "hooked":
+            z.register_hook(lambda grad: 2 * grad)
+        assert type(stats) is fastctc.TokenStats
+        return loss, *stats
+
+    assert compare(use).ran == (step != "normalised")
+    assert len(formed) == (step == "normalised")

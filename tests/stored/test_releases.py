@@ -92,7 +92,7 @@ SWAPS = """
     espnet_ctc.FirstLayer espnet_ctc.Owsm heads.Head heads.PointwiseHead keywords.Refusing
     keywords.RefusingForLiger torch_modules.CTCLoss
     torch_modules.CrossEntropyLoss torch_modules.DepthwiseConv1d transformers_ctc.CtcModel
-    transformers_ctc.InForward transformers_ctc.InLossFunction
+    transformers_ctc.InForward transformers_ctc.InLossFunction trl_head.TrlModel
 """
 
 
