@@ -140,7 +140,7 @@ def choices(trainer: Any, model: nn.Module) -> Iterator[Choice]:
 def apply(trainer: Any, names: list[str], report: Any) -> None:
     """After its models have been patched."""
     if not isinstance(trainer, Served):
-        trainer.__class__ = _subclass(type(trainer))
+        trainer.__class__ = _subclass(trainer.__class__)
         trainer._fastctc = SimpleNamespace(usage=SimpleNamespace(ran=0, declined=None))
         vars(trainer).pop("_eval_dataloaders", None)  # they have the collator as it was
     trainer._fastctc.heads, smoother = names, trainer.label_smoother

@@ -125,7 +125,8 @@ def _compare(theirs: Any) -> None:
         raise AssertionError
     torch.default_generator.manual_seed(0)
     layer = [torch.randn(s, dtype=torch.float32).requires_grad_() for s in ((6, 4), (5, 4), (5,))]
-    for run in (function.apply, _token_stats):
+    both: Any = (function.apply, _token_stats)
+    for run in both:
         results = run(*layer, torch.arange(6) % 5, 0.7, 8, 3.0, 1.3, _OUTPUTS)
         found.append([results, torch.autograd.grad((results[0] + results[1] ** 2).sum(), layer)])
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)

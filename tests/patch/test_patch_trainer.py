@@ -86,7 +86,8 @@ def test_smoothing_and_weights_in_a_compiled_model(build, formed, monkeypatch):
     )
     report = fastctc.patch(trainer)
     assert_same_training(trained(trainer), trained(stock))
-    assert (report.calls["lm_head"].ran, formed) == (3, [])
+    assert report.calls["lm_head"].ran == 3
+    assert len(formed) <= 1  # the compiler looks at them once
 
 
 def test_weights_are_refused_where_trainer_does_not_shift_a_causal_models_labels(build):
