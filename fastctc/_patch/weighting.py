@@ -4,6 +4,7 @@ Trainers divide by the number of tokens, each in its own way. So the weights are
 1, which makes that number their total. A model that takes a mean of its own is told the divisor.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fastctc._patch.causal_lm import CausalLM, has_stock_causal_loss
 from fastctc._patch.collating import COLUMN
 from fastctc._patch.keywords import named_by
 from fastctc._patch.labels import RECEIPT, Receipt
-from fastctc._patch.swap import class_method
+from fastctc._patch.swap import class_method, names_in
 
 
 def inner_model(trainer: Any) -> Any:
@@ -49,11 +50,15 @@ def why_not(trainer: Any) -> str | None:
 
 
 def _shifts(trainer: Any) -> bool:
+    """Whether the loss leaves out each row's first label. The release tests' sweep checks this."""
     model = inner_model(trainer)
     if trl_classes(trainer):
         return True
     if trainer.label_smoother is not None:
         return type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    if {"CrossEntropyLoss", "cross_entropy"} & {*names_in(model)}:  # Trainer only goes by its name
+        local = inspect.unwrap(class_method(model, "forward")).__code__.co_varnames
+        return any(name.startswith("shift") for name in local)
     causal = getattr(trainer, "_loss_shifts_labels", False) or has_stock_causal_loss(model)
     return causal and not model.config.is_encoder_decoder
 

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from fastctc._patch import usage
@@ -21,3 +23,9 @@ def formed(monkeypatch):
 
     monkeypatch.setattr(Projection, "form", form)
     return seen
+
+
+@pytest.fixture
+def no_collection(monkeypatch):
+    """Trainer collects garbage before it trains, which takes longer than a tiny model's steps."""
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)

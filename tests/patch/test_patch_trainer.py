@@ -21,7 +21,7 @@ from trainer_cases import (
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
-pytestmark = pytest.mark.filterwarnings("error:fastctc")
+pytestmark = pytest.mark.filterwarnings("error:fastctc", "ignore::FutureWarning")
 ONE_STEP = dict(max_steps=1, gradient_accumulation_steps=3)
 
 
@@ -32,7 +32,7 @@ def model_of(kind):
 
 
 @pytest.fixture
-def build(tmp_path):
+def build(tmp_path, no_collection):
     def build(model, rows, collator=None, cls=transformers.Trainer, more=None, **settings):
         seq2seq = cls is transformers.Seq2SeqTrainer
         config = (

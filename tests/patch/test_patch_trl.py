@@ -29,7 +29,10 @@ from trainer_cases import (
 
 trl = pytest.importorskip("trl", minversion="1.20")
 datasets = pytest.importorskip("datasets")
-pytestmark = pytest.mark.filterwarnings("error:fastctc", "error:TRL's", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error:fastctc", "error:TRL's", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("no_collection"),
+]
 slow = pytest.mark.release
 ONE_STEP = dict(max_steps=1, gradient_accumulation_steps=3)
 made = []
@@ -66,6 +69,7 @@ CASES = {  # the trainer, a row, and settings
 }
 
 
+@mock.patch("trl.trainer.base_trainer.send_telemetry", lambda *_, **__: None)
 def build(folder, case, model=None, rows=None, lora=False, **settings):
     name, row, own = CASES[case]
     model = model or language_model()

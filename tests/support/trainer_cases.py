@@ -1,11 +1,8 @@
 """A tokenizer, rows and settings for the real trainers of transformers and TRL."""
 
-import os
-
 import pytest
 import torch
 
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report that they were built
 WORDS = ["<pad>", "<s>", "</s>", "user", "assistant", *(f"w{i}" for i in range(92))]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {% if m.role == 'assistant' %}"
