@@ -69,7 +69,7 @@ CASES = {  # the trainer, a row, and settings
 }
 
 
-@mock.patch("trl.trainer.base_trainer.send_telemetry", lambda *_, **__: None)
+@mock.patch("trl.trainer.base_trainer.send_telemetry", mock.Mock())  # it would go online
 def build(folder, case, model=None, rows=None, lora=False, **settings):
     name, row, own = CASES[case]
     model = model or language_model()
