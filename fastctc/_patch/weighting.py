@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from fastctc._patch import trl_forward
 from fastctc._patch.causal_lm import CausalLM, has_stock_causal_loss
-from fastctc._patch.collating import COLUMN
+from fastctc._patch.collating import COLUMN, refuse
 from fastctc._patch.keywords import named_by
 from fastctc._patch.labels import RECEIPT, Receipt
 from fastctc._patch.swap import class_method, names_in
@@ -65,6 +65,8 @@ def _shifts(trainer: Any) -> bool:
 
 def _counting(batch: Any, shifts: bool) -> Tensor:
     labels: Tensor = batch["labels" if batch.get("shift_labels") is None else "shift_labels"]
+    if labels.dim() != 2:  # a model with several codebooks takes a mean for each
+        refuse(f"the labels have shape {tuple(labels.shape)}, not (batch, time)")
     counts = labels != -100
     if shifts and batch.get("shift_labels") is None:
         counts[..., 0] = False

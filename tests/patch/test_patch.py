@@ -165,7 +165,7 @@ def test_parametrizations_can_still_be_removed():
 def test_nothing_to_swap_is_a_warning():
     with pytest.warns(UserWarning, match="found nothing to swap in Linear"):
         assert fastctc.patch(nn.Linear(2, 2)) == fastctc.PatchReport({}, {})
-    with pytest.raises(TypeError, match=r"model must be an nn\.Module, not dict"):
+    with pytest.raises(TypeError, match=r"model must be an nn\.Module or a Trainer.*, not dict"):
         fastctc.patch({})
 
 

@@ -1,5 +1,8 @@
 """Every class of transformers with a language or CTC head, if it can be built tiny."""
 
+import copy
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -7,8 +10,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 import fastctc
 from patch_cases import assert_same_step, step
 
-pytest.importorskip("transformers")
-from tiny_transformers import build, loss_of, names
+transformers = pytest.importorskip("transformers")
+from tiny_transformers import build, loss_of, names  # noqa: E402
 
 pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("ignore")]
 # All others are fused.
@@ -22,7 +25,7 @@ NEVER_SKIPPED = ("Llama", "Whisper", "Bart", "T5For", "BertFor", "Parakeet", "Wa
 
 
 @pytest.mark.parametrize("name", names())
-def test_it_is_fused_or_left_with_a_reason(name, calls, formed):
+def test_it_is_fused_or_left_with_a_reason(name, calls, formed, tmp_path):
     if isinstance(built := build(name), str):
         assert not name.startswith(NEVER_SKIPPED), built
         pytest.skip(built.partition(":")[0])
@@ -56,3 +59,31 @@ def test_it_is_fused_or_left_with_a_reason(name, calls, formed):
     )
     if weighs and "" in report.swapped:
         assert_same_step(run(token_weight=weight), without_last, 2e-4)
+    if labels is not None:
+        check_evaluation(model.eval(), batch, fused, tmp_path)
+
+
+def check_evaluation(model, batch, fused, folder):
+    """Under a patched Trainer. Equal weights change nothing if it totals those that count."""
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True))
+    trainer.label_names = ["labels"]
+
+    def evaluate(**more):
+        torch.manual_seed(1)
+        np.random.seed(1)
+        return trainer.prediction_step(model, copy.deepcopy(batch) | more, True)[0].item()
+
+    fastctc.unpatch(trainer)
+    wanted, mean = evaluate(), loss_of(model, batch).item()
+    report = fastctc.patch(trainer)
+    heads = [report.calls[part] for part, what in report.swapped.items() if "linear_" in what]
+    before = sum(used.ran for used in heads)
+    assert evaluate() == pytest.approx(wanted, rel=2e-4)
+    assert (sum(used.ran for used in heads) > before) == fused
+    if "trainer.token_weight" in report.swapped:
+        weight = torch.full(batch["labels"].shape, 0.5)
+        if weight.dim() == 2:
+            assert evaluate(token_weight=weight) == pytest.approx(mean, rel=2e-4)
+        else:
+            with pytest.raises(ValueError, match="token_weight cannot be applied"):
+                evaluate(token_weight=weight)
