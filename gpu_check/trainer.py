@@ -6,9 +6,9 @@ The arguments are an empty folder and the number of steps.
 import json
 import math
 import sys
+import wave
 from pathlib import Path
 
-import soundfile
 import torch
 
 from fastctc.train.command import main as train
@@ -20,7 +20,9 @@ def write_clips(folder: Path) -> Path:
     lines, time = [], torch.arange(RATE // 5) / RATE
     for text in ("BAD CAB", "FACE", "A DEAF BEE", "FED"):
         tones = [torch.sin(2 * math.pi * 60 * (ord(letter) % 32) * time) for letter in text]
-        soundfile.write(folder / f"{len(lines)}.wav", 0.3 * torch.cat(tones).numpy(), RATE)
+        with wave.open(str(folder / f"{len(lines)}.wav"), "wb") as file:
+            file.setparams((1, 2, RATE, 0, "NONE", ""))
+            file.writeframes((10_000 * torch.cat(tones)).short().numpy().tobytes())
         lines.append(json.dumps({"audio": f"{len(lines)}.wav", "text": text}) + "\n")
     (folder / "manifest.jsonl").write_text("".join(lines))
     return folder / "manifest.jsonl"

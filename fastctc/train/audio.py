@@ -1,9 +1,16 @@
-"""Audio files of any rate and channel count, as mono at the model's rate."""
+"""Audio files of any rate and channel count, as mono at the model's rate.
+
+Both functions raise `ValueError` with the cause if the file cannot be read whole.
+"""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-import soundfile
+import av
+import numpy as np
 import soxr
 import torch
 import torch.nn.functional as F
@@ -11,43 +18,74 @@ from torch import Tensor
 
 from fastctc.train.owsm.config import RATE
 
-_SLACK = 0.25  # seconds by which a header may overstate, as an MP3's estimate does
+SLACK = 0.25  # seconds by which a header or a manifest may misstate a length
 _UNKNOWN_SIZE = 0x7F00_0000  # or more: what a program that writes to a pipe declares
+_SIZE_ORDER: dict[bytes, Any] = {b"RIFF": "little", b"RIFX": "big", b"FORM": "big"}
 
 
-def _is_cut_off(file: soundfile.SoundFile) -> bool:
-    # libsndfile takes a short WAV or AIFF file as it is, and says so only in its log.
-    if sizes := re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info):
-        return int(sizes[2]) + 1024 < int(sizes[1]) < _UNKNOWN_SIZE
-    if file.format == "MP3" or not (file.frames and file.seekable()):
-        return False  # the MP3 decoder prints errors after any seek
-    file.seek(max(file.frames - 1024, 0))
-    return not len(file.read(1024))
+@contextmanager
+def _stream(path: Path) -> Iterator[Any]:
+    try:
+        # A relative name with a colon would be taken for a URL. Probing a WAV file is slow.
+        options = {"max_probe_packets": "1"}
+        with av.open(str(path.absolute()), options=options, metadata_errors="ignore") as file:
+            yield file.streams.audio[0]
+    except (av.FFmpegError, IndexError) as error:
+        cause = getattr(error, "strerror", "it has no sound")
+        raise ValueError(f"cannot read the audio file {path}: {cause}") from None
+
+
+def _frames(stream: Any, start: float) -> Iterator[tuple[int, Any]]:
+    """Decodes from `start` seconds or earlier. Each frame comes with its first sample's number."""
+    origin, decoder = stream.start_time or 0, stream.codec_context
+    if decoder.name == "flac":
+        decoder.options = {"err_detect": "crccheck+explode"}
+    with open(stream.container.name, "rb") as file:
+        if file.read(4) == b"RIFX":  # a big-endian WAV file, which FFmpeg would decode as noise
+            decoder = av.CodecContext.create(re.sub("le$", "be", decoder.name), "r")
+            decoder.rate, decoder.layout = stream.rate, stream.layout
+    if start > 1:  # a lossy decoder needs the frames before
+        stream.container.seek(origin + int((start - 1) / stream.time_base), stream=stream)
+    for packet in stream.container.demux(stream):
+        with suppress(av.InvalidDataError):  # such as a tag; lost sound shows in the length
+            for frame in decoder.decode(packet):
+                if frame.pts is None:
+                    raise ValueError(f"the audio file {stream.container.name} is damaged")
+                yield round((frame.pts - origin) * stream.time_base * frame.rate), frame
 
 
 def count_samples(path: Path) -> int:
-    """At the model's rate. Raises `ValueError` with the cause if the file cannot be read."""
-    try:
-        if not path.is_file():
-            raise ValueError(f"there is no audio file {path}")
-        with soundfile.SoundFile(path) as file:
-            if _is_cut_off(file):
-                raise ValueError(f"the audio file {path} has been cut off")
-            samples: int = round(file.frames * RATE / file.samplerate)
-            return samples
-    except (soundfile.SoundFileError, OSError, TypeError) as error:
-        raise ValueError(f"cannot read the audio file {path}: {error}") from None
+    """Decodes the file's end, since its header may hold a guess at the length, or none."""
+    if not path.is_file():
+        raise ValueError(f"there is no audio file {path}")
+    with _stream(path) as stream, path.open("rb") as file:
+        # FFmpeg takes a short WAV or AIFF file as it is, so see how long it should be.
+        order = _SIZE_ORDER.get(file.read(4))
+        size = int.from_bytes(file.read(4), order) if order else 0
+        cut = file.seek(0, 2) + 1024 < size < _UNKNOWN_SIZE
+        stated = float((stream.duration or 0) * stream.time_base) * (size < _UNKNOWN_SIZE)
+        frames, kind = () if cut else _frames(stream, stated), stream.container.format.name
+        samples = round(max(((at + f.samples) * RATE / f.rate for at, f in frames), default=0))
+        guessed = kind in ("mp3", "aac") and not stream.start_time  # there is no Xing header
+        if cut or (not guessed and stated - samples / RATE > (0.001 if kind == "flac" else SLACK)):
+            raise ValueError(f"the audio file {path} has been cut off, or is damaged")
+    return samples
 
 
-def load(path: Path, samples: int) -> Tensor:
-    """Exactly `samples` long, though resampling may round otherwise. Raises as above."""
-    try:
-        channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
-    except soundfile.SoundFileError as error:
-        raise ValueError(f"cannot read the audio file {path}: {error}") from None
-    found, wanted = len(channels) / rate, samples / RATE
-    if found < wanted - _SLACK:
-        raise ValueError(f"the audio file {path} is damaged: {found:.1f} of {wanted:.1f} s decode")
-    mono = channels.mean(1)
+def load(path: Path, samples: int, start: int = 0) -> Tensor:
+    """Exactly `samples` from `start` on, though resampling may round otherwise."""
+    pieces, as_floats = [np.zeros(0, np.float32)], av.AudioResampler("flt")
+    with _stream(path) as stream:
+        rate, rounding = stream.rate, 0.1 if stream.container.format.name == "mp3" else 0.01
+        first, end = round(start * rate / RATE), round((start + samples) * rate / RATE)
+        for at, frame in _frames(stream, start / RATE):
+            if at >= end:
+                break
+            (floats,) = as_floats.resample(frame)
+            mono = floats.to_ndarray().reshape(frame.samples, -1).mean(1)
+            pieces.append(mono[max(first - at, 0) : end - at])
+    mono = np.concatenate(pieces)
+    if (lost := (end - first - len(mono)) / rate) > rounding:
+        raise ValueError(f"the audio file {path} is damaged: {lost:.2f} s of it do not decode")
     wave = torch.from_numpy(mono if rate == RATE else soxr.resample(mono, rate, RATE))
     return F.pad(wave, (0, samples - len(wave)))

@@ -5,8 +5,10 @@ buffers and the trained parameters and `optimizer.<name>.{step,exp_avg,exp_avg_s
 `trainer.json`, with `format`, `step` and, in float16, the `scaler`.
 """
 
+import io
 import json
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +18,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from fastctc.train.parallel import whole
 from fastctc.train.task import UserError
@@ -23,15 +26,31 @@ from fastctc.train.task import UserError
 FORMAT = 1
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path, *objects: str) -> dict[str, Any]:
     try:
         contents: dict[str, Any] = json.loads(path.read_text())
-        found = contents["format"]
+        if (found := contents["format"]) == FORMAT:
+            return contents | {name: dict(contents[name]) for name in objects}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is missing or damaged ({error!r})") from None
-    if found != FORMAT:
-        raise UserError(f"{path} has format {found}, and this fastctc reads {FORMAT}: upgrade it")
-    return contents
+    raise UserError(f"{path} has format {found}, and this fastctc reads {FORMAT}: upgrade it")
+
+
+class _CheckingReader(FileSystemReader):
+    """Each tensor is stored as a zip archive, whose checksums torch writes and never reads."""
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        for index in dict.fromkeys(item.storage_index for item in plan.items):
+            place = self.storage_data[index]
+            with (Path(self.path) / place.relative_path).open("rb") as file:
+                file.seek(place.offset)
+                try:
+                    damaged = zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip()
+                except Exception:  # a damaged directory raises all kinds
+                    damaged = "directory"
+            if damaged:
+                raise ValueError(f"{file.name} is damaged, at {index.fqn}")
+        return super().read_data(plan, planner)
 
 
 @contextmanager
@@ -82,7 +101,7 @@ class State:
     def load(self, folder: Path) -> None:
         scaler = read_versioned(folder / "trainer.json").get("scaler")
         with _explaining(f"cannot read {folder}; move it away to resume from the one before"):
-            dcp.load(self.tensors, checkpoint_id=folder)  # type: ignore[attr-defined]
+            dcp.load(self.tensors, storage_reader=_CheckingReader(folder))  # type: ignore[attr-defined]
         if scaler:
             self.scaler.load_state_dict(scaler)
 

@@ -11,7 +11,7 @@ from fastctc.train.options import fixed, parse
 from fastctc.train.task import Task, UserError
 
 PACKAGES = {
-    "speech": ("numpy", "tqdm", "soundfile", "soxr", "rapidfuzz"),
+    "speech": ("numpy", "tqdm", "av", "soxr", "rapidfuzz"),
     "text": ("numpy", "tqdm", "transformers"),
 }
 
@@ -56,7 +56,7 @@ def _run(options: argparse.Namespace) -> None:
         if not any(any(example.totals) for example in task.examples):
             world.say("No example has a target, so every step will be skipped and nothing learnt")
         trainer = Trainer(options, task, world, folder)
-        folder.claim(fixed(options) | task.identity, options.resume)
+        folder.claim(fixed(options) | task.identity, options.resume, task.once_misread)
         trainer.run()
 
 
@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parse(arguments)
     try:
         _run(options)
-    except UserError as error:
+    except (UserError, OSError) as error:
         # On every rank: torchrun stops the others as soon as one has failed.
         sys.stderr.write(f"fastctc.train: error: {error}\n")
         return 2

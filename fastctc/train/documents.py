@@ -1,17 +1,15 @@
 """Text files as windows of tokens."""
 
 import itertools
-import json
-import re
-import sys
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastctc.train.records import Record, as_json, read_lines
+from fastctc.train.records import Record, read_records
 from fastctc.train.task import UserError
 
 
@@ -20,6 +18,7 @@ class Document(NamedTuple):
     prompt: str
     completion: str
     weight: float
+    is_turn: bool = False  # of a chat: `completion` then repeats the prompt
 
 
 class Window(NamedTuple):
@@ -36,22 +35,48 @@ class Window(NamedTuple):
         return (self.weight * self.counts["targets"],)
 
 
-def _document(record: Record) -> Document:
-    weight = record.fields["weight"] if record.has("weight") else 1
-    if type(weight) not in (int, float) or not 0 <= weight <= sys.float_info.max:
-        record.fail(f'"weight" must be a finite number of at least 0, not {json.dumps(weight)}')
-    if not (record.has("prompt") or record.has("completion")):
-        return Document(record, "", record.text("text"), float(weight))
-    if record.has("text"):
-        record.fail('a line has "text", or "prompt" and "completion", but not both')
-    return Document(record, record.text("prompt"), record.text("completion"), float(weight))
+def _turns(record: Record, tokenizer: Any, weight: float) -> Iterator[Document]:
+    """A document for each of the assistant's turns. Many templates write a turn differently once
+    it is in the past, so one text cannot show every turn as the model will be asked for it."""
+
+    def render(count: int, asking: bool) -> str:
+        tools = record.fields.get("tools")
+        try:
+            text = tokenizer.apply_chat_template(
+                messages[:count], tools=tools, tokenize=False, add_generation_prompt=asking
+            )
+        except Exception as error:  # a template may raise any kind
+            record.fail(f"cannot apply the tokenizer's chat template: {error}")
+        return record.text("messages", text)
+
+    messages = record.fields["messages"]
+    if not isinstance(messages, list) or not all(
+        isinstance(m, dict) and (isinstance(m.get("content"), str | list) or "tool_calls" in m)
+        for m in messages
+    ):
+        record.fail('"messages" must be a list of objects, each with a "role" and a "content"')
+    if "assistant" not in (roles := [message.get("role") for message in messages]):
+        record.fail(f'no message has the role "assistant", which is the one learnt: {roles}')
+    for i in (i for i, role in enumerate(roles) if role == "assistant"):
+        prompt, whole = render(i, True), render(i + 1, False)
+        if not whole.startswith(prompt):
+            record.fail(f"the chat template asks for message {i + 1} otherwise than it writes it")
+        own = Record(record.path, record.line, messages[i]).number("weight", 1)
+        yield Document(record, prompt, whole, weight * own, True)
 
 
-def read_documents(path: Path) -> Iterator[Document]:
-    lines = read_lines(path)
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r'\{\s*"', lines[0][1]):
-        return map(_document, as_json(path, lines))
-    return (_document(Record(path, number, {"text": line})) for number, line in lines)
+def read_documents(records: Iterable[Record], tokenizer: Any) -> Iterator[Document]:
+    for record in records:
+        weight = record.number("weight", 1)
+        if record.has("messages") and not (record.has("text") or record.has("completion")):
+            yield from _turns(record, tokenizer, weight)
+        elif not (record.has("prompt") or record.has("completion")):
+            if not record.is_row or record.has("text") or "completion" not in record.fields:
+                yield Document(record, "", record.text("text"), weight)
+        elif record.has("text"):
+            record.fail('a line has "text", or "prompt" and "completion", but not both')
+        else:
+            yield Document(record, record.text("prompt"), record.text("completion"), weight)
 
 
 def cut(tokens: Tensor, first_target: int, weight: float, context: int) -> Iterator[Window]:
@@ -69,7 +94,7 @@ def read_windows(path: Path, tokenizer: Any, context: int, classes: int) -> list
         return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
     bos, eos = ([] if i is None else [i] for i in (tokenizer.bos_token_id, tokenizer.eos_token_id))
-    documents = read_documents(path)
+    documents = read_documents(read_records(path, plain=True), tokenizer)
     windows: list[Window] = []
     while group := list(itertools.islice(documents, 1024)):
         # Apart, as a prompt is tokenised for generation.
@@ -77,12 +102,12 @@ def read_windows(path: Path, tokenizer: Any, context: int, classes: int) -> list
         for document, prompt, completion in zip(group, *parts, strict=True):
             if document.completion.strip() and not completion:
                 document.record.fail("the model's tokenizer makes no tokens of this text")
-            # Chat templates write these two themselves.
-            prompt = prompt if (prompt + completion)[:1] == bos else bos + prompt
-            completion = (
-                completion if completion[-1:] == eos or not completion else completion + eos
-            )
-            tokens = prompt + completion
+            if document.is_turn:  # the template has written the special tokens
+                same = map(operator.eq, prompt, completion)  # a token may span their border
+                tokens, prompt = completion, prompt[: [*same, False].index(False)]
+            else:
+                prompt = prompt if (prompt + completion)[:1] == bos else bos + prompt
+                tokens = prompt + completion + eos * (completion[-1:] not in (eos, []))
             if max(tokens, default=0) >= classes:
                 document.record.fail(f"token {max(tokens)} is beyond the model's {classes}")
             ids = torch.tensor(tokens, dtype=torch.int32)

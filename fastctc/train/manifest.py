@@ -1,15 +1,18 @@
 """A speech manifest as clips with their tokens."""
 
+import functools
 import itertools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fastctc.train import audio
-from fastctc.train.owsm import Config
-from fastctc.train.records import Record, as_json, read_lines
+from fastctc.train.owsm.config import RATE, Config
+from fastctc.train.records import Record, read_records
+from fastctc.train.task import UserError
 from fastctc.train.vocabulary import NA, NO_LANGUAGE, TRANSCRIBE, Vocabulary
 
 _TASK = r"<asr>|<st_[\w-]+>"
@@ -21,6 +24,7 @@ class Entry(NamedTuple):
 
     record: Record
     path: Path
+    start: int
     samples: int
     tags: tuple[str, ...]  # the language and the task
     text: str | None
@@ -31,9 +35,14 @@ class Entry(NamedTuple):
     def texts(self) -> list[str]:
         return [text for text in (self.text, self.text_ctc, self.text_prev) if text is not None]
 
+    @property
+    def outlasts_duration(self) -> bool:
+        stated = self.record.fields.get("duration")
+        return isinstance(stated, int | float) and stated + audio.SLACK < self.samples / RATE
+
     def load(self) -> Tensor:
         try:
-            return audio.load(self.path, self.samples)
+            return audio.load(self.path, self.samples, self.start)
         except ValueError as error:
             self.record.fail(str(error))
 
@@ -54,15 +63,32 @@ class Clip(NamedTuple):
         return {"too_short": int(self.too_short)}
 
 
-def _entry(record: Record) -> Entry:
+def _sound(record: Record, count_samples: Callable[[Path], int]) -> tuple[Path, int, int]:
+    """The file, and the clip's start and length in it."""
+    field = record.first_of("audio", "audio_filepath", "file_name", "path")
+    folder, name = record.path.parent, record.string(field)
+    in_clips = field == "path" and (folder / "clips" / name).is_file()  # as in Common Voice
+    path = folder / "clips" / name if in_clips else folder / name
+    try:
+        length = count_samples(path)
+    except (ValueError, OSError) as error:
+        record.fail(str(error))
+    if not record.has("offset"):
+        return path, 0, length
+    start = record.number("offset", 0)
+    end = start + record.number("duration", 0) if record.has("duration") else length / RATE
+    if not start < min(end, length / RATE) or end > length / RATE + audio.SLACK:
+        record.fail(
+            f"{path} lasts {length / RATE:g} s, and has no part from {start:g} to {end:g} s"
+        )
+    return path, round(start * RATE), min(round(end * RATE), length) - round(start * RATE)
+
+
+def _entry(record: Record, count_samples: Callable[[Path], int]) -> Entry:
     def words(name: str) -> str:
         return " ".join(record.text(name).split())
 
-    path, text = record.path.parent / record.string("audio"), words("text")
-    try:
-        samples = audio.count_samples(path)
-    except ValueError as error:
-        record.fail(str(error))
+    text = words(record.first_of("text", "transcription", "sentence"))
     tags: tuple[str, ...] = (NO_LANGUAGE, TRANSCRIBE)
     if tagged := _TAGS.match(text):
         tags, text = tagged.groups(), text[tagged.end() :]
@@ -73,11 +99,14 @@ def _entry(record: Record) -> Entry:
         if stray := re.search(_TASK, value):
             record.fail(f'"{name}" has {stray[0]}: only "text" has tags, first, as <eng><asr>')
     texts = (None if value == NA else value for value in (text, text_ctc, text_prev))
-    return Entry(record, path, samples, tags, *texts)
+    return Entry(record, *_sound(record, count_samples), tags, *texts)
 
 
 def read_entries(path: Path) -> list[Entry]:
-    return [_entry(record) for record in as_json(path, read_lines(path))]
+    count_samples = functools.cache(audio.count_samples)  # a recording may hold many clips
+    if entries := [_entry(record, count_samples) for record in read_records(path, plain=False)]:
+        return entries
+    raise UserError(f"{path} lists no clips")
 
 
 def as_clip(entry: Entry, vocabulary: Vocabulary, config: Config) -> Clip:

@@ -5,6 +5,8 @@ import math
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,15 @@ def _sync(*paths: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except Exception as error:  # on a full disk, each library raises its own kind
+        cause = " ".join(str(error).split())
+        raise UserError(f"cannot write {path}; is the disk full? ({cause})") from None
 
 
 def _draft(path: Path) -> Path:
@@ -102,12 +113,12 @@ class RunFolder:
 
         self.world.on_first(check)
 
-    def claim(self, settings: dict[str, Any], resume: bool) -> None:
+    def claim(self, settings: dict[str, Any], resume: bool, once_misread: bool) -> None:
         """Locks the folder, and records the settings or checks them against the record."""
         self.world.on_first(self._lock)
         if not resume:
             self.require_unused()
-        self.world.on_first(lambda: self._record(settings))
+        self.world.on_first(lambda: self._record(settings, once_misread))
 
     def _lock(self) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -116,14 +127,21 @@ class RunFolder:
         except filelock.Timeout:
             raise UserError(f"another run is still writing to {self.path}") from None
 
-    def _record(self, settings: dict[str, Any]) -> None:
+    def _record(self, settings: dict[str, Any], once_misread: bool) -> None:
         record = self.path / "run.json"
         if not record.exists():
             if held := self._held(("checkpoints", *_LOGS, *_PRODUCTS)):
                 raise UserError(f"cannot resume {self.path}: it has {held[0]} but no run.json")
-            _draft(record).write_text(json.dumps(dict(format=FORMAT, settings=settings), indent=1))
+            contents = dict(format=FORMAT, reading=2, settings=settings)
+            _draft(record).write_text(json.dumps(contents, indent=1))
             _publish(record)
-        before = read_versioned(record)["settings"]
+        contents = read_versioned(record, "settings")
+        before = contents["settings"]
+        if once_misread and "reading" not in contents and before.pop("data", 0) != settings["data"]:
+            self.world.say(
+                "The data differs from what this run began with. It goes on, as that release "
+                "misread tables, offsets and some MP3 files: check that you changed nothing"
+            )
         changes = [
             _describe_change(name, old, settings[name])
             for name, old in before.items()
@@ -159,7 +177,7 @@ class RunFolder:
         """JSON has no NaN or infinity, so they are written as null."""
         if self.world.rank == 0:
             lost = [k for k, v in record.items() if isinstance(v, float) and not math.isfinite(v)]
-            with (self.path / f"{name}.jsonl").open("a") as file:
+            with _writing(self.path / f"{name}.jsonl") as path, path.open("a") as file:
                 file.write(json.dumps(record | dict.fromkeys(lost)) + "\n")
 
     def save(self, step: int, state: State, keep: int | None) -> None:
@@ -179,8 +197,9 @@ class RunFolder:
         folder, tensors = self.path / task.product, state.gather(keep=self.world.rank == 0)
 
         def write() -> None:
-            _draft(folder).mkdir()
-            task.export(tensors, _draft(folder))
+            with _writing(folder):
+                _draft(folder).mkdir()
+                task.export(tensors, _draft(folder))
             _discard(folder)
             _publish(folder)
 

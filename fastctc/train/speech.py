@@ -79,7 +79,9 @@ def _notes(path: Path, clips: Sequence[Clip]) -> list[str]:
 
     short = [clip for clip in clips if clip.too_short]
     strange = [c for c in clips if any(UNKNOWN in t for t in (c.prefix, *c.targets))]
+    longer = [clip for clip in clips if clip.entry.outlasts_duration]
     notes = where(short, "are too short for their transcript, which adds nothing to the loss")
+    notes += where(longer, 'outlast their "duration" and are used whole: "offset": 0 cuts them')
     return notes + where(strange, "have text outside the vocabulary, which becomes <unk>")
 
 
@@ -113,7 +115,11 @@ class Speech:
         self.notes = [f"{options.manifest}: {len(entries):,} clips; {options.preset}: {size}"]
         self.notes += _notes(options.manifest, self.examples) + _notes(options.eval, self.held_out)
         clips = ((c.entry.samples, c.prefix, c.prompt, c.targets) for c in self.examples)
-        data = digest(itertools.chain(vocabulary.tokens, clips))
+        starts = (entry.start for entry in entries if entry.start)
+        data = digest(itertools.chain(vocabulary.tokens, clips, starts))
+        self.once_misread = any(
+            e.record.has("offset") or e.path.suffix.lower() == ".mp3" for e in entries
+        )
         self.identity = dict(data=data, model=model_digest(model))
 
     def collate(self, examples: Sequence[Clip], seeds: list[int] | None) -> SpeechBatch:

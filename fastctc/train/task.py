@@ -46,6 +46,7 @@ class Task(Protocol):
     examples: Sequence[Any]
     held_out: Sequence[Any]
     identity: dict[str, str]  # digests of what a resumed run must find unchanged
+    once_misread: bool  # whether releases that wrote no `reading` took other data from the files
     notes: list[str]  # for the user, before training starts
     product: str  # the folder that `export` fills
 

@@ -139,6 +139,7 @@ class Text:
         self.lm = _with_lora(lm, options) if options.lora else lm
         self.model: nn.Module = LanguageModel(self.lm, options.ops, fused)
         data = digest((w.tokens.tolist(), w.first_target, w.weight) for w in self.examples)
+        self.once_misread = bool(re.search(r"\.[ct]sv$", options.data.name.lower()))
         self.identity = dict(data=data, model=model_digest(self.model))
 
     def collate(self, examples: Sequence[Window], seeds: list[int] | None) -> Batch:

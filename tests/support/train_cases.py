@@ -17,7 +17,7 @@ EXACT = ["--dropout", 0, "--no-augment", "--warmup", 0]
 
 
 def require_packages():
-    for name in ("peft", "rapidfuzz", "soundfile", "soxr", "tqdm"):
+    for name in ("av", "peft", "rapidfuzz", "soundfile", "soxr", "tqdm"):
         pytest.importorskip(name)
 
 

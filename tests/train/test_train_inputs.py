@@ -89,7 +89,15 @@ def assert_refused(capsys, out, arguments, *parts):
         ("speech", b'{"audio": "text.jsonl", "text": "a"}', "cannot read the audio file"),
         ("speech", b'{"audio": "0.wav", "text": "<asr> a"}', "as <eng><asr>"),
         ("speech", b'{"audio": "cut.wav", "text": "a"}', "has been cut off"),
-        ("speech", b'{"audio": "cut.flac", "text": "a"}', "cannot read the audio file"),
+        ("speech", b'{"audio": "cut.flac", "text": "a"}', "has been cut off"),
+        ("speech", b'{"audio": "0.wav", "text": "a", "offset": 0.8}', "lasts 0.7 s"),
+        ("speech", b'{"audio": "0.wav", "text": "a", "offset": 0, "duration": 700}', "0 to 700"),
+        ("speech", b'{"audio": "0.wav", "text": "a", "offset": 0, "duration": 0}', "no part"),
+        ("speech", b'{"audio": "0.wav", "text": "a", "offset": -1}', '"offset" must be a finite'),
+        ("text", b'{"messages": "hi"}', "must be a list of objects"),
+        ("text", b'{"messages": [{"role": "assistant", "content": null}]}', "list of objects"),
+        ("text", b'{"messages": [{"role": "gpt", "content": "a"}]}', 'the role "assistant"'),
+        ("text", b'{"messages": [{"role": "assistant", "content": "a"}]}', "chat template"),
     ],
 )
 @pytest.mark.parametrize("flag", [None, "--eval"])
@@ -147,14 +155,6 @@ def test_a_missing_package(inputs, tmp_path, capsys, monkeypatch):
 def test_utf_16_whose_byte_order_is_unclear(inputs, tmp_path, capsys):
     (tmp_path / "a.txt").write_bytes("一个人\n走了\n".encode("utf-16-le"))
     assert_refused(capsys, tmp_path / "run", flags(inputs, "text", tmp_path / "a.txt"), "UTF-8")
-
-
-def test_an_mp3_that_was_cut_off(inputs, tmp_path, capsys):
-    path = tmp_path / "a.mp3"
-    data = write_lines(tmp_path / "m.jsonl", [dict(audio=write_audio(path, tones(3)), text="a")])
-    train(tmp_path / "whole", *flags(inputs, "speech", data), "--steps", 1, "--batch-size", 1)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert_refused(capsys, tmp_path / "run", flags(inputs, "speech", data), ":1: ", "is damaged")
 
 
 def test_models_that_cannot_be_trained(inputs, tmp_path, capsys):

@@ -175,6 +175,64 @@ def test_nothing_is_overwritten_by_accident(inputs, tmp_path, capsys, monkeypatc
     assert_refused("is a file", *run[:-1], folder=data)
 
 
+def test_damage_anywhere_in_a_checkpoint_is_refused(inputs, tmp_path, capsys):
+    """The stored run shows that checkpoints of earlier releases are checked too."""
+    run = [*flags(inputs, "text"), "--dropout", 0, "--batch-size", 3, "--steps", 4, "--resume"]
+    name = "checkpoints/step-00000002/__0_0.distcp"
+    data = (STORED / "text" / name).read_bytes()
+    weights = data.index(b"/data/0") + 80  # some way into the first tensor's bytes
+    places = [(weights, 4), *((len(data) * k // 6, 4096) for k in range(6))]
+    for start, size in places:
+        out = shutil.copytree(STORED / "text", tmp_path / str(start))
+        (out / name).write_bytes(data[:start] + b"\x01" * size + data[start + size :])
+        assert attempt(out, *run) == 2
+        assert f"{out / name} is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("record", ['{"format": 1}', '{"format": 1, "settings": 3}', "[]"])
+def test_a_damaged_record(inputs, tmp_path, capsys, record):
+    (tmp_path / "run.json").write_text(record)
+    assert attempt(tmp_path, *flags(inputs, "text"), "--resume") == 2
+    assert "run.json is missing or damaged" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files as Linux does")
+@pytest.mark.parametrize("task", ["speech", "text", "lora"])
+@pytest.mark.parametrize("method", ["log", "save", "export"])
+def test_a_full_disk(inputs, tmp_path, capsys, monkeypatch, task, method):
+    import resource
+
+    real, usual = getattr(run_folder.RunFolder, method), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def cramped(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (64 if method == "log" else 1500, usual[1]))
+        try:
+            real(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+    run = [*flags(inputs, task), "--steps", 1, "--batch-size", 2, "--resume"]
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder.RunFolder, method, cramped)
+        assert attempt(tmp_path, *run) == 2
+    assert f"error: cannot write {tmp_path}" in capsys.readouterr().err.splitlines()[-1]
+    assert len(train(tmp_path, *run)) == 1
+
+
+def test_a_run_on_data_that_its_release_misread_goes_on(inputs, tmp_path, capsys):
+    """That release trained on a table's raw lines, and wrote no `reading`."""
+    lines, out = ["id,text", "1, the cat sat", "2, a dog ran"], tmp_path / "run"
+    train(out, *flags(inputs, "text", write_lines(tmp_path / "t.txt", lines)), "--steps", 1)
+    run = [*flags(inputs, "text", write_lines(tmp_path / "t.csv", lines)), "--steps", 2, "--resume"]
+    assert attempt(out, *run) == 2
+    record = json.loads((out / "run.json").read_text())
+    del record["reading"]
+    (out / "run.json").write_text(json.dumps(record))
+    assert attempt(out, *run, "--data", inputs / "text.jsonl") == 2
+    assert len(train(out, *run)) == 2
+    assert "misread tables" in capsys.readouterr().err
+
+
 def test_moved_inputs_are_the_same_run(inputs, tmp_path):
     moved = shutil.copytree(inputs, tmp_path / "moved")
     for task in ("speech", "lora"):
