@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from fastctc.train.parallel import whole
-from fastctc.train.task import UserError
+from fastctc.train.task import UserError, digest
 
 FORMAT = 1
 
@@ -34,6 +34,14 @@ def read_versioned(path: Path, *objects: str) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is missing or damaged ({error!r})") from None
     raise UserError(f"{path} has format {found}, and this fastctc reads {FORMAT}: upgrade it")
+
+
+def model_digest(model: nn.Module) -> str:
+    """Covers every shape, and a sample of each frozen weight, which no checkpoint holds."""
+    return digest(
+        (name, tuple(p.shape), p.requires_grad or whole(p).flatten()[:64].float().tolist())
+        for name, p in sorted(model.named_parameters())
+    )
 
 
 class _CheckingReader(FileSystemReader):

@@ -5,8 +5,6 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 
-import torch
-
 from fastctc.train.options import fixed, parse
 from fastctc.train.task import Task, UserError
 
@@ -19,6 +17,7 @@ PACKAGES = {
 def _require_packages(options: argparse.Namespace) -> None:
     names = [*PACKAGES[options.task]]
     names += ["peft"] if getattr(options, "lora", False) else []
+    names += ["accelerate"] if options.task == "text" and options.parallel != "ddp" else []
     names += ["sentencepiece"] if getattr(options, "tokenizer", None) else []
     if missing := [name for name in names if importlib.util.find_spec(name) is None]:
         raise UserError(
@@ -27,19 +26,19 @@ def _require_packages(options: argparse.Namespace) -> None:
         )
 
 
-def _load_task(options: argparse.Namespace) -> Task:
-    torch.manual_seed(options.seed)  # every process builds the same model
+def _load_task(options: argparse.Namespace, shards: int = 0) -> Task:
     if options.task == "speech":
         from fastctc.train.speech import Speech
 
-        return Speech(options)
+        return Speech(options, shards)
     from fastctc.train.text import Text
 
-    return Text(options)
+    return Text(options, shards)
 
 
 def _run(options: argparse.Namespace) -> None:
     _require_packages(options)
+    from fastctc.train.checkpoint import model_digest
     from fastctc.train.loop import Trainer
     from fastctc.train.parallel import start_world
     from fastctc.train.run_folder import RunFolder
@@ -50,13 +49,14 @@ def _run(options: argparse.Namespace) -> None:
     ):
         if not options.resume:
             folder.require_unused()  # before the slow part
-        task = _load_task(options)
+        task = _load_task(options, world.shards)
         for note in task.notes:
             world.say(note)
         if not any(any(example.totals) for example in task.examples):
             world.say("No example has a target, so every step will be skipped and nothing learnt")
         trainer = Trainer(options, task, world, folder)
-        folder.claim(fixed(options) | task.identity, options.resume, task.once_misread)
+        settings = fixed(options) | dict(data=task.data, model=model_digest(task.model))
+        folder.claim(settings, options.resume, task.once_misread)
         trainer.run()
 
 

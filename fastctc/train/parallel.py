@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fastctc.train.task import Task, UserError
@@ -32,6 +32,11 @@ class World:
     device: torch.device
     strategy: str
     shard_size: int
+
+    @property
+    def shards(self) -> int:
+        """How many FSDP makes of the model, or 0 without FSDP."""
+        return self.shard_size if dist.is_initialized() and self.strategy != "ddp" else 0
 
     def say(self, text: str) -> None:
         if self.rank == 0:
@@ -76,6 +81,18 @@ class World:
         # The heads stay in the root group, whose weights are whole throughout forward.
         for module in (*task.blocks, model):
             fully_shard(module, mesh=mesh if self.strategy == "hsdp" else mesh["shard"])
+        buffers = dict(model.named_buffers(remove_duplicate=False))
+        model.to_empty(device=self.device)
+        empty = set(model.parameters())
+        for name, value in buffers.items():
+            model.get_buffer(name).copy_(value)
+        for tensor, value in task.weights():
+            if isinstance(tensor, DTensor):  # every rank has the value, so nothing is sent
+                layout = tensor.device_mesh, tensor.placements
+                value = distribute_tensor(value.detach(), *layout, src_data_rank=None)
+            tensor.detach().copy_(value.detach())
+            empty.discard(tensor)
+        assert not empty, "a parameter got no value"
         return model
 
 

@@ -5,7 +5,10 @@ import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Sequence
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -15,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastctc.train.manifest import Clip, Entry, as_clip, read_entries
 from fastctc.train.owsm import PRESETS, Batch, Config, Labels, OwsmCTC
-from fastctc.train.task import Recipe, UserError, digest, model_digest
+from fastctc.train.task import Recipe, Task, UserError, digest, weights_on_meta
 from fastctc.train.vocabulary import NA, NO_LANGUAGE, UNKNOWN, Vocabulary, load_pieces
 
 _STATISTICS_CLIPS = 256
@@ -58,17 +61,20 @@ def _vocabulary(options: argparse.Namespace, entries: list[Entry]) -> Vocabulary
     return Vocabulary.covering(texts, (tag for entry in entries for tag in entry.tags), pieces)
 
 
-def _initialize(model: OwsmCTC, path: Path, preset: str) -> None:
+def _initialize(model: OwsmCTC, path: Path, preset: str) -> dict[str, Tensor]:
     try:
-        state = torch.load(path, "cpu", weights_only=True)
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         state = dict(state.get("model", state))  # ESPnet's checkpoint.pth holds more
     except Exception as error:  # unpickling raises all kinds
         raise UserError(f"cannot read --init {path} as a state dict: {error}") from None
     try:
-        model.load_state_dict(state)
+        with warnings.catch_warnings():  # on the meta device, this checks the shapes
+            warnings.filterwarnings("ignore", ".* to a meta parameter")
+            model.load_state_dict(state)
     except RuntimeError as error:
         cause = str(error).splitlines()[1].strip()[:300]
         raise UserError(f"--init {path} does not fit the {preset} model: {cause}") from None
+    return state if model.embed.weight.is_meta else {}
 
 
 def _notes(path: Path, clips: Sequence[Clip]) -> list[str]:
@@ -85,11 +91,11 @@ def _notes(path: Path, clips: Sequence[Clip]) -> list[str]:
     return notes + where(strange, "have text outside the vocabulary, which becomes <unk>")
 
 
-class Speech:
+class Speech(Task):
     recipe = Recipe((0, 0.25, 1), decays=True, betas=(0.9, 0.98), eps=1e-6, loss_scale=2.0**6)
     product = "model"
 
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, shards: int = 0) -> None:
         entries = read_entries(options.manifest)
         held_out = read_entries(options.eval) if options.eval else []
         self.vocabulary = vocabulary = _vocabulary(options, entries)
@@ -102,9 +108,12 @@ class Speech:
         self.examples: Sequence[Clip] = [as_clip(entry, vocabulary, config) for entry in entries]
         self.held_out: Sequence[Clip] = [as_clip(entry, vocabulary, config) for entry in held_out]
 
-        model = Recognizer(config, options.ops, vocabulary)
+        torch.manual_seed(options.seed)
+        with weights_on_meta() if shards else nullcontext():
+            model = Recognizer(config, options.ops, vocabulary)
+        self.seed, self.config, self.initial = options.seed, config, {}
         if options.init:
-            _initialize(model, options.init, options.preset)
+            self.initial = _initialize(model, options.init, options.preset)
         else:
             sample = entries[:: math.ceil(len(entries) / _STATISTICS_CLIPS)]
             model.normalize.fit(model.log_mel(entry.load()) for entry in sample)
@@ -116,11 +125,24 @@ class Speech:
         self.notes += _notes(options.manifest, self.examples) + _notes(options.eval, self.held_out)
         clips = ((c.entry.samples, c.prefix, c.prompt, c.targets) for c in self.examples)
         starts = (entry.start for entry in entries if entry.start)
-        data = digest(itertools.chain(vocabulary.tokens, clips, starts))
+        self.data = digest(itertools.chain(vocabulary.tokens, clips, starts))
         self.once_misread = any(
             e.record.has("offset") or e.path.suffix.lower() == ".mp3" for e in entries
         )
-        self.identity = dict(data=data, model=model_digest(model))
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The layers draw in the order in which they are made, as in a model that is whole."""
+        if self.initial:
+            yield from ((p, self.initial.pop(name)) for name, p in self.model.named_parameters())
+            return
+        with weights_on_meta():
+            twin = OwsmCTC(self.config)
+        torch.manual_seed(self.seed)
+        for ours, layer in zip(self.model.modules(), twin.modules(), strict=True):
+            if reset := getattr(layer.to_empty(device="cpu", recurse=False), "reset_parameters", 0):
+                reset()
+                yield from zip(ours.parameters(), layer.parameters(), strict=True)
+                layer.to("meta")
 
     def collate(self, examples: Sequence[Clip], seeds: list[int] | None) -> SpeechBatch:
         absent, no_language = self.vocabulary.numbers([NA, NO_LANGUAGE])
@@ -147,12 +169,6 @@ class Speech:
             augment_seeds=seeds or None,
             transcripts=[clip.entry.text for clip in examples] or [None],
         )
-
-    def check_model(self) -> None:
-        """The model is our own."""
-
-    def has_unused_parameters(self) -> bool:
-        return False
 
     def summarize(self, sums: dict[str, float]) -> dict[str, float]:
         cer = sums["errors"] / sums["characters"] if sums["characters"] else math.nan

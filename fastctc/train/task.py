@@ -1,13 +1,14 @@
 """What the loop needs to know of a task."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 
 class UserError(Exception):
@@ -45,10 +46,14 @@ class Task(Protocol):
     recipe: Recipe
     examples: Sequence[Any]
     held_out: Sequence[Any]
-    identity: dict[str, str]  # digests of what a resumed run must find unchanged
+    data: str  # a digest of the examples, which a resumed run must find unchanged
     once_misread: bool  # whether releases that wrote no `reading` took other data from the files
     notes: list[str]  # for the user, before training starts
     product: str  # the folder that `export` fills
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """A task that is made for shards has its parameters on the meta device. Once they have
+        memory, this gives each of them with its whole value, holding few values at a time."""
 
     def collate(self, examples: Sequence[Any], seeds: list[int] | None) -> Any:
         """A batch on the host, augmented if there are seeds. Without examples, a batch that runs
@@ -57,12 +62,15 @@ class Task(Protocol):
     def check_model(self) -> None:
         """Raises a UserError if it cannot be trained. Every rank calls this, with the model on its
         device: some models' kernels run nowhere else."""
+        return
 
     def has_unused_parameters(self) -> bool:
         """Whether a batch may leave some without a gradient, which DDP has to be told."""
+        return False
 
     def summarize(self, sums: dict[str, float]) -> dict[str, float]:
         """An evaluation's results, from its losses and counts."""
+        return sums
 
     def export(self, state: dict[str, Tensor], folder: Path) -> None:
         """Saves the trained model from its whole state dict, less the frozen parameters."""
@@ -75,9 +83,8 @@ def digest(parts: Iterable[object]) -> str:
     return state.hexdigest()[:16]
 
 
-def model_digest(model: nn.Module) -> str:
-    """Covers every shape, and a sample of each frozen weight, which no checkpoint holds."""
-    return digest(
-        (name, tuple(p.shape), p.requires_grad or p.flatten()[:64].to(torch.float32).tolist())
-        for name, p in sorted(model.named_parameters())
+def weights_on_meta() -> RemovableHandle:
+    """In this context, new modules' parameters take no memory. Their buffers are made as usual."""
+    return register_module_parameter_registration_hook(
+        lambda module, name, p: p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
     )

@@ -3,7 +3,7 @@
 import argparse
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 import fastctc
 from fastctc._patch.causal_lm import has_stock_causal_loss
 from fastctc.train.documents import Window, read_windows
-from fastctc.train.task import Recipe, UserError, digest, model_digest
+from fastctc.train.pretrained import Pretrained
+from fastctc.train.task import Recipe, Task, UserError, digest
 
 _IGNORED = -100
 
@@ -61,55 +62,14 @@ class LanguageModel(nn.Module):
         return {"loss": loss}
 
 
-def _set_dropout(config: Any, rate: float | None) -> None:
-    for name, value in list(vars(config).items()):
-        if type(value) not in (int, float):
-            continue
-        # Ranks that skip different layers would wait for each other.
-        if name.endswith("layerdrop") or (rate == 0 and "jitter" in name):
-            setattr(config, name, 0.0)
-        elif rate is not None and re.search("dropout|pdrop", name):
-            setattr(config, name, rate)
-
-
-def _load(options: argparse.Namespace) -> tuple[Any, Any]:
-    try:
-        config = transformers.AutoConfig.from_pretrained(options.model)
-        _set_dropout(config.get_text_config(), options.dropout)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        # On a GPU, transformers may otherwise download kernels in the first step, or fail to.
-        lm = load(options.model, config=config, dtype=torch.float32, use_kernels=False)
-    except Exception as error:  # each file's reader has its own kinds
-        raise UserError(f"cannot load --model {options.model}: {error}") from None
-    return lm, tokenizer
-
-
-def _with_lora(lm: Any, options: argparse.Namespace) -> Any:
-    import peft
-
-    torch.manual_seed(options.seed)
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        target_modules="all-linear",
-        r=options.lora_rank,
-        lora_alpha=2 * options.lora_rank,
-        lora_dropout=options.dropout or 0.0,
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in lm.modules()),
-    )
-    try:
-        return peft.get_peft_model(lm, config)
-    except ValueError as error:
-        raise UserError(f"--lora does not work with {options.model}: {error}") from None
-
-
-class Text:
+class Text(Task):
     recipe = Recipe((0, 1), decays=False, betas=(0.9, 0.999), eps=1e-8, loss_scale=2.0**12)
 
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, shards: int = 0) -> None:
         transformers.utils.logging.disable_progress_bar()
         self.name = options.model
-        lm, self.tokenizer = _load(options)
+        self.source = source = Pretrained(options, shards)
+        lm, self.tokenizer = source.lm, source.tokenizer
         config = lm.config.get_text_config()
         limit = getattr(config, "max_position_embeddings", None) or math.inf
         limit = limit if limit > 0 else math.inf
@@ -136,11 +96,13 @@ class Text:
             self.notes.append(str(report))
         self.blocks = _blocks(lm)
         self.product = "adapter" if options.lora else "model"
-        self.lm = _with_lora(lm, options) if options.lora else lm
+        self.lm = source.with_lora() if options.lora else lm
         self.model: nn.Module = LanguageModel(self.lm, options.ops, fused)
-        data = digest((w.tokens.tolist(), w.first_target, w.weight) for w in self.examples)
+        self.data = digest((w.tokens.tolist(), w.first_target, w.weight) for w in self.examples)
         self.once_misread = bool(re.search(r"\.[ct]sv$", options.data.name.lower()))
-        self.identity = dict(data=data, model=model_digest(self.model))
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self.source.weights()
 
     def collate(self, examples: Sequence[Window], seeds: list[int] | None) -> Batch:
         windows = examples or [Window(self.examples[0].tokens[:2], 1, 0.0)]
@@ -168,9 +130,6 @@ class Text:
             fresh = {node for at in fresh for node, _ in at.next_functions if node} - reached
         used = {getattr(node, "variable", None) for node in reached}
         return any(p.requires_grad and p not in used for p in self.model.parameters())
-
-    def summarize(self, sums: dict[str, float]) -> dict[str, float]:
-        return sums
 
     def export(self, state: dict[str, Tensor], folder: Path) -> None:
         own = {name.removeprefix("lm."): tensor for name, tensor in state.items()}

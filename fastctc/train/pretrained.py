@@ -1,0 +1,97 @@
+"""Loads `--model`: whole, or as a frame on the meta device whose weights come a part at a time."""
+
+import argparse
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from fastctc.train.task import UserError, weights_on_meta
+
+
+def _set_dropout(config: Any, rate: float | None) -> None:
+    for name, value in list(vars(config).items()):
+        if type(value) not in (int, float):
+            continue
+        # Ranks that skip different layers would wait for each other.
+        if name.endswith("layerdrop") or (rate == 0 and "jitter" in name):
+            setattr(config, name, 0.0)
+        elif rate is not None and re.search("dropout|pdrop", name):
+            setattr(config, name, rate)
+
+
+class Pretrained:
+    def __init__(self, options: argparse.Namespace, shards: int) -> None:
+        self.options, self.parts = options, 2 * shards
+        self.adapter: list[tuple[nn.Module, str, Tensor]] = []
+        try:
+            self.config = transformers.AutoConfig.from_pretrained(options.model)
+            _set_dropout(self.config.get_text_config(), options.dropout)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+            if not shards:
+                self.lm = self._load()
+                return
+            with weights_on_meta():
+                make = transformers.AutoModelForCausalLM.from_config
+                self.lm = make(self.config, dtype=torch.float32)
+            empty, found = self._load(device_map="meta", output_loading_info=True)
+        except Exception as error:  # each file's reader has its own kinds
+            raise UserError(f"cannot load --model {options.model}: {error}") from None
+        self.lm.generation_config, self.missing = empty.generation_config, found["missing_keys"]
+        # Taken now, since LoRA changes the names and FSDP the tensors.
+        self.owners = dict(self.lm.named_modules(remove_duplicate=False))
+        self.tensors = dict(self.lm.named_buffers(remove_duplicate=False))
+        self.tensors |= self.lm.state_dict(keep_vars=True)
+
+    def _load(self, **where: Any) -> Any:
+        torch.manual_seed(self.options.seed)  # for weights that the files lack
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        # On a GPU, transformers may otherwise download kernels in the first step, or fail to.
+        settings = dict(config=self.config, dtype=torch.float32, use_kernels=False)
+        return load(self.options.model, **settings, **where)
+
+    def with_lora(self) -> Any:
+        import peft
+
+        options = self.options
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            target_modules="all-linear",
+            r=options.lora_rank,
+            lora_alpha=2 * options.lora_rank,
+            lora_dropout=options.dropout or 0.0,
+            fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in self.lm.modules()),
+        )
+        torch.manual_seed(options.seed)
+        try:
+            # peft draws the adapter on the host, and then moves it to its layer's device.
+            with register_module_parameter_registration_hook(lambda *at: self.adapter.append(at)):
+                return peft.get_peft_model(self.lm, config)
+        except ValueError as error:
+            raise UserError(f"--lora does not work with {options.model}: {error}") from None
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """transformers reads the files, since it alone knows how their names and shapes differ
+        from the model's. All but one part goes to the meta device each time."""
+        transformers.utils.logging.set_verbosity_error()  # it has said its say
+        unique = list(dict.fromkeys(self.tensors.values()))
+        ends = list(itertools.accumulate(tensor.numel() for tensor in unique))
+        part_of = {t: (n - 1) * self.parts // ends[-1] for t, n in zip(unique, ends, strict=True)}
+        for part in sorted(set(part_of.values())):
+            names = [name for name, tensor in self.tensors.items() if part_of[tensor] == part]
+            here = dict.fromkeys([*names, *self.missing], "cpu")
+            loaded = self._load(device_map=dict.fromkeys(self.tensors, "meta") | here)
+            firsts: dict[Tensor, Tensor] = {}
+            for name in names:
+                owner, _, own = name.rpartition(".")
+                value = getattr(loaded.get_submodule(owner), own)
+                if not torch.equal(firsts.setdefault(self.tensors[name], value), value):
+                    raise UserError(f"{name} differs from the weight that the config ties it to")
+                yield getattr(self.owners[owner], own), value
+            del loaded, firsts, value
+        yield from ((getattr(owner, own), value) for owner, own, value in self.adapter)

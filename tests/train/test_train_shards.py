@@ -1,0 +1,77 @@
+"""Under FSDP a model starts on the meta device, and gets the weights of one that is made whole.
+
+Run as a script, this file is one of the ranks.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ranks
+from fastctc.train.checkpoint import model_digest
+from fastctc.train.command import _load_task
+from fastctc.train.options import parse
+from fastctc.train.parallel import start_world, whole
+from fastctc.train.task import UserError
+from train_cases import BART, flags, make_inputs, save_language_model
+
+SMALL = dict(intermediate_size=8, num_key_value_heads=1)
+# Buffers, experts that are merged on loading, a swapped convolution, and unused layers.
+MODELS = dict(llama=SMALL, mixtral=SMALL, lfm2=SMALL | dict(full_attn_idxs=[1]), bart=BART)
+
+
+def tensors(model):
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    return {name: whole(tensor.detach()) for name, tensor in named}
+
+
+def compare(world, *arguments):
+    options = parse([*map(str, arguments), "--seed", "5", "--out", "unused"])
+    wanted, task = _load_task(options), _load_task(options, world.shards)
+    assert all(p.is_meta for p in task.model.parameters())
+    assert task.notes == wanted.notes
+    world.wrap(task)
+    torch.testing.assert_close(tensors(task.model), tensors(wanted.model), rtol=0, atol=0)
+    assert len(list(task.model.parameters())) == len(list(wanted.model.parameters()))
+    assert model_digest(task.model) == model_digest(wanted.model)
+
+
+def main():
+    folder = Path(sys.argv[-1]).parent
+    with start_world("fsdp", None) as world:
+        compare(world, *flags(folder, "speech"))
+        compare(world, *flags(folder, "speech"), "--init", folder / "half.pt")
+        compare(world, *flags(folder, "lora"))
+        for name in (*MODELS, "bf16", "lacking", "pickled"):
+            compare(world, *flags(folder, "text"), "--model", folder / name)
+        with pytest.raises(UserError, match="ties it to"):
+            compare(world, *flags(folder, "text"), "--model", folder / "untied")
+
+
+@pytest.mark.release
+def test_the_weights_are_those_of_one_process(tmp_path):
+    folder = make_inputs(tmp_path)
+    from safetensors.torch import load_file, save_file
+
+    model = _load_task(parse([*map(str, flags(folder, "speech")), "--out", "unused"])).model
+    torch.save(model.half().state_dict(), folder / "half.pt")
+    for kind, changes in MODELS.items():
+        save_language_model(folder / kind, kind, **changes)
+    state = load_file(folder / "lm/model.safetensors")
+    embedding = state["transformer.wte.weight"]
+    for name, changed in dict(
+        bf16={key: t.bfloat16() if t.dim() > 1 else t for key, t in state.items()},
+        lacking={key: t for key, t in state.items() if "c_fc" not in key},
+        untied=state | {"lm_head.weight": embedding + 1},
+    ).items():
+        save_file(changed, shutil.copytree(folder / "lm", folder / name) / "model.safetensors")
+    shutil.copytree(folder / "lm", folder / "pickled", ignore=lambda *_: ["model.safetensors"])
+    torch.save(state | {"lm_head.weight": embedding}, folder / "pickled/pytorch_model.bin")
+    ranks.launch(__file__, folder)
+
+
+if __name__ == "__main__":
+    ranks.join(main)
