@@ -40,7 +40,7 @@ class Record:
     def string(self, name: str) -> str:
         value = self.fields.get(name)
         if name not in self.fields:
-            where = "table's header" if self.is_row else "line"
+            where = "row" if self.is_row else "line"
             self.fail(f'"{name}" is missing; the {where} has {json.dumps(list(self.fields))}')
         if not isinstance(value, str):
             self.fail(f'"{name}" must be a string, not {json.dumps(value)[:60]}')
@@ -121,7 +121,8 @@ def _table(path: Path, text: str, usual: str) -> Iterator[Record]:
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     place.fail(f'the header has "{twice[0]}" twice')
             elif "".join(row[len(names) :]).strip():
-                place.fail(f"{len(row)} cells under a header of {len(names)}: quote {delimiter!r}")
+                rule = f"the header comes first, and a cell with {delimiter!r} needs quotes"
+                place.fail(f"{len(row)} cells under a header of {len(names)}: {rule}")
             elif "".join(row).strip():
                 yield Record(path, place.line, dict(zip(names, row, strict=False)), True)
             place = Record(path, rows.line_num + 1, {})

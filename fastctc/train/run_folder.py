@@ -132,8 +132,8 @@ class RunFolder:
         if not record.exists():
             if held := self._held(("checkpoints", *_LOGS, *_PRODUCTS)):
                 raise UserError(f"cannot resume {self.path}: it has {held[0]} but no run.json")
-            contents = dict(format=FORMAT, reading=2, settings=settings)
-            _draft(record).write_text(json.dumps(contents, indent=1))
+            first = dict(format=FORMAT, reading=2, settings=settings)
+            _draft(record).write_text(json.dumps(first, indent=1))
             _publish(record)
         contents = read_versioned(record, "settings")
         before = contents["settings"]

@@ -10,6 +10,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import cast
 
 import torch
 from rapidfuzz.distance import Levenshtein
@@ -139,8 +140,8 @@ class Speech(Task):
             twin = OwsmCTC(self.config)
         torch.manual_seed(self.seed)
         for ours, layer in zip(self.model.modules(), twin.modules(), strict=True):
-            if reset := getattr(layer.to_empty(device="cpu", recurse=False), "reset_parameters", 0):
-                reset()
+            if hasattr(layer, "reset_parameters"):
+                cast(nn.Linear, layer).to_empty(device="cpu").reset_parameters()
                 yield from zip(ours.parameters(), layer.parameters(), strict=True)
                 layer.to("meta")
 

@@ -85,6 +85,8 @@ def digest(parts: Iterable[object]) -> str:
 
 def weights_on_meta() -> RemovableHandle:
     """In this context, new modules' parameters take no memory. Their buffers are made as usual."""
-    return register_module_parameter_registration_hook(
-        lambda module, name, p: p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
-    )
+
+    def move(module: nn.Module, name: str, p: nn.Parameter) -> Any:
+        return p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)  # ties stay
+
+    return register_module_parameter_registration_hook(move)

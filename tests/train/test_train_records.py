@@ -60,7 +60,7 @@ def test_the_same_documents(tmp_path, name, data):
     [
         ("a.csv", b"id,text\n1,a\n2,b, c\n", ":3: 3 cells under a header of 2"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', ":2: a quote is out of place"),
-        ("a.csv", b"1,a\n2,b\n", ':2: "text" is missing; the table\'s header has ["1", "a"]'),
+        ("a.csv", b"1,a\n2,b\n", ':2: "text" is missing; the row has ["1", "a"]'),
         ("a.csv", b"text,Text\na,b\n", ':1: the header has "text" twice'),
         ("a.csv", b"text;weight\na;0,5\n", '"weight" must be a finite number'),
         ("a.csv", "text\nnaïve\n".encode("cp1252"), ":2: byte 0xef is not UTF-8"),
