@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,11 @@ class Window(NamedTuple):
         return (self.weight * self.counts["targets"],)
 
 
+def _shared(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of their common start."""
+    return [*map(operator.eq, a, b), False].index(False)
+
+
 def _turns(record: Record, tokenizer: Any, weight: float) -> Iterator[Document]:
     """A document for each of the assistant's turns. Many templates write a turn differently once
     it is in the past, so one text cannot show every turn as the model will be asked for it."""
@@ -59,8 +64,9 @@ def _turns(record: Record, tokenizer: Any, weight: float) -> Iterator[Document]:
         record.fail(f'no message has the role "assistant", which is the one learnt: {roles}')
     for i in (i for i, role in enumerate(roles) if role == "assistant"):
         prompt, whole = render(i, True), render(i + 1, False)
-        if not whole.startswith(prompt):
-            record.fail(f"the chat template asks for message {i + 1} otherwise than it writes it")
+        # They may part within the request for a turn, which can open a block of reasoning.
+        if _shared(prompt, whole) < _shared(prompt, render(i, False)):
+            record.fail(f"the chat template rewrites what comes before message {i + 1}")
         own = Record(record.path, record.line, messages[i]).number("weight", 1)
         yield Document(record, prompt, whole, weight * own, True)
 
@@ -103,8 +109,7 @@ def read_windows(path: Path, tokenizer: Any, context: int, classes: int) -> list
             if document.completion.strip() and not completion:
                 document.record.fail("the model's tokenizer makes no tokens of this text")
             if document.is_turn:  # the template has written the special tokens
-                same = map(operator.eq, prompt, completion)  # a token may span their border
-                tokens, prompt = completion, prompt[: [*same, False].index(False)]
+                tokens, prompt = completion, prompt[: _shared(prompt, completion)]
             else:
                 prompt = prompt if (prompt + completion)[:1] == bos else bos + prompt
                 tokens = prompt + completion + eos * (completion[-1:] not in (eos, []))

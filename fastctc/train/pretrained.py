@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -43,6 +44,8 @@ class Pretrained:
         except Exception as error:  # each file's reader has its own kinds
             raise UserError(f"cannot load --model {options.model}: {error}") from None
         self.lm.generation_config, self.missing = empty.generation_config, found["missing_keys"]
+        for name, p in self.lm.named_parameters():  # loading thaws some frozen ones
+            p.requires_grad_(empty.get_parameter(name).requires_grad)
         # Taken now, since LoRA changes the names and FSDP the tensors.
         self.owners = dict(self.lm.named_modules(remove_duplicate=False))
         self.tensors = dict(self.lm.named_buffers(remove_duplicate=False))
@@ -78,7 +81,8 @@ class Pretrained:
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """transformers reads the files, since it alone knows how their names and shapes differ
         from the model's. All but one part goes to the meta device each time."""
-        transformers.utils.logging.set_verbosity_error()  # it has said its say
+        for library in ("transformers", "accelerate"):  # they would report on every part
+            logging.getLogger(library).setLevel(logging.ERROR)
         unique = list(dict.fromkeys(self.tensors.values()))
         ends = list(itertools.accumulate(tensor.numel() for tensor in unique))
         part_of = {t: (n - 1) * self.parts // ends[-1] for t, n in zip(unique, ends, strict=True)}

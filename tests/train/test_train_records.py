@@ -134,7 +134,11 @@ def test_a_chat_scores_the_assistants_turns(tmp_path):
     assert [w.weight for w in windows] == [2, 0.5]
 
     tokenizer.chat_template = TEMPLATE.replace("under {% endif", "under mat {% endif")
-    with pytest.raises(UserError, match="asks for message 2 otherwise"):
+    reasoning = read_windows(tmp_path / "a.jsonl", tokenizer, 16, 19)
+    assert [w.first_target for w in reasoning] == [w.first_target for w in windows]
+
+    tokenizer.chat_template = TEMPLATE.replace("m.content", "m.content if loop.last else 'mat'")
+    with pytest.raises(UserError, match="rewrites what comes before message 2"):
         read_windows(tmp_path / "a.jsonl", tokenizer, 16, 19)
 
 

@@ -21,6 +21,7 @@ from train_cases import BART, flags, make_inputs, save_language_model
 SMALL = dict(intermediate_size=8, num_key_value_heads=1)
 # Buffers, experts that are merged on loading, a swapped convolution, and unused layers.
 MODELS = dict(llama=SMALL, mixtral=SMALL, lfm2=SMALL | dict(full_attn_idxs=[1]), bart=BART)
+MODELS |= dict(pegasus=BART)  # its positions are frozen until it is loaded
 
 
 def tensors(model):
