@@ -12,7 +12,7 @@ import torch
 import fastctc
 
 _PACKAGES = ("triton", "liger-kernel", "cut-cross-entropy", "causal-conv1d", "transformers")
-_PACKAGES += ("trl", "espnet")
+_PACKAGES += ("trl", "espnet", "optax", "jax")
 
 
 def _output(*command):

@@ -1,4 +1,6 @@
-"""`ctc_loss` beside torch's."""
+"""`ctc_loss` beside torch's, and on a CPU beside optax's."""
+
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -47,6 +49,40 @@ def through_cudnn(case):
     return loss_of
 
 
+def by_optax(case):
+    """A step under `jit`, on a case without padding. JAX gets its inputs once, batch first as it
+    wants them, and the first step compiles."""
+
+    @functools.cache
+    def prepared():
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # or it takes most of a GPU's memory
+        import optax
+
+        def loss_of(x, targets, *paddings):
+            losses = optax.ctc_loss(x, paddings[0], targets, paddings[1])
+            return losses.mean() / targets.shape[1]
+
+        x, targets = case.x.transpose(0, 1), case.targets.int()
+        tensors = (x, targets, torch.zeros(x.shape[:2]), torch.zeros(targets.shape))
+        arrays = [jax.numpy.array(tensor.contiguous().numpy()) for tensor in tensors]
+        both_passes = jax.jit(jax.value_and_grad(loss_of))
+        return lambda: jax.block_until_ready(both_passes(*arrays))
+
+    def step():
+        loss, grad = map(torch.from_dlpack, prepared()())
+        return [loss, grad.transpose(0, 1)]
+
+    return step
+
+
+def optax_tolerance(case, loss):
+    """Each frame rounds a float32 log-probability as large as a sample's loss, and optax's
+    gradient is a product over the frames."""
+    return 2.0**-23 * float(loss) * case.targets.shape[1] * len(case.x) ** 0.5
+
+
 def run(benchmark, report, row, verdict):
     case = make_case(*row.shape, ragged=False, dtype=row.dtype)
     x, *labels = case.to(row.device)
@@ -65,17 +101,26 @@ def run(benchmark, report, row, verdict):
     def check(name, result):
         if name.startswith("fastctc"):
             assert_matches(result, exact, tolerance=1e-5)
+        elif name == "optax":
+            torch.testing.assert_close(result[0].double(), exact[0], rtol=1e-4, atol=0)
+            assert relative_error(result[1], exact[1]) <= optax_tolerance(case, exact[0])
         return {"error": relative_error(result[1], exact[1])}
 
     steps = on_each_backend(row, gradient_step(ours, [x])) | {"eager": gradient_step(eager, [x])}
     if not row.scaled:
         steps["compile"] = gradient_step(compiled(row, eager), [x])
+    if not (row.scaled or row.for_gpu):
+        steps["optax"] = by_optax(case)
     if row.for_gpu and row.workload in ("ctc-char", "ctc-bpe"):
         steps["cuDNN"] = gradient_step(through_cudnn(case), [x])
     steps["copy"] = copy_ceiling(3 * x.nbytes, row.device)  # two reads and a write
-    few = {"fastctc reference": 1, "compile": 50 if row.workload == "ctc-tiny" else 3}
+    few = dict.fromkeys(["compile", "optax"], 50 if row.workload == "ctc-tiny" else 3)
+    few["fastctc reference"] = 1
     options = dict(check=check, few_rounds=few, graph=not row.scaled)
-    return compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
+    figures = compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
+    if "optax" in steps:
+        report.contenders["optax"].pop("peak_bytes", None)  # it is not in torch's allocator
+    return figures
 
 
 @on_rows(

@@ -1,6 +1,7 @@
 """`python -m benchmarks` and its report. Nothing here depends on a time."""
 
 import contextlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -114,6 +115,17 @@ def test_a_failure_is_shown_and_loses_nothing(tmp_path):
     table = (tmp_path / "results.md").read_text()
     for text in ("**MISSED**", "a kernel failed", "missing: ModuleNotFoundError: No module named"):
         assert text in table
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("optax"), reason="needs optax")
+def test_optax_agrees_and_stays_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")  # without a GPU, JAX would raise if it obeyed
+    done = python("benchmarks", "ctc-tiny", "--tiny=cpu", "--no-plots", f"--out={tmp_path}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    (record,) = results.load(tmp_path)["records"]
+    optax = record["contenders"]["optax"]
+    assert optax.keys() & {"seconds", "missing", "peak_bytes"} == {"seconds"}, optax
+    assert optax["error"] < 1e-5
 
 
 class PretendGpu:
