@@ -14,7 +14,7 @@ from benchmarks.counts import command as counts
 HERE = Path(__file__).parent
 
 
-def _parser():
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("workloads", nargs="*", help="names, or patterns such as 'ctc-*' (default: all)")
@@ -28,7 +28,7 @@ def _parser():
     return parser
 
 
-def _draw(folder, with_plots):
+def _draw(folder: Path, with_plots: bool) -> None:
     saved = results.load(folder)
     table.write(folder, saved)
     if with_plots and importlib.util.find_spec("matplotlib") is None:
@@ -40,7 +40,7 @@ def _draw(folder, with_plots):
     print(f"The report is {folder / table.FILE}")
 
 
-def main():
+def main() -> int:
     if sys.argv[1:2] == ["counts"]:
         return counts.main(sys.argv[2:])
     parser = _parser()
@@ -53,7 +53,7 @@ def main():
     options += [f"--except-workload={pattern}" for pattern in args.without]
     if args.redraw and not (folder / results.FILE).exists():
         parser.error(f"there is no {folder / results.FILE} to draw from")
-    status = 0
+    status: int = 0
     if not args.redraw:
         quiet = ["--tb=short", "--benchmark-quiet", "--disable-warnings"]
         status = pytest.main([str(HERE), "-v", *quiet, *options])

@@ -3,19 +3,36 @@ which is LJ Speech's LJ001-0008 at 16 kHz, and draws the page's picture."""
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy import float32
+    from numpy.typing import NDArray
+    from torch import Tensor
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def run_example(clip):
+def run_example(clip: str | Path) -> dict[str, Any]:
     """Its variables."""
-    code = re.search(r"```py\n(.*?)```", (DOCS / "alignment.md").read_text(), re.DOTALL)[1]
-    exec(code.replace('"clip.flac"', repr(str(clip))), variables := {})
+    code = re.findall(r"```py\n(.*?)```", (DOCS / "alignment.md").read_text(), re.DOTALL)[0]
+    variables: dict[str, Any] = {}
+    exec(code.replace('"clip.flac"', repr(str(clip))), variables)
     return variables
 
 
-def draw(audio, rate, words, labels, scores, fastctc, **_):
+def draw(
+    audio: "NDArray[float32]",
+    rate: int,
+    words: Sequence[str],
+    labels: "Tensor",
+    scores: "Tensor",
+    fastctc: ModuleType,
+    **_: object,
+) -> None:
     from matplotlib.figure import Figure
 
     spans, text = fastctc.merge_tokens(labels[0], scores[0]), "|".join(words) + "|"

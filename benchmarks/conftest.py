@@ -4,22 +4,25 @@ import fnmatch
 import gc
 import os
 import sys
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks import graphs, machine, results, table
-from benchmarks.record import Record
-from benchmarks.workloads import turn_of
+from benchmarks.record import Record, Result
+from benchmarks.workloads import Row, turn_of
 
 for variable in ("FASTCTC_BACKEND", "FASTCTC_DEBUG"):
     os.environ.pop(variable, None)
 
-_RECORD, _SAVED, _FOUND = (pytest.StashKey() for _ in range(3))
+_RECORD = pytest.StashKey[Record]()
+_SAVED = pytest.StashKey[results.Saved]()
+_FOUND = pytest.StashKey[list[Result]]()
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser: pytest.Parser) -> None:
     """`python -m benchmarks --help` describes them."""
     parser.addoption("--workload", action="append")
     parser.addoption("--except-workload", action="append", default=[])
@@ -28,26 +31,26 @@ def pytest_addoption(parser):
     parser.addoption("--tiny", choices=["cpu", "gpu"])
 
 
-def _device(config):
+def _device(config: pytest.Config) -> torch.device:
     best = "cuda" if torch.cuda.is_available() else "cpu"
     return torch.device(config.option.device or best)
 
 
-def _row(item):
-    return getattr(item, "callspec", None) and item.callspec.params.get("row")
+def _row(item: pytest.Item) -> Row | None:
+    return item.callspec.params.get("row") if hasattr(item, "callspec") else None
 
 
-def _workload(item):
+def _workload(item: pytest.Item) -> str:
     own = item.path.stem.removeprefix("test_").replace("_", "-")
-    return _row(item).workload if _row(item) else own
+    return found.workload if (found := _row(item)) else own
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     option = config.option
     for_gpu = option.tiny == "gpu" if option.tiny else _device(config).type == "cuda"
     names = list(dict.fromkeys(sorted(map(_workload, items), key=turn_of)))
 
-    def matching(patterns):
+    def matching(patterns: Iterable[str]) -> Iterator[str]:
         for pattern in patterns:
             if not (found := fnmatch.filter(names, pattern)):
                 raise pytest.UsageError(f"no workload matches {pattern!r}: {', '.join(names)}")
@@ -55,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
 
     chosen = set(matching(option.workload or ["*"])) - set(matching(option.except_workload))
 
-    def wanted(item):
+    def wanted(item: pytest.Item) -> bool:
         # A benchmark with no row has one size, and runs on the best device.
         row, named = _row(item), _workload(item) in chosen
         usual = not option.tiny and for_gpu == torch.cuda.is_available()
@@ -66,7 +69,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(wanted, items)
 
 
-def pytest_sessionstart(session):
+def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if config.option.device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device is cuda, but torch finds no GPU")
@@ -81,32 +84,34 @@ def pytest_sessionstart(session):
 
 
 @pytest.fixture
-def row(request):
-    return request.param.on(_device(request.config), bool(request.config.option.tiny))
+def row(request: pytest.FixtureRequest) -> Row:
+    chosen: Row = request.param
+    return chosen.on(_device(request.config), bool(request.config.option.tiny))
 
 
 @pytest.fixture(autouse=True)
-def report(request):
+def report(request: pytest.FixtureRequest) -> Iterator[Record]:
     item = request.node
     torch.manual_seed(0)
     item.stash[_RECORD] = Record(_workload(item), _row(item) and request.getfixturevalue("row"))
     yield item.stash[_RECORD]
     if not request.config.option.tiny:
         torch.compiler.reset()
-        sys.last_type = sys.last_value = sys.last_traceback = sys.last_exc = None  # hold tensors
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # they hold tensors
+            setattr(sys, name, None)
         gc.collect()
         torch.cuda.empty_cache()
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem):
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
     done = yield
     if failures := pyfuncitem.stash[_RECORD].failures:
         pytest.fail("; ".join(failures), pytrace=False)
     return done
 
 
-def pytest_runtest_makereport(item, call):
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     if call.when != "call":
         return
     record, config = item.stash[_RECORD], item.config
@@ -118,14 +123,16 @@ def pytest_runtest_makereport(item, call):
             record.fail(f"{call.excinfo.typename}: {reason}")
         if call.excinfo.errisinstance(graphs.CaptureError):
             item.session.shouldstop = "a capture failed: run the other rows in a new process"
-    found = record.as_json() | dict(id=item.name, commit=machine.commit(), took=call.duration)
+    found = record.as_json() | Result(id=item.name, commit=machine.commit(), took=call.duration)
     config.stash.setdefault(_FOUND, []).append(found)
     if config.option.out:
         results.add(config.option.out, config.stash[_SAVED], found)
         table.write(config.option.out, config.stash[_SAVED])
 
 
-def pytest_terminal_summary(terminalreporter, config):
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
     if found := config.stash.get(_FOUND, []):
         terminalreporter.section(table.TINY if config.option.tiny else "targets")
         terminalreporter.line("\n".join(table.targets(found)))

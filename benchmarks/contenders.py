@@ -2,10 +2,19 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Sequence
+from typing import NoReturn, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
 
 import fastctc
+from benchmarks.workloads import Row
+
+T = TypeVar("T")
+Op: TypeAlias = Callable[..., Tensor]
+# A step may have the attributes `copies`, from `rotating`, and `work`, if it is a ceiling.
+Step: TypeAlias = Callable[[], object]
 
 CEILINGS = ("copy", "products")
 REFERENCE = "fastctc reference"
@@ -16,21 +25,23 @@ class Missing(Exception):
     """Why a contender cannot run here."""
 
 
-def missing(reason):
-    def step():
+def missing(reason: str) -> Callable[[], NoReturn]:
+    def step() -> NoReturn:
         raise Missing(reason)
 
     return step
 
 
-def gradients(loss_of, inputs, upstream=None):
+def gradients(
+    loss_of: Op, inputs: Sequence[Tensor], upstream: Tensor | None = None
+) -> list[Tensor]:
     """The result of `loss_of(*inputs)`, and then the gradients."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     loss = loss_of(*leaves)
     return [loss.detach(), *torch.autograd.grad(loss, leaves, upstream)]
 
 
-def rotating(run, tensors):
+def rotating(run: Callable[..., T], tensors: Sequence[Tensor]) -> Callable[[], T]:
     """A step that calls `run(*tensors)`. On a GPU it takes turns on enough copies of them that
     none is still in the L2 cache when its turn comes."""
     copies = 1
@@ -40,39 +51,41 @@ def rotating(run, tensors):
     clones = [[x.detach().clone() for x in tensors] for _ in range(copies - 1)]
     turns = itertools.cycle([tensors, *clones])
 
-    def step():
+    def step() -> T:
         return run(*next(turns))
 
-    step.copies = copies
+    vars(step)["copies"] = copies
     return step
 
 
-def gradient_step(loss_of, inputs, upstream=None):
+def gradient_step(
+    loss_of: Op, inputs: Sequence[Tensor], upstream: Tensor | None = None
+) -> Callable[[], list[Tensor]]:
     """A step that gives `gradients`."""
     if upstream is None:
         return rotating(lambda *inputs: gradients(loss_of, inputs), inputs)
     return rotating(lambda up, *inputs: gradients(loss_of, inputs, up), [upstream, *inputs])
 
 
-def compiled(row, function):
+def compiled(row: Row, function: Op) -> Op:
     """Under `torch.compile`, but for a tiny run."""
     return function if row.tiny else torch.compile(function, dynamic=False)
 
 
-def on_backend(name, step):
+def on_backend(name: str, step: Callable[[], T]) -> Callable[[], T]:
     @functools.wraps(step)
-    def run():
+    def run() -> T:
         with fastctc.use_backend(name):
             return step()
 
     return run
 
 
-def usable_backends(device):
+def usable_backends(device: torch.device) -> list[str]:
     return [name for name in fastctc.available_backends(device) if name in _BACKENDS[device.type]]
 
 
-def on_each_backend(row, step):
+def on_each_backend(row: Row, step: Step) -> dict[str, Step]:
     """`step` as "fastctc", which is the automatic choice, and on the device's other backends.
     Scaling curves leave the reference out."""
     automatic = fastctc.available_backends(row.device)[0]
@@ -85,15 +98,15 @@ def on_each_backend(row, step):
     return steps
 
 
-def copy_ceiling(traffic, device):
+def copy_ceiling(traffic: int, device: torch.device) -> Step:
     """A copy that reads and writes `traffic` bytes in all, into memory that is in use already."""
     buffers = [torch.full((traffic // 8,), 1.0, device=device) for _ in range(2)]
     step = rotating(torch.Tensor.copy_, buffers)
-    step.work = (traffic / 1e9, "GB/s")
+    vars(step)["work"] = (traffic / 1e9, "GB/s")
     return step
 
 
-def products_ceiling(hidden, weight, count=3):
+def products_ceiling(hidden: Tensor, weight: Tensor, count: int = 3) -> Step:
     """Products of the whole batch, into preallocated outputs whose rows are aligned: with an odd
     stride they would be slower, and easier to beat. Every operand is random, since a GPU
     multiplies zeros faster."""
@@ -102,9 +115,9 @@ def products_ceiling(hidden, weight, count=3):
     dx, dw = torch.zeros_like(x), torch.zeros_like(weight)
     products = [(x, weight.t(), logits), (logits, weight, dx), (logits.t(), x, dw)]
 
-    def step():
+    def step() -> None:
         for a, b, out in (3 * products)[:count]:
             torch.mm(a, b, out=out)
 
-    step.work = (2 * count * len(x) * weight.numel() / 1e9, "GFLOP/s")
+    vars(step)["work"] = (2 * count * len(x) * weight.numel() / 1e9, "GFLOP/s")
     return step

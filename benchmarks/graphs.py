@@ -1,6 +1,10 @@
 """Turns contenders into CUDA graphs, whose replay leaves out Python and the launches."""
 
+from collections.abc import Mapping
+
 import torch
+
+from benchmarks.contenders import Step
 
 _MIN_STEPS = 4
 
@@ -9,7 +13,7 @@ class CaptureError(RuntimeError):
     """After it, torch's state is broken for the rest of the process."""
 
 
-def synchronises(step):
+def synchronises(step: Step) -> bool:
     """Asked before capturing, because a capture that fails leaves torch's state broken."""
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -23,10 +27,11 @@ def synchronises(step):
     return False
 
 
-def capture(steps):
+def capture(steps: Mapping[str, Step]) -> dict[str, tuple[Step, int]]:
     """For each step, a graph's replay and the number of steps in it: one for each copy of the
     inputs, or more. The graphs share their memory, as no result is read."""
-    stream, pool, graphs = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), {}
+    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    graphs: dict[str, tuple[Step, int]] = {}
     for name, step in steps.items():
         count, graph = max(getattr(step, "copies", 1), _MIN_STEPS), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())

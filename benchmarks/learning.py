@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -12,10 +13,13 @@ PANELS = [
     ("text", "metrics", "loss", "text: training loss"),
     ("text", "eval", "loss", "text: held-out loss"),
 ]
-STYLES = {"fastctc": dict(color="tab:blue", linewidth=2), "torch": dict(color="tab:orange", ls=":")}
+STYLES: dict[str, dict[str, Any]] = {
+    "fastctc": dict(color="tab:blue", linewidth=2),
+    "torch": dict(color="tab:orange", ls=":"),
+}
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.learning", description=__doc__)
     parser.add_argument("runs", type=Path, help="the folder with {speech,text}-{fastctc,torch}")
     parser.add_argument("image", type=Path)

@@ -11,11 +11,11 @@ import torch
 
 import fastctc
 
-_PACKAGES = ("triton", "liger-kernel", "cut-cross-entropy", "causal-conv1d", "transformers")
-_PACKAGES += ("trl", "espnet", "optax", "jax")
+_PACKAGES = ["triton", "liger-kernel", "cut-cross-entropy", "causal-conv1d", "transformers"]
+_PACKAGES += ["trl", "espnet", "optax", "jax"]
 
 
-def _output(*command):
+def _output(*command: str) -> str | None:
     try:
         done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
     except OSError:
@@ -23,24 +23,27 @@ def _output(*command):
     return done.stdout.strip().partition("\n")[0] if done.returncode == 0 else None
 
 
-def commit():
+def commit() -> str | None:
     return _output("git", "rev-parse", "--short", "HEAD")
 
 
-def _processor():
+def _processor() -> str:
     info = Path("/proc/cpuinfo")
     name = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
     return name[1] if name else platform.processor() or platform.machine()
 
 
-def describe(device):
+def describe(device: torch.device) -> dict[str, str | int]:
     backend = fastctc.available_backends(device)[0]
     if backend == "cpu":
         from fastctc.backends import cpu
 
         backend += f" ({cpu.kernels().name})"
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    facts = {"device": _processor(), "threads": torch.get_num_threads()}
+    facts: dict[str, str | int | None] = {
+        "device": _processor(),
+        "threads": torch.get_num_threads(),
+    }
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
         facts = facts | {"device": torch.cuda.get_device_name(device), "host": facts["device"]}

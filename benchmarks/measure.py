@@ -3,12 +3,20 @@
 import math
 import statistics
 import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import graphs
-from benchmarks.contenders import CEILINGS, REFERENCE, Missing
+from benchmarks.contenders import CEILINGS, REFERENCE, Missing, Step
+from benchmarks.record import Entry, Record, Target
+
+if TYPE_CHECKING:
+    from pytest_benchmark.fixture import BenchmarkFixture
+
+T = TypeVar("T")
 
 MIB = 1 << 20
 ONCE = 0  # in `few_rounds`: timed only in the step that gives its peak memory
@@ -18,31 +26,43 @@ _MIN_ROUNDS, _MAX_ROUNDS = 7, 3000
 _BURST_SECONDS, _MAX_BURST = 0.02, 100
 
 
-class Figures(dict):
+class Figures(dict[str, float]):
     """By contender, with NaN for one that is missing."""
 
-    def __missing__(self, name):
+    def __missing__(self, name: str) -> float:
         return math.nan
 
-    def least(self, *names):
+    def least(self, *names: str) -> float:
         return min((self[name] for name in names if name in self), default=math.nan)
 
 
-def _seconds(step, device, calls=1):
+Verdict: TypeAlias = Callable[[Figures], list[Target]]
+Check: TypeAlias = Callable[[str, Any], Entry | None]  # each benchmark has its own kind of result
+
+
+def _seconds(step: Step, device: torch.device, calls: int = 1) -> float:
     if device.type == "cuda":
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        begin.record()
         for _ in range(calls):
             step()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / calls
+        return float(begin.elapsed_time(end)) / 1e3 / calls
     start = time.perf_counter()
     step()
     return time.perf_counter() - start
 
 
-def race(steps, device, *, benchmark=None, rounds=3, limits=None, budget=None):
+def race(
+    steps: Mapping[str, Step],
+    device: torch.device,
+    *,
+    benchmark: "BenchmarkFixture | None" = None,
+    rounds: int = 3,
+    limits: Mapping[str, int] | None = None,
+    budget: float | None = None,
+) -> dict[str, list[float]]:
     """Each step's seconds in each round, all taking turns. pytest-benchmark records the first.
 
     There are at least `rounds` rounds, and `limits` has the most for some of the steps. On a GPU
@@ -59,7 +79,7 @@ def race(steps, device, *, benchmark=None, rounds=3, limits=None, budget=None):
         rounds = min(max(rounds, _MIN_ROUNDS, int(budget / one_round)), _MAX_ROUNDS)
     first, *others = steps
 
-    def run(*names):
+    def run(*names: str) -> None:
         for name in names:
             if len(times[name]) < limits.get(name, rounds):
                 times[name].append(_seconds(steps[name], device, calls[name]))
@@ -73,7 +93,7 @@ def race(steps, device, *, benchmark=None, rounds=3, limits=None, budget=None):
     return times
 
 
-def watch(step, device):
+def watch(step: Callable[[], T], device: torch.device) -> tuple[T, float, int, int]:
     """The result of `step`, its seconds, the most bytes that torch's allocator holds at once for
     it, and those that it still holds at the end."""
     if device.type == "cuda":
@@ -88,6 +108,7 @@ def watch(step, device):
         start = time.perf_counter()
         result = step()
         seconds = time.perf_counter() - start
+    assert profiler.profiler
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
@@ -96,33 +117,35 @@ def watch(step, device):
     return result, seconds, peak, held
 
 
-def peak_bytes(step, device):
+def peak_bytes(step: Step, device: torch.device) -> int:
     """With the step's results."""
     if device.type == "cuda":
         step()  # libraries keep the workspaces of their first call
     return watch(step, device)[2]
 
 
-def _summary(times, steps=1):
+def _summary(times: list[float], steps: int = 1) -> Entry:
     times = [seconds / steps for seconds in times]
     return dict(
         seconds=statistics.median(times), fastest=min(times), slowest=max(times), rounds=len(times)
     )
 
 
-def _kind(name, first):
+def _kind(name: str, first: str) -> str:
     ours = name == first or name.startswith("fastctc")
     return "ours" if ours else "ceiling" if name in CEILINGS else "peer"
 
 
-def _warm_up(report, contenders, device, check):
+def _warm_up(
+    report: Record, contenders: Mapping[str, Step], device: torch.device, check: Check
+) -> dict[str, float]:
     """Notes each contender's peak memory and checks its result, or notes why it is missing.
-    Returns the seconds that each took."""
+    Returns the seconds that each took, or NaN for a ceiling."""
     first, seconds = next(iter(contenders)), {}
     for name, step in contenders.items():
-        entry = report.contenders[name] = {"kind": _kind(name, first)}
+        entry = report.contenders[name] = Entry(kind=_kind(name, first))
         if entry["kind"] == "ceiling":
-            entry["work"], seconds[name] = step.work, None
+            entry["work"], seconds[name] = vars(step)["work"], math.nan
             if device.type == "cuda":
                 step()
             continue
@@ -151,7 +174,9 @@ def _warm_up(report, contenders, device, check):
     return seconds
 
 
-def _race_graphs(report, steps, device):
+def _race_graphs(
+    report: Record, steps: Mapping[str, Step], device: torch.device
+) -> dict[str, float]:
     """A peer that makes the host wait cannot be captured. Our own ops stop waiting in a capture."""
     entries = report.contenders
     steps = {
@@ -166,19 +191,28 @@ def _race_graphs(report, steps, device):
     return {name: entries[name]["graph"]["seconds"] for name in captured}
 
 
+class Options(TypedDict, total=False):
+    """The keyword arguments of `compare`."""
+
+    check: Check
+    rounds: int
+    few_rounds: dict[str, int]
+    graph: bool
+
+
 def compare(
-    benchmark,
-    report,
-    title,
-    contenders,
-    device,
-    verdict=lambda seconds: [],
+    benchmark: "BenchmarkFixture",
+    report: Record,
+    title: str,
+    contenders: Mapping[str, Step],
+    device: torch.device,
+    verdict: Verdict = lambda seconds: [],
     *,
-    check=lambda name, result: None,
-    rounds=3,
-    few_rounds=None,
-    graph=False,
-):
+    check: Check = lambda name, result: None,
+    rounds: int = 3,
+    few_rounds: dict[str, int] | None = None,
+    graph: bool = False,
+) -> tuple[Figures, Figures]:
     """Races the contenders, of which the first is ours. Returns their seconds and peak bytes.
 
     Args:

@@ -1,11 +1,17 @@
 """The plots of a run: a headline, every contender of every workload, and the scaling curves."""
 
+from pathlib import Path
+from typing import Literal, TypeAlias
+
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from benchmarks import results
 from benchmarks.contenders import REFERENCE
+from benchmarks.record import Result
+from benchmarks.results import Saved
 from benchmarks.table import TINY, number
 
 _COLOURS = {"ours": "#0b6fb8", "peer": "#d9822b", "ceiling": "#8a8f98", REFERENCE: "#c3dcef"}
@@ -24,11 +30,14 @@ _HEADLINE = {
     "self-conditioned": "self_conditioned_ctc",
     "owsm-step": "OWSM-CTC training step",
 }
-_MEASURES = {"seconds": ("ms", 1e3), "peak_bytes": ("peak MiB", 2.0**-20)}
-_STYLE = {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_Measure: TypeAlias = Literal["seconds", "peak_bytes"]
+_MEASURES: dict[_Measure, tuple[str, float]] = {
+    "seconds": ("ms", 1e3),
+    "peak_bytes": ("peak MiB", 2.0**-20),
+}
 
 
-def _bars(axes, values, colours, labels):
+def _bars(axes: Axes, values: list[float], colours: str | list[str], labels: list[str]) -> None:
     bars = axes.barh(range(len(values)), values, color=colours, height=0.7)
     axes.bar_label(bars, labels, padding=3)
     axes.set(xlim=(0, 1.25 * max(values) or 1), ylim=(len(values) - 0.5, -0.5), xticks=[])
@@ -36,15 +45,15 @@ def _bars(axes, values, colours, labels):
     axes.tick_params(left=False)
 
 
-def headline(saved):
+def headline(saved: Saved) -> Figure | None:
     """The first row of each op, beside eager PyTorch."""
-    rows = {}
+    first: dict[str, Result] = {}
     for record in results.races(saved):
         if record["workload"] in _HEADLINE and {"fastctc", "eager"} <= results.timed(record).keys():
-            rows.setdefault(record["workload"], record)
-    if not rows:
+            first.setdefault(record["workload"], record)
+    if not first:
         return None
-    rows = [rows[name] for name in _HEADLINE if name in rows]
+    rows = [first[name] for name in _HEADLINE if name in first]
     figure = Figure((7.6, 0.9 + 0.25 * len(rows)), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     pairs = [(r["contenders"]["fastctc"], r["contenders"]["eager"]) for r in rows]
@@ -58,7 +67,7 @@ def headline(saved):
     return figure
 
 
-def workloads(saved):
+def workloads(saved: Saved) -> Figure | None:
     records = [record for record in results.races(saved) if results.timed(record)]
     if not records:
         return None
@@ -84,7 +93,7 @@ def workloads(saved):
     return figure
 
 
-def _curve(axes, axis, records, key):
+def _curve(axes: Axes, axis: str, records: list[Result], key: _Measure) -> None:
     unit, scale = _MEASURES[key]
     for name in dict.fromkeys(name for record in records for name in results.timed(record)):
         found = [(r["sizes"][axis], r["contenders"].get(name, {})) for r in records]
@@ -102,7 +111,7 @@ def _curve(axes, axis, records, key):
     axes.set(xlabel=axis, ylabel=unit)
 
 
-def scaling(saved):
+def scaling(saved: Saved) -> Figure | None:
     curves = results.curves(saved)
     if not curves:
         return None
@@ -121,11 +130,11 @@ def scaling(saved):
     return figure
 
 
-def write(folder, saved):
+def write(folder: Path, saved: Saved) -> None:
     facts = saved["machine"]
     threads = "" if "host" in facts else f", {facts['threads']} threads"
     caption = f"Forward and backward on {facts['device']}{threads}, torch {facts['torch']}"
-    with rc_context(_STYLE):
+    with rc_context({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
         for draw in (headline, workloads, scaling):
             if figure := draw(saved):
                 figure.supxlabel(TINY if saved["tiny"] else caption, size=8, color="#555555")

@@ -1,7 +1,12 @@
 """What one benchmark found, and whether that meets its targets."""
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict, cast
+
+if TYPE_CHECKING:
+    from benchmarks.workloads import Row
+
+Bounds: TypeAlias = tuple[float | None, float | None]  # a must and an aim
 
 
 class Target(NamedTuple):
@@ -12,8 +17,8 @@ class Target(NamedTuple):
     at_most: bool = False
     in_graphs: bool = True
 
-    def status(self):
-        def meets(bound):
+    def status(self) -> str:
+        def meets(bound: float) -> bool:
             return self.value <= bound if self.at_most else self.value >= bound
 
         if math.isnan(self.value):
@@ -25,32 +30,79 @@ class Target(NamedTuple):
         return "" if self.must is None else "must met"
 
 
+class Judged(TypedDict):
+    """A `Target` as results.json has it."""
+
+    label: str
+    value: float | None
+    must: float | None
+    aim: float | None
+    at_most: bool
+    in_graphs: bool
+    status: str
+
+
+class Entry(TypedDict, total=False):
+    """One contender's figures."""
+
+    kind: str  # "ours", "peer" or "ceiling"
+    missing: str  # why it has no times
+    seconds: float  # the median
+    fastest: float
+    slowest: float
+    rounds: int
+    graph: "Entry"  # those four, as a replayed graph
+    peak_bytes: int
+    error: float  # of its gradient
+    work: tuple[float, str]  # of a ceiling: the amount, and the unit of its rate
+
+
+class Result(TypedDict, total=False):
+    """A `Record` as results.json has it."""
+
+    workload: str
+    title: str
+    contenders: dict[str, Entry]
+    targets: list[Judged]
+    notes: list[str]
+    failures: list[str]
+    scaled: tuple[str, int] | None
+    shape: str  # these two only where it has a row
+    sizes: dict[str, int]
+    id: str
+    commit: str | None
+    took: float
+
+
 class Record:
     """The fixture `report`. Calling it adds a line of text."""
 
-    def __init__(self, workload, row=None):
+    def __init__(self, workload: str, row: "Row | None" = None) -> None:
         self.workload = self.title = workload
-        self.row, self.tiny, self.scaled = row, bool(row and row.tiny), row and row.scaled
-        self.contenders, self.targets, self.notes, self.failures = {}, [], [], []
+        self.row, self.tiny, self.scaled = row, bool(row and row.tiny), row.scaled if row else None
+        self.contenders: dict[str, Entry] = {}
+        self.targets: list[Judged] = []
+        self.notes: list[str] = []
+        self.failures: list[str] = []
 
-    def __call__(self, line):
+    def __call__(self, line: str) -> None:
         self.notes.append(line)
 
-    def fail(self, reason):
+    def fail(self, reason: str) -> None:
         """Fails the benchmark once it has ended, so that it keeps its other figures."""
         self.failures.append(reason)
 
-    def judge(self, *targets):
+    def judge(self, *targets: Target) -> None:
         """Targets are for the real shapes, so a tiny run cannot miss them."""
         for target in targets:
             status = "not judged" if self.tiny else target.status()
             value = None if math.isnan(target.value) else target.value
-            self.targets.append(target._replace(value=value)._asdict() | {"status": status})
+            self.targets.append(cast(Judged, target._asdict() | {"value": value, "status": status}))
             if status == "MISSED":
                 bound = f"at {'most' if target.at_most else 'least'} {target.must:.4g}"
                 self.fail(f"{target.label} is {target.value:.4g}, and must be {bound}")
 
-    def as_json(self):
+    def as_json(self) -> Result:
         fields = ("workload", "title", "contenders", "targets", "notes", "failures", "scaled")
         shape = dict(shape=self.row.describe(), sizes=self.row.sizes) if self.row else {}
-        return {name: getattr(self, name) for name in fields} | shape
+        return cast(Result, {name: getattr(self, name) for name in fields} | shape)

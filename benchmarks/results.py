@@ -1,19 +1,29 @@
 """results.json: one machine's description, and a record for each benchmark that ran on it."""
 
 import json
+from pathlib import Path
+from typing import TypedDict
 
+from benchmarks.record import Entry, Result
 from benchmarks.workloads import turn_of
 
 FILE = "results.json"
 
 
-def load(folder):
-    return json.loads((folder / FILE).read_text(encoding="utf-8"))
+class Saved(TypedDict):
+    machine: dict[str, str | int]
+    tiny: str | None  # in a trial on tiny shapes, the device whose rows ran
+    records: list[Result]
 
 
-def resume(folder, machine, tiny):
+def load(folder: Path) -> Saved:
+    saved: Saved = json.loads((folder / FILE).read_text(encoding="utf-8"))
+    return saved
+
+
+def resume(folder: Path, machine: dict[str, str | int], tiny: str | None) -> Saved:
     """What `folder` has so far. Figures of different machines are never mixed."""
-    fresh = {"machine": machine, "tiny": tiny, "records": []}
+    fresh: Saved = {"machine": machine, "tiny": tiny, "records": []}
     if not (folder / FILE).exists():
         return fresh
     saved = load(folder)
@@ -26,7 +36,7 @@ def resume(folder, machine, tiny):
     return saved
 
 
-def add(folder, saved, record):
+def add(folder: Path, saved: Saved, record: Result) -> None:
     """A benchmark that runs again replaces its record."""
     records = {r["id"]: r for r in [*saved["records"], record]}.values()
     saved["records"] = sorted(records, key=lambda r: turn_of(r["workload"]))
@@ -36,23 +46,26 @@ def add(folder, saved, record):
     partial.replace(folder / FILE)
 
 
-def timed(record):
+def timed(record: Result) -> dict[str, Entry]:
     """The contenders that have figures."""
     return {name: entry for name, entry in record["contenders"].items() if "seconds" in entry}
 
 
-def races(saved):
+def races(saved: Saved) -> list[Result]:
     """The records that are rows of the tables, not points of the curves."""
     return [r for r in saved["records"] if r["contenders"] and not r["scaled"]]
 
 
-def curves(saved):
+def curves(saved: Saved) -> dict[tuple[str, str], list[Result]]:
     """For each scaling workload and each size that it varies, the records by growing size."""
-    points, found = [r for r in saved["records"] if r["scaled"] and timed(r)], {}
-    for record in points:
-        if record["scaled"][1] > 1:
-            usual = [
-                r for r in points if (r["workload"], r["scaled"][1]) == (record["workload"], 1)
-            ]
-            found.setdefault((record["workload"], record["scaled"][0]), usual).append(record)
-    return {key: sorted(records, key=lambda r: r["scaled"][1]) for key, records in found.items()}
+    points = [(*r["scaled"], r) for r in saved["records"] if r["scaled"] and timed(r)]
+    found: dict[tuple[str, str], list[Result]] = {}
+    for axis, factor, record in points:
+        if factor > 1:
+            usual = [r for _, n, r in points if (r["workload"], n) == (record["workload"], 1)]
+            found.setdefault((record["workload"], axis), usual).append(record)
+    return {key: sorted(records, key=_factor) for key, records in found.items()}
+
+
+def _factor(record: Result) -> int:
+    return record["scaled"][1] if record["scaled"] else 1

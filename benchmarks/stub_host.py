@@ -11,12 +11,14 @@ This changes torch for the rest of the process. It prints each contender's secon
 import functools
 import json
 import sys
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import fastctc
-from benchmarks.contenders import gradient_step
+from benchmarks.contenders import Step, gradient_step
 from benchmarks.measure import race
 from benchmarks.test_conv import DROPOUT_P, Layer, transposed
 from fastctc import backends
@@ -26,7 +28,7 @@ from simulated_gpu import driver
 CPU, HALF = torch.device("cpu"), torch.bfloat16
 
 
-def ctc_steps():
+def ctc_steps() -> tuple[Step, Step, Sequence[Tensor]]:
     x, targets = torch.randn(4, 2, 8, dtype=HALF), torch.tensor([[1, 2], [3, 4]])
     lengths = torch.tensor([4, 4]), torch.tensor([2, 2])
     ours = gradient_step(lambda x: fastctc.ctc_loss(x, targets, *lengths, from_logits=True), [x])
@@ -36,7 +38,7 @@ def ctc_steps():
     return ours, eager, lengths
 
 
-def conv_steps(gated):
+def conv_steps(gated: bool) -> tuple[Step, Step, Sequence[Tensor]]:
     """Eager gets one channel in float32. With more, or in half precision, torch's CPU convolution
     loops over the channels or sets up oneDNN, and a GPU has neither cost."""
     ours, eager = (
@@ -50,8 +52,8 @@ def conv_steps(gated):
     return ours.step(op), eager.step(eager.plain(transposed)), ()
 
 
-def pretend(on_host):
-    stub = driver.stub()
+def pretend(on_host: Sequence[Tensor]) -> driver.Stub:
+    stub: driver.Stub = driver.stub()
     vars(torch.cuda).update(
         is_available=lambda: True,
         current_device=lambda: 0,
@@ -60,19 +62,20 @@ def pretend(on_host):
     from fastctc.kernels import launch
 
     # The real three are C functions too. These give 0 for all that is asked here.
-    launch.current_device = internals.current_device = int
-    launch.current_stream = torch._C._cuda_getCurrentRawStream = abs
-    torch.Tensor.get_device = torch.Tensor.storage_offset
+    vars(launch).update(current_device=int, current_stream=abs)
+    vars(internals).update(current_device=int)
+    vars(torch._C).update(_cuda_getCurrentRawStream=abs)
+    torch.Tensor.get_device = torch.Tensor.storage_offset  # type: ignore[assignment,method-assign]
     torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True
     for x in on_host:
         x.is_cpu, x.is_cuda = True, False
     internals._guards._empty_strided_cuda = internals._guards._empty_strided_cpu
-    backends.why_unavailable = lambda name, device: None
+    vars(backends).update(why_unavailable=lambda name, device: None)
     backends._PREFERRED["cpu"] = backends._PREFERRED["cuda"]
     return stub
 
 
-def main(op, seconds):
+def main(op: str, seconds: str) -> None:
     torch.set_num_threads(1)
     ours, eager, on_host = ctc_steps() if op == "ctc_loss" else conv_steps(op == "conv_gate")
     stub = pretend(on_host)

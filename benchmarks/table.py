@@ -1,14 +1,17 @@
 """results.md: every figure of a run, as Markdown."""
 
 import math
+from pathlib import Path
 
 from benchmarks import results
+from benchmarks.record import Entry, Result
+from benchmarks.results import Saved
 
 FILE = "results.md"
 TINY = "A trial of the code on tiny shapes: these are not benchmark results"
 
 
-def number(value):
+def number(value: float | None) -> str:
     """Three digits, or all those before the point."""
     if value is None or isinstance(value, int):
         return "" if value is None else f"{value:,}"
@@ -16,7 +19,7 @@ def number(value):
     return f"{value:,.{min(max(places, 0), 4)}f}"
 
 
-def _table(header, rows):
+def _table(header: list[str], rows: list[list[str]]) -> list[str]:
     """Columns that are empty throughout are left out. A heading that ends in ":" aligns right."""
     if not rows:
         return []
@@ -27,13 +30,13 @@ def _table(header, rows):
     return ["| " + " | ".join(line) + " |" for line in cells]
 
 
-def targets(records):
+def targets(records: list[Result]) -> list[str]:
     rows = []
     for record in records:
         lines = []
         for t in record["targets"]:
             sign = "≤" if t["at_most"] else "≥"
-            bounds = ["" if t[k] is None else f"{sign} {t[k]:,.4g}" for k in ("must", "aim")]
+            bounds = ["" if n is None else f"{sign} {n:,.4g}" for n in (t["must"], t["aim"])]
             status = t["status"].replace("MISSED", "**MISSED**")
             lines.append([t["label"], number(t["value"]), *bounds, status])
         lines += [[note, "", "", "", ""] for note in record["notes"]]
@@ -45,15 +48,15 @@ def targets(records):
     return _table(["workload", "shape", "measure", "result:", "must:", "aim:", "status"], rows)
 
 
-def _milliseconds(entry):
+def _milliseconds(entry: Entry | None) -> str:
     return number(1e3 * entry["seconds"]) if entry else ""
 
 
-def _mebibytes(entry):
+def _mebibytes(entry: Entry) -> str:
     return number(entry["peak_bytes"] / 2**20) if entry and "peak_bytes" in entry else ""
 
 
-def _race(record):
+def _race(record: Result) -> list[str]:
     ours, rows = next(iter(record["contenders"].values())), []
     for name, entry in record["contenders"].items():
         if "seconds" not in entry:
@@ -68,7 +71,7 @@ def _race(record):
             notes.append("less memory than ours")
         if entry["kind"] == "peer" and "graph" in ours and "graph" not in entry:
             notes.append("makes the host wait, so it has no graph")
-        spread = " to ".join(number(1e3 * entry[end]) for end in ("fastest", "slowest"))
+        spread = " to ".join(number(1e3 * end) for end in (entry["fastest"], entry["slowest"]))
         times = [_milliseconds(entry), spread * (entry["rounds"] > 1), number(entry["rounds"])]
         times += [number(entry["seconds"] / ours["seconds"]), _milliseconds(entry.get("graph"))]
         error = f"{entry['error']:.1e}" if "error" in entry else ""
@@ -83,23 +86,24 @@ def _race(record):
     ]
 
 
-def _curve(workload, records):
+def _curve(workload: str, records: list[Result]) -> list[str]:
     """Each cell is a contender's milliseconds and mebibytes."""
     names = list(dict.fromkeys(name for record in records for name in record["contenders"]))
 
-    def cell(entry):
+    def cell(entry: Entry) -> str:
         figures = [_milliseconds(entry), _mebibytes(entry)] if "seconds" in entry else ["missing"]
         return " / ".join(filter(None, figures))
 
     rows = []
     for r in records:
-        rounds = number(next(iter(results.timed(r).values()), {}).get("rounds"))
+        rounds = number(next((entry["rounds"] for entry in results.timed(r).values()), None))
         rows.append([r["shape"], *(cell(r["contenders"].get(name, {})) for name in names), rounds])
     return [f"### `{workload}`", "", *_table(["shape", *(f"{n}:" for n in names), "rounds:"], rows)]
 
 
-def write(folder, saved):
-    records, scaling = saved["records"], {}
+def write(folder: Path, saved: Saved) -> None:
+    records = saved["records"]
+    scaling: dict[str, list[Result]] = {}
     for record in records:
         if record["scaled"]:
             scaling.setdefault(record["workload"], []).append(record)

@@ -1,31 +1,41 @@
 """`forced_align` beside ctc-forced-aligner, and on a GPU beside torchaudio, sample by sample."""
 
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
+from torch import Tensor
 
 import fastctc
 from align_cases import assert_best, collapse, load_peer, random_case, spoken_case
-from benchmarks.contenders import Missing, missing, rotating
-from benchmarks.measure import compare
-from benchmarks.record import Target
-from benchmarks.workloads import both, cpu, gpu, on_rows
+from benchmarks.contenders import Missing, Step, missing, rotating
+from benchmarks.measure import Figures, compare
+from benchmarks.record import Record, Target
+from benchmarks.workloads import Row, both, cpu, gpu, on_rows
 
 CHAR = dict(T=750, V=32, L=200)
+Aligner: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def by_torchaudio(x, targets):
+def by_torchaudio(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     try:
         from torchaudio.functional import forced_align
     except (ImportError, OSError) as error:
         raise Missing(f"torchaudio's aligner does not load ({error})") from None
-    return forced_align(x.float() if x.dtype is torch.bfloat16 else x, targets)
+    align: Aligner = forced_align
+    return align(x.float() if x.dtype is torch.bfloat16 else x, targets)
 
 
-def sample_by_sample(align, x, targets):
-    def run(x):
+def sample_by_sample(align: Aligner | None, x: Tensor, targets: Tensor) -> Step:
+    if align is None:
+        return missing("it is not installed")
+
+    def run(x: Tensor) -> list[Tensor]:
         results = map(align, x.split(1), targets.split(1))
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
-    return rotating(run, [x]) if align else missing("it is not installed")
+    return rotating(run, [x])
 
 
 @on_rows(
@@ -33,20 +43,20 @@ def sample_by_sample(align, x, targets):
     cpu("align-long", B=1, T=30_000, V=32, L=8_400),
     gpu("align-batch", B=32, **CHAR),
 )
-def test_align(benchmark, report, row):
+def test_align(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     x, targets = (part.to(row.device) for part in random_case(*row.shape, dtype=row.dtype))
     peer, align = (
         ("torchaudio", by_torchaudio) if row.for_gpu else ("ctc-forced-aligner", load_peer())
     )
-    steps = {"fastctc": rotating(lambda x: fastctc.forced_align(x, targets), [x])}
+    steps: dict[str, Step] = {"fastctc": rotating(lambda x: fastctc.forced_align(x, targets), [x])}
     steps[peer] = sample_by_sample(align, x, targets)
 
-    def check(name, result):
+    def check(name: str, result: Sequence[Tensor]) -> None:
         if name == "fastctc":
             assert_best(result, x, targets)
         assert list(map(collapse, result[0].tolist())) == targets.tolist()
 
-    def verdict(s):
+    def verdict(s: Figures) -> list[Target]:
         bounds = (20,) if row.for_gpu else (15, 40)
         return [Target(f"speed-up over {peer}", s[peer] / s["fastctc"], *bounds)]
 
@@ -55,11 +65,11 @@ def test_align(benchmark, report, row):
 
 
 @on_rows(both("align-hour", T=180_000, V=32, L=50_000))
-def test_align_an_hour(benchmark, report, row):
+def test_align_an_hour(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     """The peers' table of frames by labels would take gigabytes."""
     x, targets, path = (part.to(row.device) for part in spoken_case(*row.shape))
 
-    def check(_, result):
+    def check(_: str, result: Sequence[Tensor]) -> None:
         assert torch.equal(result[0][0], path)
 
     steps = {"fastctc": lambda: fastctc.forced_align(x, targets)}

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pytest_benchmark.fixture import BenchmarkFixture
+from torch import Tensor
 
 import fastctc
 from benchmarks.contenders import (
@@ -14,42 +16,49 @@ from benchmarks.contenders import (
     on_each_backend,
     usable_backends,
 )
-from benchmarks.measure import MIB, compare, peak_bytes
-from benchmarks.record import Target
-from benchmarks.workloads import both, cpu, gpu, on_rows, scaling
+from benchmarks.measure import MIB, Figures, Options, Verdict, compare, peak_bytes
+from benchmarks.record import Record, Target
+from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
 from ce_cases import assert_all_close, torch_ce
 from ctc_cases import UNIT_ROUNDOFF
 
 
-def make_inputs(tokens, classes, device, dtype=torch.float32):
+def make_inputs(
+    tokens: int, classes: int, device: torch.device, dtype: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor, Tensor]:
     x = torch.randn(tokens, classes, device=device, dtype=dtype)
     return x, torch.randint(classes, (tokens,), device=device), torch.rand(tokens, device=device)
 
 
-def run(benchmark, report, row, verdict):
-    x, target, weight = make_inputs(*row.shape, row.device, row.dtype)
+def run(benchmark: BenchmarkFixture, report: Record, row: Row, verdict: Verdict) -> None:
+    tokens, classes = row.shape
+    x, target, weight = make_inputs(tokens, classes, row.device, row.dtype)
 
-    def ours(x):
+    def ours(x: Tensor) -> Tensor:
         return fastctc.cross_entropy(x, target, token_weight=weight, normalizer=1)
 
-    def eager(x):
+    def eager(x: Tensor) -> Tensor:
         return (F.cross_entropy(x.float(), target, reduction="none") * weight).sum()
 
-    def liger(x):  # it has no token weights
+    def liger(x: Tensor) -> Tensor:  # it has no token weights
         from liger_kernel.transformers.functional import liger_cross_entropy
 
-        return liger_cross_entropy(x, target)
+        loss: Tensor = liger_cross_entropy(x, target)
+        return loss
 
-    def exact(x, rows):
-        return torch_ce(x.double(), target[rows], token_weight=weight[rows], reduction="sum")
+    def exact(x: Tensor, rows: slice | Tensor) -> Tensor:
+        loss: Tensor = torch_ce(
+            x.double(), target[rows], token_weight=weight[rows], reduction="sum"
+        )
+        return loss
 
     # The sum's rows do not depend on each other, so a spread of them stands for the gradient.
     parts = [slice(start, start + 64) for start in range(0, len(x), 64)]
-    exact_loss = sum(exact(x[rows], rows) for rows in parts).float()
+    exact_loss = torch.stack([exact(x[rows], rows) for rows in parts]).sum().float()
     sample = torch.randperm(len(x), device=x.device)[:256]
     exact_grad = gradients(lambda x: exact(x, sample), [x[sample].double()])[1:]
 
-    def check(name, result):
+    def check(name: str, result: list[Tensor]) -> None:
         if name.startswith("fastctc"):
             torch.testing.assert_close(result[0], exact_loss)
             assert_all_close([result[1][sample]], exact_grad, UNIT_ROUNDOFF.get(x.dtype, 3e-6))
@@ -60,7 +69,7 @@ def run(benchmark, report, row, verdict):
     if row.workload == "ce-llama":
         steps["Liger"] = gradient_step(liger, [x.clone()])  # some releases overwrite the logits
     steps["copy"] = copy_ceiling(3 * x.nbytes, row.device)  # two reads and a write
-    options = dict(check=check, rounds=3 if row.scaled else 7, graph=not row.scaled)
+    options = Options(check=check, rounds=3 if row.scaled else 7, graph=not row.scaled)
     options["few_rounds"] = {"fastctc reference": 1}
     compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
 
@@ -70,8 +79,8 @@ def run(benchmark, report, row, verdict):
     gpu("ce-llama", tokens=8_192, V=128_256),
     gpu("ce-llama", tokens=8_192, V=50_257),
 )
-def test_ce(benchmark, report, row):
-    def verdict(s):
+def test_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
+    def verdict(s: Figures) -> list[Target]:
         if row.for_gpu:
             peer = s.least("eager", "compile", "Liger")
             return [
@@ -90,15 +99,16 @@ def test_ce(benchmark, report, row):
     scaling(cpu("scaling-ce", tokens=256, V=50_257), "tokens", "V"),
     scaling(gpu("scaling-ce", tokens=2_048, V=50_257), "tokens", "V"),
 )
-def test_ce_scaling(benchmark, report, row):
+def test_ce_scaling(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     run(benchmark, report, row, lambda seconds: [])
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 @on_rows(both("memory", tokens=2_048, V=50_257))
-def test_ce_allocates_nothing_vocabulary_wide(report, row, in_place):
+def test_ce_allocates_nothing_vocabulary_wide(report: Record, row: Row, in_place: bool) -> None:
     """Ten times the vocabulary adds only the gradient, and with `inplace_backward` nothing."""
-    report.title, extra = "memory of cross_entropy", {}
+    report.title = "memory of cross_entropy"
+    extra: dict[str, list[float]] = {}
     (tokens, classes), loss = row.shape, fastctc.CrossEntropyLoss(inplace_backward=in_place)
     for width in (classes // 10, classes):
         x, target, weight = make_inputs(tokens, width, row.device)

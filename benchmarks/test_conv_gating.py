@@ -2,16 +2,19 @@
 
 import functools
 import statistics
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
+from pytest_benchmark.fixture import BenchmarkFixture
+from torch import Tensor
 
 import fastctc
-from benchmarks.contenders import compiled, copy_ceiling, gradient_step, on_each_backend
-from benchmarks.measure import compare, race
-from benchmarks.record import Target
+from benchmarks.contenders import Op, Step, compiled, copy_ceiling, gradient_step, on_each_backend
+from benchmarks.measure import Figures, Options, Verdict, compare, race
+from benchmarks.record import Record, Target
 from benchmarks.test_conv import channels_last, padded_by_hand, transposed
-from benchmarks.workloads import cpu, gpu, on_rows
+from benchmarks.workloads import Row, cpu, gpu, on_rows
 from conv_cases import assert_matches, depthwise_case, expected, glu_case, run, upstream_for
 
 GLU_SPEED_UPS = {31: (7, 14), 9: (3, 6)}  # must and aim, by K
@@ -22,21 +25,23 @@ DOCUMENTS = 16  # in a packed row
 class Layer:
     """One of our ops on a case, with its options."""
 
-    def __init__(self, row, op, case, **options):
+    def __init__(self, row: Row, op: Op, case: dict[str, Tensor], **options: str | Tensor) -> None:
         self.row, self.op, self.case, self.options = row, op, case, options
         self.inputs = [tensor.to(row.device) for tensor in case.values()]
         self.upstream = upstream_for(case).to(row.device)
 
-    def step(self, op=None):
+    def step(self, op: Op | None = None) -> Step:
         op = op or functools.partial(self.op, **self.options)
         return gradient_step(op, self.inputs, self.upstream)
 
-    def checker(self):
+    def checker(self) -> Step:
         case, device, options = self.case, self.row.device, self.options
         exact = expected(case, device=device, **options)
         return lambda: assert_matches(run(case, device, **options), exact, tolerance=1e-5)
 
-    def race(self, benchmark, report, peers, verdict):
+    def race(
+        self, benchmark: BenchmarkFixture, report: Record, peers: Mapping[str, Op], verdict: Verdict
+    ) -> None:
         row = self.row
         steps, checks = on_each_backend(row, self.step()), on_each_backend(row, self.checker())
         steps |= {name: self.step(op) for name, op in peers.items()}
@@ -44,11 +49,11 @@ class Layer:
         traffic = 3 * self.inputs[0].nbytes + 2 * self.upstream.nbytes
         steps["copy"] = copy_ceiling(traffic, row.device)
 
-        def check(name, result):
+        def check(name: str, result: list[Tensor]) -> None:
             if name in checks:
                 checks[name]()
 
-        how = dict(check=check, few_rounds={"fastctc reference": 1}, graph=True)
+        how = Options(check=check, few_rounds={"fastctc reference": 1}, graph=True)
         compare(benchmark, report, row.workload, steps, row.device, verdict, **how)
 
 
@@ -56,15 +61,15 @@ class Layer:
     *(cpu("glu-conv", B=4, T=376, C=1_024, K=size) for size in GLU_SPEED_UPS),
     *(gpu("glu-conv", B=batch, T=376, C=1_024, K=31) for batch in (4, 32)),
 )
-def test_glu_conv(benchmark, report, row):
-    def behind_glu(conv):
+def test_glu_conv(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
+    def behind_glu(conv: Op) -> Op:
         return lambda x, weight, bias: conv(F.glu(x), weight, bias)
 
     forms = {"eager": transposed, "padded by hand": padded_by_hand, "conv2d": channels_last}
     peers = {name: behind_glu(conv) for name, conv in forms.items()}
     peers["compile"] = compiled(row, peers["eager"])
 
-    def verdict(s):
+    def verdict(s: Figures) -> list[Target]:
         eager = GLU_SPEED_UPS[row.sizes["K"]] if not row.for_gpu else (3,)
         fastest = s.least(*peers) / s["fastctc"]
         return [
@@ -76,25 +81,26 @@ def test_glu_conv(benchmark, report, row):
     Layer(row, fastctc.glu_conv1d, case).race(benchmark, report, peers, verdict)
 
 
-def padded_and_cut(x, weight, bias):
+def padded_and_cut(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """As transformers has it, where the causal-conv1d package is missing."""
     y = F.conv1d(x.mT, weight, bias, padding=weight.shape[2] - 1, groups=len(weight))
     return F.silu(y[..., : x.shape[1]]).mT
 
 
-def shifted_slices(x, weight, bias):
+def shifted_slices(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     time, size = x.shape[1], weight.shape[2]
     padded = F.pad(x, (0, 0, size - 1, 0))
     return F.silu(sum((padded[:, k : k + time] * weight[:, 0, k] for k in range(size)), bias))
 
 
-def package(x, weight, bias):
+def package(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     from causal_conv1d import causal_conv1d_fn
 
-    return causal_conv1d_fn(x.mT, weight[:, 0], bias, activation="silu").mT
+    y: Tensor = causal_conv1d_fn(x.mT, weight[:, 0], bias, activation="silu")
+    return y.mT
 
 
-def random_documents(batch, time):
+def random_documents(batch: int, time: int) -> Tensor:
     """`seq_idx` with boundaries anywhere."""
     starts = torch.rand(batch, time - 1).argsort(1)[:, : DOCUMENTS - 1] + 1
     return torch.zeros(batch, time, dtype=torch.int64).scatter_(1, starts, 1).cumsum(1)
@@ -103,11 +109,11 @@ def random_documents(batch, time):
 @on_rows(
     cpu("causal-conv", B=2, T=2_048, C=2_048, K=4), gpu("causal-conv", B=8, T=4_096, C=4_096, K=4)
 )
-def test_causal_conv(benchmark, report, row):
+def test_causal_conv(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     peers = {"eager": padded_and_cut, "compile": compiled(row, shifted_slices)}
     peers |= {"causal-conv1d": package} if row.for_gpu else {}
 
-    def verdict(s):
+    def verdict(s: Figures) -> list[Target]:
         if row.for_gpu:
             return [
                 Target("speed-up over the peer", s.least(*peers) / s["fastctc"], 1),

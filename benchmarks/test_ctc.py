@@ -1,13 +1,20 @@
 """`ctc_loss` beside torch's, and on a CPU beside optax's."""
 
 import functools
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from pytest_benchmark.fixture import BenchmarkFixture
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 import fastctc
 from benchmarks.contenders import (
     Missing,
+    Op,
+    Step,
     compiled,
     copy_ceiling,
     gradient_step,
@@ -16,10 +23,10 @@ from benchmarks.contenders import (
     on_each_backend,
     usable_backends,
 )
-from benchmarks.measure import MIB, compare, peak_bytes
-from benchmarks.record import Target
-from benchmarks.workloads import both, cpu, gpu, on_rows, scaling
-from ctc_cases import assert_matches, make_case, relative_error, torch_ctc
+from benchmarks.measure import MIB, Figures, Options, Verdict, compare, peak_bytes
+from benchmarks.record import Entry, Record, Target
+from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
+from ctc_cases import Case, assert_matches, make_case, relative_error, torch_ctc
 
 CHAR, BPE, OWSM = dict(T=750, V=32, L=200), dict(T=400, V=500, L=80), dict(T=376, V=50_002, L=100)
 CPU_SPEED_UPS = {  # must, aim
@@ -32,13 +39,13 @@ CPU_SPEED_UPS = {  # must, aim
 }
 
 
-def through_cudnn(case):
+def through_cudnn(case: Case) -> Op:
     """torch takes that path for concatenated int32 targets on the host."""
-    _, targets, *lengths = case.concatenated()
-    labels = (targets.int(), *(tensor.tolist() for tensor in lengths))
+    _, targets, frames, sizes = case.concatenated()
+    labels = (targets.int(), frames.tolist(), sizes.tolist())
     checked = False
 
-    def loss_of(x):
+    def loss_of(x: Tensor) -> Tensor:
         nonlocal checked
         log_probs = x.log_softmax(-1, torch.float32)
         if not (checked or (x.is_cuda and torch._use_cudnn_ctc_loss(log_probs, *labels, 0))):
@@ -49,18 +56,18 @@ def through_cudnn(case):
     return loss_of
 
 
-def by_optax(case):
+def by_optax(case: Case) -> Step:
     """A step under `jit`, on a case without padding. JAX gets its inputs once, batch first as it
     wants them, and the first step compiles."""
 
     @functools.cache
-    def prepared():
+    def prepared() -> Callable[[], Sequence[object]]:
         import jax
 
         jax.config.update("jax_platforms", "cpu")  # or it takes most of a GPU's memory
         import optax
 
-        def loss_of(x, targets, *paddings):
+        def loss_of(x: jax.Array, targets: jax.Array, *paddings: jax.Array) -> jax.Array:
             losses = optax.ctc_loss(x, paddings[0], targets, paddings[1])
             return losses.mean() / targets.shape[1]
 
@@ -70,35 +77,37 @@ def by_optax(case):
         both_passes = jax.jit(jax.value_and_grad(loss_of))
         return lambda: jax.block_until_ready(both_passes(*arrays))
 
-    def step():
-        loss, grad = map(torch.from_dlpack, prepared()())
+    def step() -> list[Tensor]:
+        loss, grad = map(from_dlpack, prepared()())
         return [loss, grad.transpose(0, 1)]
 
     return step
 
 
-def optax_tolerance(case, loss):
+def optax_tolerance(case: Case, loss: Tensor) -> float:
     """Each frame rounds a float32 log-probability as large as a sample's loss, and optax's
     gradient is a product over the frames."""
-    return 2.0**-23 * float(loss) * case.targets.shape[1] * len(case.x) ** 0.5
+    return 2.0**-23 * float(loss) * case.targets.shape[1] * math.sqrt(len(case.x))
 
 
-def run(benchmark, report, row, verdict):
+def run(
+    benchmark: BenchmarkFixture, report: Record, row: Row, verdict: Verdict
+) -> tuple[Figures, Figures]:
     case = make_case(*row.shape, ragged=False, dtype=row.dtype)
     x, *labels = case.to(row.device)
     lengths = (case.input_lengths, case.target_lengths)  # on the host, where torch wants them
 
-    def ours(x):
+    def ours(x: Tensor) -> Tensor:
         if row.workload == "ctc-drop-in":
             return fastctc.ctc_loss(x.log_softmax(-1), *labels)
         return fastctc.ctc_loss(x, *labels, from_logits=True)
 
-    def eager(x):
+    def eager(x: Tensor) -> Tensor:
         return F.ctc_loss(x.log_softmax(-1, torch.float32), labels[0], *lengths)
 
     exact = gradients(lambda x: torch_ctc(x, *labels, from_logits=True), [x.double()])
 
-    def check(name, result):
+    def check(name: str, result: list[Tensor]) -> Entry:
         if name.startswith("fastctc"):
             assert_matches(result, exact, tolerance=1e-5)
         elif name == "optax":
@@ -116,7 +125,7 @@ def run(benchmark, report, row, verdict):
     steps["copy"] = copy_ceiling(3 * x.nbytes, row.device)  # two reads and a write
     few = dict.fromkeys(["compile", "optax"], 50 if row.workload == "ctc-tiny" else 3)
     few["fastctc reference"] = 1
-    options = dict(check=check, few_rounds=few, graph=not row.scaled)
+    options = Options(check=check, few_rounds=few, graph=not row.scaled)
     figures = compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
     if "optax" in steps:
         report.contenders["optax"].pop("peak_bytes", None)  # it is not in torch's allocator
@@ -135,8 +144,8 @@ def run(benchmark, report, row, verdict):
     gpu("ctc-owsm", B=4, **OWSM),
     gpu("ctc-owsm", B=32, **OWSM),
 )
-def test_ctc(benchmark, report, row):
-    def verdict(s):
+def test_ctc(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
+    def verdict(s: Figures) -> list[Target]:
         if not row.for_gpu:
             speed_up = s["eager"] / s["fastctc"]
             return [Target("speed-up over eager", speed_up, *CPU_SPEED_UPS[row.workload])]
@@ -156,14 +165,15 @@ def test_ctc(benchmark, report, row):
     scaling(cpu("scaling-ctc", B=16, **BPE), "T", "V", "B"),
     scaling(gpu("scaling-ctc", B=32, **BPE), "T", "V", "B"),
 )
-def test_ctc_scaling(benchmark, report, row):
+def test_ctc_scaling(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     run(benchmark, report, row, lambda seconds: [])
 
 
 @on_rows(both("memory", B=4, **OWSM))
-def test_ctc_allocates_nothing_vocabulary_wide(report, row):
+def test_ctc_allocates_nothing_vocabulary_wide(report: Record, row: Row) -> None:
     """Beyond the gradient, ten times the vocabulary adds no memory."""
-    report.title, extra = "memory of ctc_loss", {}
+    report.title = "memory of ctc_loss"
+    extra: dict[str, list[float]] = {}
     batch, time, classes, size = row.shape
     for width in (classes // 10, classes):
         x, *labels = make_case(batch, time, width, size, ragged=False).to(row.device)

@@ -10,25 +10,26 @@ from pathlib import Path
 import pytest
 
 import simulated_gpu
-from benchmarks.record import Target
-from benchmarks.workloads import cpu, on_rows
+from benchmarks.record import Record, Target
+from benchmarks.workloads import Row, cpu, on_rows
 
 OPS = ["ctc_loss", "conv_gate", "depthwise_conv1d"]
 
 
-def medians(op, seconds):
+def medians(op: str, seconds: float) -> tuple[float, float, int]:
     """Our seconds, eager's, and our launches."""
     paths = os.pathsep.join([str(Path(__file__).parents[1]), str(simulated_gpu.HERE.parent)])
     env = os.environ | dict(PYTHONPATH=paths, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-m", "benchmarks.stub_host", op, str(seconds)]
     found = json.loads(subprocess.check_output(command, env=env))
     assert found["launches"] >= 2, "Triton's kernels were not launched"
-    return *map(statistics.median, found["times"].values()), found["launches"]
+    ours, eager = map(statistics.median, found["times"].values())
+    return ours, eager, found["launches"]
 
 
 @pytest.mark.parametrize("op", OPS)
 @on_rows(cpu("host-time"))
-def test_host_time(report, row, op):
+def test_host_time(report: Record, row: Row, op: str) -> None:
     if reason := simulated_gpu.why_unavailable():
         pytest.skip(reason)
     report.title = f"host time of {op}, on a stub driver"

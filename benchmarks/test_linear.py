@@ -1,12 +1,18 @@
 """The fused output layers beside their peers and their bare matrix products."""
 
+from collections.abc import Sequence
+
 import pytest
 import torch
 import torch.nn.functional as F
+from pytest_benchmark.fixture import BenchmarkFixture
+from torch import Tensor
 
 import fastctc
 from benchmarks.contenders import (
     REFERENCE,
+    Op,
+    Step,
     compiled,
     gradient_step,
     gradients,
@@ -16,9 +22,9 @@ from benchmarks.contenders import (
     products_ceiling,
     usable_backends,
 )
-from benchmarks.measure import MIB, ONCE, compare, peak_bytes, watch
-from benchmarks.record import Target
-from benchmarks.workloads import both, cpu, gpu, on_rows, scaling
+from benchmarks.measure import MIB, ONCE, Figures, Options, Verdict, compare, peak_bytes, watch
+from benchmarks.record import Bounds, Record, Target
+from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
 from ce_cases import assert_all_close, make_layer
 from fastctc._linear import layer
 from head_cases import fused, make_head, unfused
@@ -27,44 +33,48 @@ OWSM = dict(T=376, D=1_024, V=50_002, L=100)
 HALF_TOLERANCE = 2e-2
 
 
-def upcast(logits):
+def upcast(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def widened(inputs):
+def widened(inputs: Sequence[Tensor]) -> list[Tensor]:
     """In the dtype that results are checked against."""
     return [x.double() if x.dtype == torch.float32 else x.float() for x in inputs]
 
 
-def tolerance_of(row):
+def tolerance_of(row: Row) -> float:
     return 1e-5 if row.dtype == torch.float32 else HALF_TOLERANCE
 
 
-def loss_scale(row):
+def loss_scale(row: Row) -> int:
     return 1024 if row.dtype == torch.float16 else 1
 
 
-def linear_ce_peers(row, inputs, target):
-    def chunked(x, w):
+def linear_ce_peers(row: Row, inputs: Sequence[Tensor], target: Tensor) -> dict[str, Step]:
+    def chunked(x: Tensor, w: Tensor) -> Tensor:
         return F.linear_cross_entropy(x, w, target, options=torch.nn.LinearCrossEntropyOptions())
 
-    def liger(x, w, **options):
+    def liger(x: Tensor, w: Tensor, **options: int) -> Tensor:
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        return liger_fused_linear_cross_entropy(x, w, target, **options)
+        loss: Tensor = liger_fused_linear_cross_entropy(x, w, target, **options)
+        return loss
 
-    def liger_large(x, w):  # a chunk has about `chunk_mem_const * D / V` of the rows
+    def liger_large(
+        x: Tensor, w: Tensor
+    ) -> Tensor:  # a chunk has about `chunk_mem_const * D / V` of the rows
         return liger(x, w, chunk_mem_const=-(-len(w) // (2 * w.shape[1])))
 
-    def cut(x, w):
+    def cut(x: Tensor, w: Tensor) -> Tensor:
         from cut_cross_entropy import linear_cross_entropy
 
-        return linear_cross_entropy(x, w, target)
+        loss: Tensor = linear_cross_entropy(x, w, target)
+        return loss
 
     peers = {"torch chunked": chunked}
     if row.for_gpu:
         peers |= {"Liger": liger, "Liger, large chunks": liger_large, "Cut Cross-Entropy": cut}
-    steps = {name: gradient_step(op, inputs) for name, op in peers.items()}
+    steps: dict[str, Step] = {name: gradient_step(op, inputs) for name, op in peers.items()}
     if not hasattr(F, "linear_cross_entropy"):
         steps["torch chunked"] = missing("this torch has no F.linear_cross_entropy")
     return steps
@@ -74,7 +84,7 @@ def linear_ce_peers(row, inputs, target):
     cpu("linear-ce", tokens=2_048, D=768, V=50_257),
     gpu("linear-ce", tokens=4_096, D=4_096, V=128_256),
 )
-def test_linear_ce(benchmark, report, row):
+def test_linear_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     """With the row `linear-ce-masked`, whose target is a share of this one's time."""
     (tokens, width, classes), device, scale = row.shape, row.device, loss_scale(row)
     inputs = [x.to(device) for x in make_layer((tokens,), width, classes, row.dtype)[:2]]
@@ -82,10 +92,10 @@ def test_linear_ce(benchmark, report, row):
     kept = torch.randperm(tokens, device=device) % 2 == 0
     half = target.where(kept, -100)
 
-    def ours(x, weight, target=target):
+    def ours(x: Tensor, weight: Tensor, target: Tensor = target) -> Tensor:
         return scale * fastctc.linear_cross_entropy(x, weight, target)
 
-    def eager(x, weight, target=target):
+    def eager(x: Tensor, weight: Tensor, target: Tensor = target) -> Tensor:
         return scale * F.cross_entropy(upcast(F.linear(x, weight)), target)
 
     # The mean over all tokens is that of the two halves' means.
@@ -95,7 +105,7 @@ def test_linear_ce(benchmark, report, row):
     )
     exact = [a.add_(b).div_(2) for a, b in zip(rest, exact_half, strict=True)]
 
-    def check(name, result):
+    def check(name: str, result: list[Tensor]) -> None:
         if name.startswith("fastctc"):
             tolerance = HALF_TOLERANCE if "bfloat16" in name else tolerance_of(row)
             assert_all_close(result, exact_half if "masked" in name else exact, tolerance)
@@ -104,14 +114,14 @@ def test_linear_ce(benchmark, report, row):
     steps["fastctc, half masked"] = gradient_step(lambda x, w: ours(x, w, half), inputs)
     if not row.for_gpu:
         steps["fastctc, bfloat16"] = gradient_step(ours, [x.bfloat16() for x in inputs])
-    peers = {
+    peers: dict[str, Step] = {
         "eager": gradient_step(eager, inputs),
         "compile": gradient_step(compiled(row, eager), inputs),
     }
     peers |= linear_ce_peers(row, inputs, target)
     steps |= peers | {"products": products_ceiling(*inputs)}
 
-    def verdict(s):
+    def verdict(s: Figures) -> list[Target]:
         products, masked = s["fastctc"] / s["products"], s["fastctc, half masked"]
         if row.for_gpu:  # a graph cannot skip rows
             speed_up = s.least(*peers) / masked
@@ -128,28 +138,28 @@ def test_linear_ce(benchmark, report, row):
 
     few = {"fastctc, bfloat16": 3, "eager": 3}
     few |= dict.fromkeys([REFERENCE, "compile", "torch chunked"], ONCE)
-    options = dict(check=check, rounds=5, few_rounds=few, graph=True)
+    options = Options(check=check, rounds=5, few_rounds=few, graph=True)
     compare(benchmark, report, row.workload, steps, device, verdict, **options)
 
 
 @on_rows(cpu("linear-ce-bf16", torch.bfloat16, tokens=2_048, D=768, V=50_257))
-def test_linear_ce_with_amx(benchmark, report, row):
+def test_linear_ce_with_amx(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     if not (row.tiny or torch.cpu.get_capabilities().get("amx_bf16")):
         pytest.skip("this processor has no AMX")
     tokens, width, classes = row.shape
     inputs = make_layer((tokens,), width, classes, row.dtype)[:2]
     target = torch.randint(classes, (tokens,))
 
-    def eager(x, weight):
+    def eager(x: Tensor, weight: Tensor) -> Tensor:
         return F.cross_entropy(upcast(F.linear(x, weight)), target)
 
     exact = gradients(eager, widened(inputs))
 
-    def check(name, result):
+    def check(name: str, result: list[Tensor]) -> None:
         if name == "fastctc":
             assert_all_close(result, exact, HALF_TOLERANCE)
 
-    def verdict(s):
+    def verdict(s: Figures) -> list[Target]:
         return [
             Target("time / the products'", s["fastctc"] / s["products"], 1.2, 1.08, at_most=True),
             Target("speed-up over eager", s["eager"] / s["fastctc"]),
@@ -160,27 +170,29 @@ def test_linear_ce_with_amx(benchmark, report, row):
         "eager": gradient_step(eager, inputs),
         "products": products_ceiling(*inputs),
     }
-    options = dict(check=check, rounds=15, few_rounds={"eager": 3})
+    options = Options(check=check, rounds=15, few_rounds={"eager": 3})
     compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
 
 
-def race_head(benchmark, report, row, verdict, **options):
+def race_head(
+    benchmark: BenchmarkFixture, report: Record, row: Row, verdict: Verdict, options: Options
+) -> None:
     conditioned, scale = row.workload == "self-conditioned", loss_scale(row)
-    batch, time, width, *_ = row.shape
+    batch, time, width, classes, size = row.shape
     out = width if conditioned else None
-    head, on_host = make_head(*row.shape, out, dtype=row.dtype, ragged=False)
+    head, on_host = make_head(batch, time, width, classes, size, out, dtype=row.dtype, ragged=False)
     inputs = [x.to(row.device) for x in head]
     labels = {name: value.to(row.device) for name, value in on_host.items()}
     on_host["targets"] = labels["targets"]  # torch wants only the lengths there
     probe = torch.randn(batch, time, width, device=row.device, dtype=row.dtype)
 
-    def total(results):
+    def total(results: Tensor | tuple[Tensor, Tensor]) -> Tensor:
         """The probe stands for the layers above."""
-        if conditioned:
+        if isinstance(results, tuple):
             return scale * results[0] + upcast(results[1] * probe).sum()
         return scale * results
 
-    def eager(hidden, weight, bias, *conditioning):
+    def eager(hidden: Tensor, weight: Tensor, bias: Tensor, *conditioning: Tensor) -> Tensor:
         log_probs = upcast(F.linear(hidden, weight, bias)).log_softmax(-1).transpose(0, 1)
         loss = F.ctc_loss(log_probs, **on_host)
         if not conditioned:
@@ -191,7 +203,7 @@ def race_head(benchmark, report, row, verdict, **options):
     # On long inputs, torch's float32 CTC is as far off as the tolerance for half precision.
     exact = gradients(lambda *head: total(unfused(*head, **labels)), [x.double() for x in inputs])
 
-    def check(name, result):
+    def check(name: str, result: list[Tensor]) -> None:
         if name.startswith("fastctc"):
             assert_all_close(result, exact, tolerance_of(row))
 
@@ -199,53 +211,66 @@ def race_head(benchmark, report, row, verdict, **options):
     steps["eager"] = gradient_step(eager, inputs)
     if not row.scaled:
         steps["compile"] = gradient_step(compiled(row, eager), inputs)
-    steps["products"] = products_ceiling(*inputs[:2], 7 if conditioned else 3)
-    compare(benchmark, report, row.workload, steps, row.device, verdict, check=check, **options)
+    steps["products"] = products_ceiling(inputs[0], inputs[1], 7 if conditioned else 3)
+    compare(
+        benchmark,
+        report,
+        row.workload,
+        steps,
+        row.device,
+        verdict,
+        **options | Options(check=check),
+    )
 
 
 @on_rows(
     *(cpu(name, B=4, **OWSM) for name in ("linear-ctc", "self-conditioned")),
     *(gpu(name, B=b, **OWSM) for name in ("linear-ctc", "self-conditioned") for b in (4, 32)),
 )
-def test_ctc_head(benchmark, report, row):
+def test_ctc_head(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
+    over_eager: Bounds
+    of_products: Bounds
     if row.for_gpu:
-        over_eager, of_products, rounds, few = (2,), (1.25,), 5, {}
+        over_eager, of_products, rounds, few = (2, None), (1.25, None), 5, {}
     elif row.workload == "linear-ctc":
-        over_eager, of_products, rounds, few = (), (1.15, 1.03), 5, {"eager": 3}
+        over_eager, of_products, rounds, few = (None, None), (1.15, 1.03), 5, {"eager": 3}
     else:
-        over_eager, of_products, rounds, few = (1.35, 1.7), (), 3, {"products": 1}
+        over_eager, of_products, rounds, few = (1.35, 1.7), (None, None), 3, {"products": 1}
 
-    def verdict(s):
-        products = s["fastctc"] / s["products"]
+    def verdict(s: Figures) -> list[Target]:
+        products, (must, aim) = s["fastctc"] / s["products"], of_products
         return [
             Target("speed-up over eager", s["eager"] / s["fastctc"], *over_eager),
-            Target("time / the products'", products, *of_products, at_most=True),
+            Target("time / the products'", products, must, aim, at_most=True),
         ]
 
     few |= {REFERENCE: ONCE, "compile": ONCE}
-    race_head(benchmark, report, row, verdict, rounds=rounds, few_rounds=few, graph=True)
+    race_head(benchmark, report, row, verdict, Options(rounds=rounds, few_rounds=few, graph=True))
 
 
 @on_rows(
     scaling(cpu("scaling-linear-ctc", B=2, T=376, D=256, V=5_000, L=100), "T", "V", "B"),
     scaling(gpu("scaling-linear-ctc", B=4, **OWSM), "T", "V", "B"),
 )
-def test_linear_ctc_scaling(benchmark, report, row):
-    race_head(benchmark, report, row, lambda seconds: [])
+def test_linear_ctc_scaling(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
+    race_head(benchmark, report, row, lambda seconds: [], Options())
 
 
-def narrow_loss(op, batch, time, row):
+def narrow_loss(op: str, batch: int, time: int, row: Row) -> tuple[Op, list[Tensor]]:
     """The op's loss and its inputs, so narrow that only what is vocabulary-wide counts."""
     width, classes, size = row.shape
     out = width if op == "self_conditioned_ctc" else None
     head, labels = make_head(batch, time, width, classes, size, out, ragged=False)
     target = torch.randint(classes, (batch, time), device=row.device)
 
-    def loss_of(*head):
+    def loss_of(*head: Tensor) -> Tensor:
+        loss: Tensor
         if op == "linear_cross_entropy":
-            return fastctc.linear_cross_entropy(*head[:2], target, linear_bias=head[2])
-        results = fused(*head, **labels)
-        return results if out is None else results[0] + results[1].sum()
+            loss = fastctc.linear_cross_entropy(head[0], head[1], target, linear_bias=head[2])
+        else:
+            results = fused(*head, **labels)
+            loss = results if out is None else results[0] + results[1].sum()
+        return loss
 
     return loss_of, [x.to(row.device) for x in head]
 
@@ -255,7 +280,7 @@ def narrow_loss(op, batch, time, row):
     cpu("memory", D=16, V=20_000, L=10),
     gpu("memory", [torch.float32], D=16, V=50_002, L=10),
 )
-def test_ten_times_the_rows_add_nothing_vocabulary_wide(report, row, op):
+def test_ten_times_the_rows_add_nothing_vocabulary_wide(report: Record, row: Row, op: str) -> None:
     """From the rows of two chunks to those of twenty."""
     report.title = f"memory of {op}"
     rows = 16 if row.tiny else layer.GPU_ROWS if row.for_gpu else layer.CPU_ROWS
@@ -274,7 +299,7 @@ def test_ten_times_the_rows_add_nothing_vocabulary_wide(report, row, op):
 
 
 @on_rows(both("memory", D=16, V=50_002, L=100))
-def test_self_conditioning_keeps_no_logits(report, row):
+def test_self_conditioning_keeps_no_logits(report: Record, row: Row) -> None:
     report.title = "memory of self_conditioned_ctc"
     batch, time = (2, 12) if row.tiny else (4, 376)
     loss_of, head = narrow_loss("self_conditioned_ctc", batch, time, row)

@@ -3,26 +3,37 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from pytest_benchmark.fixture import BenchmarkFixture
+from torch import Tensor
+
 from benchmarks.contenders import REFERENCE, Missing, on_each_backend
-from benchmarks.measure import compare
-from benchmarks.record import Target
+from benchmarks.measure import Figures, compare
+from benchmarks.record import Record, Target
 from benchmarks.training import loss_of, random_batch, training_step
-from benchmarks.workloads import cpu, gpu, on_rows
-from fastctc.train.owsm import PRESETS, OwsmCTC
+from benchmarks.workloads import Row, cpu, gpu, on_rows
+from fastctc.train.owsm import PRESETS, Batch, Config, OwsmCTC
 from patch_cases import assert_same_step
 
 
-def config_of(row):
+def config_of(row: Row) -> Config:
     if row.tiny:
         return replace(PRESETS["tiny"], classes=row.sizes["V"])
     config = replace(PRESETS["owsm"], classes=row.sizes["V"], width=row.sizes["D"])
     if row.sizes["layers"] == config.layers:
         return config
-    fewer = dict(conditioned=(1, 2), transcribing=1, prompt_layers=1, least_seconds=0)
-    return replace(config, layers=row.sizes["layers"], **fewer)
+    return replace(
+        config,
+        layers=row.sizes["layers"],
+        conditioned=(1, 2),
+        transcribing=1,
+        prompt_layers=1,
+        least_seconds=0,
+    )
 
 
-def gradients_without_dropout(model, batch):
+def gradients_without_dropout(
+    model: OwsmCTC, batch: Batch
+) -> tuple[Tensor, dict[str, Tensor | None]]:
     loss = loss_of(model.eval(), batch)
     loss.backward()
     grads = {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -34,7 +45,7 @@ def gradients_without_dropout(model, batch):
     cpu("owsm-step", B=1, seconds=15, layers=3, D=1_024, V=50_002, L=50),
     gpu("owsm-step", B=4, seconds=30, layers=27, D=1_024, V=50_002, L=100),
 )
-def test_owsm_step(benchmark, report, row):
+def test_owsm_step(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     clips, seconds, _, _, classes, labels = row.shape
     ours, eager = (OwsmCTC(config_of(row), ops).to(row.device) for ops in ("fastctc", "torch"))
     eager.load_state_dict(ours.state_dict())
@@ -45,7 +56,7 @@ def test_owsm_step(benchmark, report, row):
     wanted = gradients_without_dropout(eager, checked)
     checks = on_each_backend(row, lambda: gradients_without_dropout(ours, checked))
 
-    def check(name, loss):
+    def check(name: str, loss: Tensor) -> None:
         assert loss.isfinite()
 
     steps = on_each_backend(row, training_step(ours, batch, row.dtype, lr=1e-6))
@@ -56,7 +67,7 @@ def test_owsm_step(benchmark, report, row):
     del wanted
     steps["eager"] = training_step(eager, batch, row.dtype, lr=1e-6)
 
-    def verdict(s):
+    def verdict(s: Figures) -> list[Target]:
         must = 1.4 if row.for_gpu else None
         return [Target("speed-up over eager", s["eager"] / s["fastctc"], must)]
 

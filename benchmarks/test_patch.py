@@ -1,19 +1,25 @@
 """Whole models, patched beside stock. Patched must be faster and smaller."""
 
 import copy
+from collections.abc import Callable
+from typing import TypeAlias
 
 import pytest
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
+from torch import Tensor, nn
 
 import fastctc
-from benchmarks.measure import compare
-from benchmarks.record import Target
+from benchmarks.contenders import Step
+from benchmarks.measure import Figures, compare
+from benchmarks.record import Record, Target
 from patch_cases import assert_same_step, language_model, owsm_batch, owsm_model, step, text_batch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+Built: TypeAlias = tuple[nn.Module, dict[str, Tensor]]  # a model and its batch
 
 
-def causal_lm():
+def causal_lm() -> Built:
     """Two layers of Qwen2.5-0.5B's sizes, with its whole tied vocabulary, on 512 tokens."""
     pytest.importorskip("transformers")
     sizes = dict(vocab_size=151_936, hidden_size=896, intermediate_size=4_864, num_hidden_layers=2)
@@ -22,7 +28,7 @@ def causal_lm():
     return language_model("qwen3", **sizes, **heads), batch | dict(labels=batch["input_ids"])
 
 
-def owsm():
+def owsm() -> Built:
     """OWSM-CTC's width and vocabulary, with two of its layers, one of them self-conditioned."""
     pytest.importorskip("espnet2.s2t.espnet_ctc_model")
     model = owsm_model(50_002, 1_024, layers=2, heads=[1])
@@ -30,22 +36,22 @@ def owsm():
 
 
 @pytest.mark.parametrize("build", [causal_lm, owsm])
-def test_step(benchmark, report, build):
+def test_step(benchmark: BenchmarkFixture, report: Record, build: Callable[[], Built]) -> None:
     stock, batch = build()
     stock, batch = stock.to(DEVICE), {name: value.to(DEVICE) for name, value in batch.items()}
     patched = copy.deepcopy(stock)
     fastctc.patch(patched)
     assert_same_step(step(patched, batch), step(stock, batch), 5e-3)  # stock's own error shows
 
-    def stepper(model):
-        def run():
+    def stepper(model: nn.Module) -> Step:
+        def run() -> None:
             step(model, batch)
             model.zero_grad()
 
         model.zero_grad()
         return run
 
-    def verdict(seconds):
+    def verdict(seconds: Figures) -> list[Target]:
         return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], 1)]
 
     steps = {"patched": stepper(patched), "stock": stepper(stock)}

@@ -1,33 +1,37 @@
 """Peak memory through `patch`, where a head would otherwise bring its full logits back."""
 
 import copy
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import pytest
 import torch
+from torch import Tensor, nn
 
 import fastctc
+from benchmarks.contenders import Step
 from benchmarks.measure import MIB, peak_bytes
-from benchmarks.record import Target
+from benchmarks.record import Record, Target
 from patch_cases import assert_same_step, language_model, other_model, step, text_batch, with_lora
 
 transformers = pytest.importorskip("transformers")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def peaks(report, steps):
+def peaks(report: Record, steps: Mapping[str, Step]) -> dict[str, int]:
     found = {name: peak_bytes(run, DEVICE) for name, run in steps.items()}
     report("; ".join(f"{name}: {size / MIB:,.0f} MiB" for name, size in found.items()))
     return found
 
 
-def test_trainer(report, tmp_path):
+def test_trainer(report: Record, tmp_path: Path) -> None:
     """A step of transformers' Trainer on 4,096 tokens, with D 128 and V 32,000."""
     report.title = "patch-memory causal_lm"
     batch = text_batch(32, 128, 32_000)
     batch = dict.fromkeys(batch, batch["input_ids"].to(DEVICE))
     cases = ("LoRA on the head", "label smoothing", "evaluation")
 
-    def trainer_step(case, patched):
+    def trainer_step(case: str, patched: bool) -> Step:
         model = language_model(vocab_size=32_000, hidden_size=128, initializer_range=0.02)
         model = (with_lora(model, "lora") if "LoRA" in case else model).to(DEVICE)
         settings = dict(report_to=[], use_cpu=DEVICE.type == "cpu")
@@ -36,10 +40,10 @@ def test_trainer(report, tmp_path):
         trainer.create_optimizer()
         trainer.current_gradient_accumulation_steps = 1
 
-        def evaluate():
+        def evaluate() -> object:
             return trainer.prediction_step(model.eval(), batch, prediction_loss_only=True)[0]
 
-        def result():
+        def result() -> object:
             if "evaluation" in case:
                 return evaluate()
             return step(model, batch, lambda **given: [trainer.compute_loss(model, given)])
@@ -68,7 +72,7 @@ def test_trainer(report, tmp_path):
     )
 
 
-def test_ctc_head(report):
+def test_ctc_head(report: Record) -> None:
     """wav2vec2's own head and loss on 4 x 375 frames, with D 512 and V 16,384."""
     report.title = "patch-memory ctc"
     config = other_model("wav2vec2")[0].config
@@ -84,14 +88,15 @@ def test_ctc_head(report):
     fastctc.patch(patched := copy.deepcopy(stock))
     assert_same_step(step(patched, batch), step(stock, batch), 5e-3)
 
-    def by_hand():
+    def by_hand() -> Tensor:
         head, lengths = patched.lm_head, ([375] * 4, [60] * 4)
         options = dict(linear_bias=head.bias, reduction="sum")
         return fastctc.linear_ctc_loss(hidden, head.weight, labels, *lengths, **options)
 
-    def stepper(model, loss):
+    def stepper(model: nn.Module, loss: Callable[[], Tensor]) -> Step:
         model.zero_grad()
-        return lambda: torch.autograd.grad(loss(), [hidden, *model.lm_head.parameters()])
+        head = model.get_submodule("lm_head")
+        return lambda: torch.autograd.grad(loss(), [hidden, *head.parameters()])
 
     steps = {"stock": stepper(stock, lambda: stock(**batch).loss)}
     steps["patched"] = stepper(patched, lambda: patched(**batch).loss)

@@ -1,27 +1,33 @@
 """A training step of the trainer's OWSM-CTC model, on random audio and labels."""
 
-import torch
+from collections.abc import Callable
 
-from fastctc.train.owsm import Batch, Labels
+import torch
+from torch import Tensor
+
+from fastctc.train.owsm import Batch, Labels, OwsmCTC
 from fastctc.train.owsm.config import RATE
 
 
-def random_batch(clips, seconds, labels, classes):
-    def tokens(*shape):
+def random_batch(clips: int, seconds: int, labels: int, classes: int) -> Batch:
+    def tokens(*shape: int) -> Tensor:
         return torch.randint(1, classes, shape)
 
-    def text():
+    def text() -> Labels:
         return Labels(tokens(clips, labels), torch.full((clips,), labels), torch.ones(clips))
 
     audio = list(0.1 * torch.randn(clips, seconds * RATE))
     return Batch(audio, tokens(clips, 2), list(tokens(clips, labels)), text(), text())
 
 
-def loss_of(model, batch):
-    return model(batch, [len(batch.audio)] * 2)[0].mean()
+def loss_of(model: OwsmCTC, batch: Batch) -> Tensor:
+    losses: Tensor = model(batch, [len(batch.audio)] * 2)[0]
+    return losses.mean()
 
 
-def training_step(model, batch, dtype, lr):
+def training_step(
+    model: OwsmCTC, batch: Batch, dtype: torch.dtype, lr: float
+) -> Callable[[], Tensor]:
     """Forward under autocast, backward, clipping and AdamW. The step gives the loss."""
     parameters = [p for p in model.parameters() if p.requires_grad]
     device = parameters[0].device.type
@@ -32,7 +38,7 @@ def training_step(model, batch, dtype, lr):
     optimizer.step()
     optimizer.zero_grad()
 
-    def step():
+    def step() -> Tensor:
         with torch.autocast(device, dtype, enabled=dtype != torch.float32):
             loss = loss_of(model, batch)
         scaler.scale(loss).backward()

@@ -1,5 +1,6 @@
 """The rows of shapes that the suites run. A workload is the rows that share a name."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import pytest
@@ -26,10 +27,10 @@ class Row(NamedTuple):
     sizes: dict[str, int]
     dtype: torch.dtype
     scaled: tuple[str, int] | None = None  # a size, and its multiple of the usual one
-    device: torch.device | None = None
+    device: torch.device = torch.device("cpu")  # until `on` gives the real one
     tiny: bool = False
 
-    def on(self, device, tiny):
+    def on(self, device: torch.device, tiny: bool) -> "Row":
         """The row as it runs."""
         sizes = {k: min(v, _TINY.get(k, v)) if tiny else v for k, v in self.sizes.items()}
         if self.scaled:
@@ -37,45 +38,47 @@ class Row(NamedTuple):
         return self._replace(sizes=sizes, device=device, tiny=tiny)
 
     @property
-    def shape(self):
+    def shape(self) -> tuple[int, ...]:
         return tuple(self.sizes.values())
 
     @property
-    def dtype_name(self):
+    def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    def describe(self):
+    def describe(self) -> str:
         return ", ".join([*(f"{k} {v:,}" for k, v in self.sizes.items()), self.dtype_name])
 
-    def identifier(self):
-        sizes = (f"{k}{v}" for k, v in self.on(None, False).sizes.items())
+    def identifier(self) -> str:
+        sizes = (f"{k}{v}" for k, v in self.on(self.device, False).sizes.items())
         return "-".join([self.workload, "gpu" if self.for_gpu else "cpu", *sizes, self.dtype_name])
 
 
-def turn_of(workload):
+def turn_of(workload: str) -> int:
     return _LONGEST_LAST.index(workload) if workload in _LONGEST_LAST else -1
 
 
-def cpu(workload, dtype=torch.float32, **sizes):
+def cpu(workload: str, dtype: torch.dtype = torch.float32, /, **sizes: int) -> list[Row]:
     return [Row(workload, False, sizes, dtype)]
 
 
-def gpu(workload, dtypes=(torch.bfloat16, torch.float16), **sizes):
+def gpu(
+    workload: str, dtypes: Iterable[torch.dtype] = (torch.bfloat16, torch.float16), /, **sizes: int
+) -> list[Row]:
     return [Row(workload, True, sizes, dtype) for dtype in dtypes]
 
 
-def both(workload, **sizes):
+def both(workload: str, **sizes: int) -> list[Row]:
     """In float32 on either device."""
     return cpu(workload, **sizes) + gpu(workload, [torch.float32], **sizes)
 
 
-def scaling(rows, *axes):
+def scaling(rows: Sequence[Row], *axes: str) -> list[Row]:
     """The first of `rows`, and then that with each of `axes` multiplied in turn."""
     points = [(axes[0], 1), *((axis, factor) for axis in axes for factor in FACTORS)]
     return [rows[0]._replace(scaled=point) for point in points]
 
 
-def on_rows(*groups):
+def on_rows(*groups: Iterable[Row]) -> pytest.MarkDecorator:
     """Runs a test once for each row, which it gets as the fixture `row`."""
     rows = [row for group in groups for row in group]
     return pytest.mark.parametrize("row", rows, ids=Row.identifier, indirect=True)

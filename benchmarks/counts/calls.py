@@ -1,6 +1,7 @@
 """The calls that are counted: forward and backward, with every gradient."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,8 @@ from benchmarks.counts.recorder import GPU, Event, computing, recording
 from benchmarks.counts.sass.machine import Execution
 
 OWSM = dict(B=4, T=376, C=2_048, K=31, V=50_002, D=1_024, L=100)
-OPS = ("ctc_loss", "cross_entropy", "linear_cross_entropy", "linear_ctc_loss")
-OPS += ("self_conditioned_ctc", "depthwise_conv1d", "conv_gate", "glu_conv1d")
+OPS = ["ctc_loss", "cross_entropy", "linear_cross_entropy", "linear_ctc_loss"]
+OPS += ["self_conditioned_ctc", "depthwise_conv1d", "conv_gate", "glu_conv1d"]
 _TOLERANCE = 0.02  # of a result's norm; bfloat16 accounts for a quarter of that
 
 
@@ -43,7 +44,9 @@ class Call(NamedTuple):
         return Call(self.op, leaves, options, list(map(moved, self.upstream)))
 
 
-def call_of(op: str, values: bool = False, options: Any = None, **sizes: int) -> Call:
+def call_of(
+    op: str, values: bool = False, options: Mapping[str, object] | None = None, /, **sizes: int
+) -> Call:
     """At OWSM-CTC's shape, but for `sizes`. No frame is padding, and no token is masked."""
     B, T, C, K, V, D, L = (OWSM | sizes).values()
     torch.manual_seed(0)
@@ -56,7 +59,7 @@ def call_of(op: str, values: bool = False, options: Any = None, **sizes: int) ->
     labels |= dict(target_lengths=torch.full((B,), L))
     head = dict(hidden=(B, T, D), linear_weight=(V, D), linear_bias=(V,))
     conv = dict(weight=(C, 1, K), bias=(C,))
-    shapes, rest = {
+    calls: dict[str, tuple[Mapping[str, tuple[int, ...]], Mapping[str, object]]] = {
         "ctc_loss": (dict(log_probs=(B, T, V)), labels | dict(from_logits=True, batch_first=True)),
         "cross_entropy": (dict(input=(B, T, V)), tokens | dict(dim=-1)),
         "linear_cross_entropy": (dict(input=(B, T, D), linear_weight=(V, D)), tokens),
@@ -68,7 +71,8 @@ def call_of(op: str, values: bool = False, options: Any = None, **sizes: int) ->
             dict(x=(B, T, 2 * C), norm_weight=(C,), norm_bias=(C,), **conv),
             dict(lengths=frames.to(GPU), activation="gelu", dropout_p=0.1),
         ),
-    }[op]
+    }
+    shapes, rest = calls[op]
     leaves = {name: floats(*shape) for name, shape in shapes.items()}
     if values and "linear_weight" in leaves:
         with computing():
@@ -76,7 +80,7 @@ def call_of(op: str, values: bool = False, options: Any = None, **sizes: int) ->
     upstream = [floats(B, T, C) if "conv" in op else torch.ones((), device=GPU)]
     upstream += [floats(B, T, D)] * (op == "self_conditioned_ctc")
     leaves = {name: x.requires_grad_() for name, x in leaves.items()}
-    return Call(op, leaves, rest | (options or {}), upstream)
+    return Call(op, leaves, {**rest, **(options or {})}, upstream)
 
 
 def executed(backend: str, call: Call) -> list[Event]:

@@ -20,7 +20,7 @@ _LINE = "{:<16}{:<8}{:<58}{:>8}{:>7}{:>6}  {}"
 
 def measure(rows: Sequence[str], backends: Sequence[str] = BACKENDS) -> Iterator[dict[str, Any]]:
     """For each row and backend: its `targets` and `details`, or why it was `skipped`."""
-    command = [sys.executable, SUPPORT / "simulated_gpu", "-m", "benchmarks.counts.worker"]
+    command = [sys.executable, str(SUPPORT / "simulated_gpu"), "-m", "benchmarks.counts.worker"]
     command += [f"{row}:{name}" for row in rows for name in ROWS[row].backends if name in backends]
     variables = {
         k: v for k, v in os.environ.items() if k not in ("FASTCTC_BACKEND", "FASTCTC_DEBUG")

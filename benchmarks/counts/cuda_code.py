@@ -56,7 +56,8 @@ def kernel_named(name: str) -> Kernel:
 def taking_launches(take: Callable[..., None]) -> Iterator[None]:
     """`take` gets a kernel's name, its grid, block and shared bytes, and its arguments."""
     path = Path(cuda_host.module().__file__)
-    taker, errors = ctypes.c_void_p.in_dll(ctypes.CDLL(str(path)), _TAKER), []
+    taker = ctypes.c_void_p.in_dll(ctypes.CDLL(str(path)), _TAKER)
+    errors: list[BaseException] = []
     base = ctypes.addressof(taker) - next(at for at, name in _symbols(path) if name == _TAKER)
     names = {base + at: name for at, name in _symbols(path)}
 

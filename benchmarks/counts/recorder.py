@@ -5,13 +5,14 @@ import itertools
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 import cuda_host
@@ -62,7 +63,9 @@ def _is_large(x: Tensor) -> bool:
     return x.numel() > _LARGE and (x.is_floating_point() or x.is_complex())
 
 
-def _uncomputed(run: Any, args: Any, kwargs: Any) -> Any:
+def _uncomputed(
+    run: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     def like(device: str) -> Callable[[Tensor], Tensor]:
         new = torch.ops.aten.empty_strided
         return lambda x: new(x.shape, x.stride(), dtype=x.dtype, device=device)
@@ -79,16 +82,18 @@ def _short(name: str) -> str:
 class _Recorder(Watcher):
     def __init__(self) -> None:
         self.executes, self.found = False, Recording()
-        self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._storages: weakref.WeakValueDictionary[int, UntypedStorage] = (
+            weakref.WeakValueDictionary()
+        )
         self._numbers, self._bytes_before = itertools.count(), 0
-        self._unplaced: list[tuple[Event, Any]] = []
+        self._unplaced: list[tuple[Event, UntypedStorage]] = []
 
     def begin(self) -> Recording:
         self.found, self._unplaced = Recording(), []
         self._bytes_before = self._device_bytes()
         return self.found
 
-    def _buffers(self) -> dict[int, Any]:
+    def _buffers(self) -> dict[int, UntypedStorage]:
         return {
             number: storage
             for number, storage in self._storages.items()
@@ -100,10 +105,10 @@ class _Recorder(Watcher):
 
     def _access(self, x: Tensor) -> Access:
         storage = x.untyped_storage()
-        if not hasattr(storage, "number"):
-            storage.number = next(self._numbers)
-            self._storages[storage.number] = storage
-        return Access(storage.number, x.nbytes, x.nbytes, x.numel(), x.is_contiguous())
+        if (number := getattr(storage, "number", None)) is None:
+            number = vars(storage)["number"] = next(self._numbers)
+            self._storages[number] = storage
+        return Access(number, x.nbytes, x.nbytes, x.numel(), x.is_contiguous())
 
     def settle(self) -> None:
         """An op without a tensor on the device was a launch if its result has been put there."""
@@ -118,7 +123,13 @@ class _Recorder(Watcher):
             self.found.peak_bytes, self._device_bytes() - self._bytes_before
         )
 
-    def torch_op(self, op: Any, run: Any, args: Any, kwargs: Any) -> Any:
+    def torch_op(
+        self,
+        op: OpOverload,
+        run: Callable[..., object],
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:
         self.settle()
         name = op.overloadpacket.__name__
         given = tensors_in([*args, *(value for key, value in kwargs.items() if key != "out")])
@@ -154,7 +165,7 @@ class _Recorder(Watcher):
 
     def triton_launch(self, kernel: Any) -> None:
         def launch() -> Launch:
-            code, made = read_kernel(kernel.asm["cubin"], kernel.name), state.launch
+            code, made = read_kernel(kernel.asm["cubin"], kernel.name), vars(state)["launch"]
             return Launch(code, *(made[k] for k in ("grid", "block", "shared_bytes", "arguments")))
 
         self._launched(kernel.name, launch)
@@ -179,7 +190,7 @@ class _Recorder(Watcher):
             )
 
 
-def triton_caches() -> Iterator[Any]:
+def triton_caches() -> Iterator[tuple[str, dict[int, Any]]]:
     """Of each Triton kernel, its name and its caches by device."""
     for name, module in list(sys.modules.items()):
         for member in vars(module).values() if name.startswith("fastctc.kernels.") else ():
@@ -190,21 +201,21 @@ def triton_caches() -> Iterator[Any]:
 def _start_triton_afresh(mode: str) -> None:
     from fastctc.kernels import launch
 
-    state.triton = mode
+    vars(state)["triton"] = mode
     launch._variants.clear()
     for _, caches in triton_caches():
         caches.clear()
 
 
-def _kernels_of(name: str, executes: bool) -> dict[str, Any]:
+def _kernels_of(name: str, executes: bool) -> dict[str, Callable[..., object]]:
     """The backend's own, without the values that the simulation adds unless they are needed."""
     backend = backends.load(name)
 
-    def own(kernel: str) -> Any:
+    def own(kernel: str) -> Callable[..., object]:
         function = next(vars(c)[kernel] for c in type(backend).__mro__ if kernel in vars(c))
         launches = function.__get__(backend)
 
-        def with_values(*args: Any) -> Any:
+        def with_values(*args: object) -> object:
             out = launches(*args)
             enqueue(lambda: getattr(backends.load("cpu"), kernel)(*args))
             return out

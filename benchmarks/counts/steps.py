@@ -20,7 +20,8 @@ def launches(backend: str) -> Counts:
     gradient: B 4, T 376, C 2,048, K 31, V 50,002, D 1,024, L 100, the reduction "mean". A torch op
     counts once unless it only allocates or makes a view, though a few are several kernels. So does
     the upload of the lengths."""
-    values, lines = {}, []
+    values: dict[str, float] = {}
+    lines = []
     for op in OPS:
         events = _watched(backend, op).launches
         kinds = Counter(event.kind for event in events)
@@ -63,7 +64,10 @@ def weight_copies(backend: str) -> Counts:
         if event.kind == OTHER and reads and writes:
             by_inputs[reads == 1].append(event.name)
     copies, sums = by_inputs.values()
-    values = {"weight-sized copies a step": len(copies), "weight-sized sums": len(sums)}
+    values: dict[str, float] = {
+        "weight-sized copies a step": len(copies),
+        "weight-sized sums": len(sums),
+    }
     return Counts(values, [*copies, *sums])
 
 

@@ -54,7 +54,8 @@ def compiled(backend: str) -> Counts:
     wav2vec2: `ctc_loss` as transformers calls it, 100 steps, B to 32, T to 1,750, L to 0.35 T.
     OWSM: the trainer's model under autocast, 40 steps, B to 16, 2 to 30 s, half of them padded.
     GPT-2's head: `linear_cross_entropy`, 100 steps, B to 16, T to 1,024, up to 70% masked."""
-    values, lines = {}, []
+    values: dict[str, float] = {}
+    lines = []
     for name, run in _RUNS.items():
         torch.manual_seed(0)
         with recording(backend):

@@ -4,7 +4,6 @@ import importlib
 import inspect
 import json
 import sys
-from typing import Any
 
 import pytest
 
@@ -12,21 +11,21 @@ from benchmarks.counts.targets import AHEAD, ROWS
 from benchmarks.record import Target
 
 
-def count(name: str, backend: str) -> dict[str, Any]:
+def count(name: str, backend: str) -> dict[str, object]:
     row = ROWS[name]
     module, _, member = row.function.partition(".")
     function = getattr(importlib.import_module(f"benchmarks.counts.{module}"), member)
-    found = dict(row=name, backend=backend, targets=[], details=[], skipped=None)
+    found: dict[str, object] = dict(row=name, backend=backend, targets=[], details=[], skipped=None)
     try:
         values, details = function(backend)
     except pytest.skip.Exception as reason:  # which is how cuda_host says that it has no compiler
         return found | dict(skipped=str(reason))
     assert row.targets.keys() <= values.keys()
     bounds = row.targets if backend in row.judged else {}
-    targets = [
-        Target(label, float(value), *bounds.get(label, ()), at_most=label != AHEAD)
-        for label, value in values.items()
-    ]
+    targets = []
+    for label, value in values.items():
+        must, aim = bounds.get(label, (None, None))
+        targets.append(Target(label, float(value), must, aim, at_most=label != AHEAD))
     definition = inspect.cleandoc(function.__doc__).splitlines()
     return found | dict(targets=targets, details=[*definition, *details])
 

@@ -1,7 +1,8 @@
 """Floating-point arithmetic and conversions."""
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import float32, float64, uint32
@@ -11,6 +12,7 @@ from benchmarks.counts.sass.registers import (
     WIDER,
     ZERO,
     Array,
+    Kind,
     Registers,
     half_bits,
     join,
@@ -20,12 +22,13 @@ from benchmarks.counts.sass.registers import (
 )
 from benchmarks.counts.sass.table import Modifiers, opcode
 
+_Formula: TypeAlias = Callable[..., Array]
 _ROUNDING = "FTZ RZ RM RP"
 _SCALES = {"D8": 1 / 8, "D4": 1 / 4, "D2": 1 / 2, "M2": 2, "M4": 4, "M8": 8}
 _TESTS = f"{' '.join(f'{name} {name}U' for name in ORDERS)} NAN NUM MIN MAX AND OR XOR FTZ"
 _INTEGERS = {f"{s}{8 * n}": f"{k}{n}" for s, k in ("Si", "Uu") for n in (1, 2, 4, 8)}
 _TO_WHOLE = {"TRUNC": np.trunc, "FLOOR": np.floor, "CEIL": np.ceil}
-_SPECIAL = {
+_SPECIAL: dict[str, _Formula] = {
     "RCP": np.reciprocal,
     "RSQ": lambda x: 1 / np.sqrt(x),
     "SQRT": np.sqrt,
@@ -33,10 +36,16 @@ _SPECIAL = {
     "LG2": np.log2,
     "TANH": np.tanh,
 }
-_FORMULAS = {"ADD": np.add, "MUL": np.multiply, "FMA": lambda a, b, c: a * b + c}
+_FORMULAS: dict[str, _Formula] = {
+    "ADD": np.add,
+    "MUL": np.multiply,
+    "FMA": lambda a, b, c: a * b + c,
+}
 
 
-def _arithmetic(formula: Any, kind: Any, r: Registers, m: Modifiers, to: str, *texts: str) -> None:
+def _arithmetic(
+    formula: _Formula, kind: Kind, r: Registers, m: Modifiers, to: str, *texts: str
+) -> None:
     first, *others = (r.read(text, kind) for text in texts)
     if len(others) > 1 or m:
         first = first.astype(WIDER[kind])
@@ -46,7 +55,7 @@ def _arithmetic(formula: Any, kind: Any, r: Registers, m: Modifiers, to: str, *t
     r.write(to, np.fmin(np.fmax(value, 0), 1) if "SAT" in m else value)
 
 
-def _halves(r: Registers, m: Modifiers, texts: Any) -> list[list[Array]]:
+def _halves(r: Registers, m: Modifiers, texts: Sequence[str]) -> list[list[Array]]:
     """The low halves of the operands, and the high ones. A pair of numbers is one operand."""
     pairs, rest = [], iter(texts)
     for text in rest:
@@ -62,12 +71,12 @@ def _halves(r: Registers, m: Modifiers, texts: Any) -> list[list[Array]]:
     return [[pair[i] for pair in pairs] for i in range(2)]
 
 
-def _write_halves(r: Registers, m: Modifiers, to: str, values: Any) -> None:
+def _write_halves(r: Registers, m: Modifiers, to: str, values: Sequence[Array]) -> None:
     low, high = (half_bits(x, "BF16_V2" in m or "BF16" in m) for x in values)
     r.write(to, high << 16 | low)
 
 
-def _half_arithmetic(formula: Any, r: Registers, m: Modifiers, to: str, *texts: str) -> None:
+def _half_arithmetic(formula: _Formula, r: Registers, m: Modifiers, to: str, *texts: str) -> None:
     values = [formula(*half) for half in _halves(r, m, texts)]
     r.write(to, values[0]) if "F32" in m else _write_halves(r, m, to, values)
 
@@ -81,9 +90,10 @@ for _name, _formula in _FORMULAS.items():
 
 def _bound(r: Registers, m: Modifiers, least: str, x: Array, y: Array) -> Array:
     low, high = (np.minimum, np.maximum) if "NAN" in m else (np.fmin, np.fmax)
-    return {"PT": low, "!PT": high}.get(
-        least, lambda x, y: np.where(r.test(least), low(x, y), high(x, y))
-    )(x, y)
+    if least in ("PT", "!PT"):
+        bound: Array = (low if least == "PT" else high)(x, y)
+        return bound
+    return np.where(r.test(least), low(x, y), high(x, y))
 
 
 @opcode("FMNMX", "NAN FTZ")
@@ -98,16 +108,16 @@ def _half_bound(r: Registers, m: Modifiers, to: str, *texts: str) -> None:
 
 def _holds(m: Modifiers, x: Array, y: Array) -> Array:
     test = next(name for name in m if name not in ("BF", "BF16_V2"))
-    unordered = np.isnan(x) | np.isnan(y)
+    unordered: Array = np.isnan(x) | np.isnan(y)
     if test in ("NAN", "NUM"):
         return unordered if test == "NAN" else ~unordered
     if test in ("MIN", "MAX"):  # whether that is x
         return (x < y if test == "MIN" else x > y) | np.isnan(y)
-    holds = ORDERS[test[:2]](x, y)
+    holds: Array = ORDERS[test[:2]](x, y)
     return holds | unordered if test.endswith("U") else holds & ~unordered
 
 
-def _compare(kind: Any, r: Registers, m: Modifiers, *operands: str) -> None:
+def _compare(kind: Kind, r: Registers, m: Modifiers, *operands: str) -> None:
     *to, a, b, other = operands
     x, y = r.read(a, kind), r.read(b, kind)
     holds = _holds(m, x, y)
@@ -174,7 +184,7 @@ def _convert(r: Registers, m: Modifiers, to: str, a: str) -> None:
     r.write(to, rounded(x, m, float64 if sink == "F64" else float32))
 
 
-def _integer_kind(m: Modifiers) -> Any:
+def _integer_kind(m: Modifiers) -> np.dtype[Any]:
     return np.dtype(next((_INTEGERS[name] for name in m if name in _INTEGERS), "i4"))
 
 

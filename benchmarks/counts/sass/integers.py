@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy import int32, int64, uint32, uint64
@@ -14,6 +14,7 @@ from benchmarks.counts.sass.registers import (
     WARP,
     ZERO,
     Array,
+    Kind,
     Registers,
     join,
     parse,
@@ -25,7 +26,7 @@ _LOGIC = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 CONSTANT_KINDS = {"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2", "64": "u8"}
 
 
-def _kind(m: Modifiers) -> Any:
+def _kind(m: Modifiers) -> Kind:
     return uint32 if "U32" in m else int32
 
 
@@ -64,7 +65,8 @@ def _special(r: Registers, m: Modifiers, to: str, name: str) -> None:
 
 @opcode("LDC ULDC", " ".join(CONSTANT_KINDS))
 def _constant(r: Registers, m: Modifiers, to: str, a: str) -> None:
-    value = r.constant(*parse(a).index, CONSTANT_KINDS[m[0]] if m else uint32)
+    bank, address = parse(a).index
+    value = r.constant(bank, address, CONSTANT_KINDS[m[0]] if m else uint32)
     r.write(to, value if value.itemsize == 8 else value.astype(uint32))
 
 
@@ -98,7 +100,7 @@ def _shift_add(r: Registers, m: Modifiers, to: str, *operands: str) -> None:
     out, (a, b, *high, count), carries = _carries(r, operands)
     value, shift = r.bits(parse(a)), int(count, 16)
     if "HI" in m:
-        whole = value.view(int32).astype(int64) if "SX32" in m else join(value, r.read(*high))
+        whole = value.view(int32).astype(int64) if "SX32" in m else join(value, r.read(high[0]))
         value = (whole >> 32 - shift).astype(uint32)
     else:
         value = value << shift
@@ -119,7 +121,7 @@ def _truth(table: int, first: Array, *others: Array) -> Array:
     ones = (1 << (1 << len(others))) - 1
     high, low = divmod(table, ones + 1)
     if table in (0, ones * (ones + 2)):
-        nothing = np.zeros((1, 1), first.dtype)
+        nothing: Array = np.zeros((1, 1), first.dtype)
         return ~nothing if table else nothing
     if high == low:
         return _truth(low, *others)
@@ -147,10 +149,13 @@ def _logic(r: Registers, m: Modifiers, first: str, second: str, *operands: str) 
 
 
 def combined(r: Registers, m: Modifiers, holds: Array, other: str) -> Array:
-    return next(_LOGIC[name] for name in m if name in _LOGIC)(holds, r.test(other))
+    both: Array = next(_LOGIC[name] for name in m if name in _LOGIC)(holds, r.test(other))
+    return both
 
 
-def set_predicates(r: Registers, m: Modifiers, to: Any, results: Any, other: str) -> None:
+def set_predicates(
+    r: Registers, m: Modifiers, to: Sequence[str], results: Sequence[Array], other: str
+) -> None:
     values = [combined(r, m, holds, other) for holds in results]
     for predicate, value in zip(to, values, strict=True):
         r.write(predicate, value)
@@ -179,7 +184,8 @@ def _absolute(r: Registers, m: Modifiers, to: str, a: str) -> None:
 
 @opcode("PRMT UPRMT")
 def _permute(r: Registers, m: Modifiers, to: str, a: str, selector: str, b: str) -> None:
-    words, choices, value = (r.read(a), r.read(b)), r.read(selector), ZERO
+    words, choices = (r.read(a), r.read(b)), r.read(selector)
+    value: Array = ZERO
     for place in range(4):
         choice = choices >> 4 * place
         word = (
@@ -195,7 +201,8 @@ def _permute(r: Registers, m: Modifiers, to: str, a: str, selector: str, b: str)
 
 
 def _bits_of(x: Array) -> Array:
-    return x[..., None] >> LANES[0] & 1
+    bits: Array = x[..., None] >> LANES[0] & 1
+    return bits
 
 
 @opcode("POPC UPOPC")
@@ -217,7 +224,7 @@ def _leading_one(r: Registers, m: Modifiers, to: str, a: str) -> None:
 
 @opcode("SGXT USGXT", "U32")
 def _extend(r: Registers, m: Modifiers, to: str, a: str, count: str) -> None:
-    unused = (32 - np.minimum(r.read(count), 32)).view(_kind(m))
+    unused: Array = (32 - np.minimum(r.read(count), 32)).view(_kind(m))
     r.write(to, r.read(a, _kind(m)) << unused >> unused)
 
 
@@ -229,7 +236,7 @@ def _bit_mask(r: Registers, m: Modifiers, to: str, start: str, count: str) -> No
 @opcode("P2R", "B1 B2 B3")
 def _save_predicates(r: Registers, m: Modifiers, to: str, _: str, a: str, mask: str) -> None:
     shift, chosen = 8 * int(m[0][1]) if m else 0, int(mask, 16)
-    value = r.read(a) & ~uint32(chosen << shift)
+    value: Array = r.read(a) & ~uint32(chosen << shift)
     for i in (i for i in range(7) if chosen >> i & 1):
         value = value | r.test(f"P{i}").astype(uint32) << shift + i
     r.write(to, value)
@@ -265,7 +272,8 @@ def _shuffle(r: Registers, m: Modifiers, p: str, to: str, a: str, b: str, c: str
 
 
 def _ballot(votes: Array) -> Array:
-    return (votes.astype(uint32) << LANES).sum(-1, uint32)
+    mask: Array = (votes.astype(uint32) << LANES).sum(-1, uint32)
+    return mask
 
 
 @opcode("VOTE VOTEU", "ANY ALL")

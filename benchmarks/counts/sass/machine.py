@@ -126,7 +126,7 @@ class _Blocks:
         while True:
             now, place = code[place], place + 1
             try:
-                r.guard = now.guard and r.test(now.guard)
+                r.guard = r.test(now.guard) if now.guard else None
                 if scoreboards:
                     scoreboards.step(place - 1, now, r)
                 if now.opcode in _JUMPS or now.opcode in _MEETINGS:
@@ -145,7 +145,7 @@ class _Blocks:
             if place in self._ready:
                 _send(self._ready, place, group)
                 break
-        self._count(slice(start, place), group.any(1))
+        self._count(slice(start, place), np.any(group, 1))
 
     def _count(self, passed: slice, warps: Array) -> None:
         found, seen = self._found, self._found.launch.kernel.instructions[passed]
@@ -213,9 +213,11 @@ def execute(launch: Launch, buffers: dict[int, int]) -> Execution:
     """Runs it on `buffers`, which are sizes by address."""
     blocks, warps = math.prod(launch.grid), -(-math.prod(launch.block) // WARP)
     memory, step = GlobalMemory(buffers), _WARPS_AT_ONCE // warps
-    by_warp = np.zeros((2, blocks * warps), np.int64)
-    visits = np.zeros((2, len(launch.kernel.instructions)), np.int64)
-    found = Execution(launch, *by_warp, memory.loaded, memory.stored, *visits)
+    instructions, float64 = np.zeros((2, blocks * warps), np.int64)
+    visits, first_visits = np.zeros((2, len(launch.kernel.instructions)), np.int64)
+    found = Execution(
+        launch, instructions, float64, memory.loaded, memory.stored, visits, first_visits
+    )
     with np.errstate(all="ignore"):
         for first in range(0, blocks, step):
             _Blocks(found, memory, first, min(step, blocks - first)).run()

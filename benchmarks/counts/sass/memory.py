@@ -3,8 +3,8 @@
 import ctypes
 import functools
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 from numpy import int64, uint32
@@ -17,6 +17,7 @@ _SECTOR = 32
 _SIZES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 _HINTS = "E CONSTANT STRONG GPU SM CTA SYS EF EL LU EU NA BYPASS LTC64B LTC128B LTC256B"
 _MODIFIERS = f"{' '.join(_SIZES)} {_HINTS}"
+_Located: TypeAlias = tuple[slice | Array, Array, Array]
 
 
 def _items(data: Array, size: int) -> Array:
@@ -47,7 +48,7 @@ class Traffic:
 
     def distinct(self, start: int) -> int:
         """The bytes of the sectors that were touched at all."""
-        return _SECTOR * np.count_nonzero(self._sectors.get(start, 0))
+        return _SECTOR * int(np.count_nonzero(self._sectors.get(start, 0)))
 
 
 class GlobalMemory:
@@ -56,12 +57,12 @@ class GlobalMemory:
     def __init__(self, buffers: dict[int, int]) -> None:
         self._starts = np.array(sorted(buffers), int64)
         self._data = {
-            start: np.frombuffer((ctypes.c_ubyte * size).from_address(start), np.uint8)
+            start: np.frombuffer(memoryview((ctypes.c_ubyte * size).from_address(start)), np.uint8)
             for start, size in buffers.items()
         }
         self.loaded, self.stored = Traffic(), Traffic()
 
-    def locate(self, at: Array, size: int, tally: Traffic) -> Iterator[tuple[Any, Array, Array]]:
+    def locate(self, at: Array, size: int, tally: Traffic) -> Iterator[_Located]:
         """For each buffer: which of the accesses go there, its items, and their indices."""
         first, last = self._starts.searchsorted([at.min(), at.max()], "right") - 1
         assert first >= 0, "an access outside of every tensor"
@@ -79,9 +80,15 @@ class Threads(Registers):
     """Some blocks of a launch."""
 
     def __init__(
-        self, *of_registers: Any, memory: GlobalMemory, blocks: Array, shared_bytes: int
+        self,
+        constants: dict[int, bytes],
+        special: dict[str, Array],
+        *,
+        memory: GlobalMemory,
+        blocks: Array,
+        shared_bytes: int,
     ) -> None:
-        super().__init__(*of_registers)
+        super().__init__(constants, special)
         self.memory = memory
         threads = np.arange(len(blocks) * WARP).reshape(-1, WARP)
         self._owners = {"shared": (blocks, shared_bytes), "local": (threads, LOCAL_BYTES)}
@@ -90,7 +97,9 @@ class Threads(Registers):
             for space, (owners, size) in self._owners.items()
         }
 
-    def _locate(self, space: str, at: Array, on: Array, size: int, tally: Traffic) -> Any:
+    def _locate(
+        self, space: str, at: Array, on: Array, size: int, tally: Traffic
+    ) -> Iterable[_Located]:
         if space == "global":
             return self.memory.locate(_chosen(at.view(int64), on), size, tally)
         owners, room = self._owners[space]

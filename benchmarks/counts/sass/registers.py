@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy import float32, float64, uint32, uint64
+from numpy.typing import DTypeLike
 
 Array: TypeAlias = np.ndarray[Any, Any]
+Kind: TypeAlias = type  # one of NumPy's scalar types
 WARP = 32
 LANES = np.arange(WARP, dtype=uint32)[None]
 ZERO, TRUE = np.zeros((1, 1), uint32), np.ones((1, 1), bool)
@@ -48,7 +50,8 @@ def _number(text: str, kind: type) -> Array:
 
 
 def join(low: Array, high: Array) -> Array:
-    return high.astype(uint64) << uint64(32) | low
+    whole: Array = high.astype(uint64) << uint64(32) | low
+    return whole
 
 
 class Registers:
@@ -76,26 +79,28 @@ class Registers:
             total = total + self.read(name, uint64 if wide and suffix != "U32" else uint32)
         return total if wide else total & uint64(0xFFFFFFFF)
 
-    def constant(self, bank: int, address: str, kind: Any) -> Array:
+    def constant(self, bank: int, address: str, kind: DTypeLike) -> Array:
         at = self.address(address).astype(np.int64)
         if at.size > 1:  # idle threads may have any address
             at = np.where(self.active(), at, at.min())
         places = at[..., None] + np.arange(np.dtype(kind).itemsize)
-        return self._constants[bank][places].view(kind)[..., 0]
+        values: Array = self._constants[bank][places].view(kind)[..., 0]
+        return values
 
-    def bits(self, operand: Operand, kind: Any = uint32) -> Array:
+    def bits(self, operand: Operand, kind: Kind = uint32) -> Array:
         """Without its sign. A kind of 8 bytes takes a pair of registers."""
         file, index = operand[:2]
         if file == "":
             return _number(index, kind)
         if file == "c":
-            return self.constant(*index, kind)
-        value = self._files[file][index]
+            bank, address = index
+            return self.constant(bank, address, kind)
+        value: Array = self._files[file][index]
         if np.dtype(kind).itemsize == 8:
             value = join(value, ZERO if index is None else self._files[file][index + 1])
         return value.view(kind)
 
-    def read(self, text: str, kind: Any = uint32) -> Array:
+    def read(self, text: str, kind: Kind = uint32) -> Array:
         operand = parse(text)
         assert operand.part is None, f"unknown operand {text}"
         value = self.bits(operand, kind)
@@ -121,7 +126,7 @@ class Registers:
             return
         on, registers = self.guard if self.alone else self.active(), self._files[file]
         if on is not None and file[0] == "U":  # a warp has one of these
-            on = self.active().any(1, keepdims=True)
+            on = np.any(self.active(), 1, keepdims=True)
         for value in values:
             if "P" in file:
                 parts = [value]
@@ -135,8 +140,8 @@ class Registers:
                 index += 1
 
 
-def rounded(exact: Array, modifiers: tuple[str, ...], kind: Any = float32) -> Array:
-    near = exact.astype(kind)
+def rounded(exact: Array, modifiers: tuple[str, ...], kind: Kind = float32) -> Array:
+    near: Array = exact.astype(kind)
     if "RZ" in modifiers:
         return np.where(np.abs(near) > np.abs(exact), np.nextafter(near, kind(0)), near)
     if "RM" in modifiers:
@@ -160,4 +165,4 @@ def half_bits(x: Array, brain: bool) -> Array:
     return np.where(np.isnan(x), uint32(0x7FFF), (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
 
-WIDER = {float32: float64, float64: np.longdouble}
+WIDER: dict[Kind, Kind] = {float32: float64, float64: np.longdouble}
