@@ -81,7 +81,8 @@ def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, cap
     assert ran == sorted(ran, key=turn_of)
     assert {"ctc-tiny", "ce-narrow", "host-time", "linear-ce-bf16", "self-conditioned"} <= {*ran}
     for record in results.races(saved):
-        if record["workload"].startswith("align-"):  # torch has no aligner
+        # torch has no aligner, and the statistics race the same op without them.
+        if record["workload"].startswith(("align-", "linear-ce-stats")):
             continue
         assert results.timed(record).keys() >= {"fastctc", "eager"}
         assert record["workload"] == "owsm-step" or {"copy", "products"} & {*record["contenders"]}
