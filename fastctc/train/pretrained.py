@@ -1,9 +1,11 @@
 """Loads `--model`: whole, or as a frame on the meta device whose weights come a part at a time."""
 
 import argparse
+import gc
 import itertools
 import logging
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,7 +91,9 @@ class Pretrained:
         for part in sorted(set(part_of.values())):
             names = [name for name, tensor in self.tensors.items() if part_of[tensor] == part]
             here = dict.fromkeys([*names, *self.missing], "cpu")
-            loaded = self._load(device_map=dict.fromkeys(self.tensors, "meta") | here)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "The following device_map keys")  # of tensors
+                loaded = self._load(device_map=dict.fromkeys(self.tensors, "meta") | here)
             firsts: dict[Tensor, Tensor] = {}
             for name in names:
                 owner, _, own = name.rpartition(".")
@@ -98,4 +102,5 @@ class Pretrained:
                     raise UserError(f"{name} differs from the weight that the config ties it to")
                 yield getattr(self.owners[owner], own), value
             del loaded, firsts, value
+            gc.collect()  # accelerate's hooks make cycles, which would keep every part alive
         yield from ((getattr(owner, own), value) for owner, own, value in self.adapter)

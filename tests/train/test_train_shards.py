@@ -5,6 +5,7 @@ Run as a script, this file is one of the ranks.
 
 import shutil
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,22 @@ def main():
             compare(world, *flags(folder, "text"), "--model", folder / name)
         with pytest.raises(UserError, match="ties it to"):
             compare(world, *flags(folder, "text"), "--model", folder / "untied")
+
+
+def test_a_part_is_freed_before_the_next_is_loaded(inputs, monkeypatch):
+    source = _load_task(parse([*map(str, flags(inputs, "text")), "--out", "unused"]), 2).source
+    real, parts = source._load, []
+
+    def load(**where):
+        assert all(part() is None for part in parts)
+        model = real(**where)
+        assert 0 < sum(not p.is_meta for p in model.parameters()) < len(source.tensors) / 2
+        parts.append(weakref.ref(model))
+        return model
+
+    monkeypatch.setattr(source, "_load", load)
+    assert len(list(source.weights())) == len(source.tensors)
+    assert len(parts) == 4
 
 
 @pytest.mark.release
