@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from simulated_gpu.state import (
     HOST,
     is_gpu,
+    place_named,
     place_of,
     put,
     state,
@@ -105,7 +106,12 @@ class Rules(TorchDispatchMode):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # its ops on its shards come back here
         tensors = tensors_in([*args, *kwargs.values()])
-        if torch._guards.active_fake_mode() or any(tensor.is_meta for tensor in tensors):
+        if torch._guards.active_fake_mode():
+            return op(*args, **kwargs)
+        if any(tensor.is_meta for tensor in tensors):
+            if name == "empty_like" and (kwargs.get("device") or args[0].device).type == "cuda":
+                empty = op(*args, **kwargs | {"device": torch.device("cpu")})
+                return put(empty, place_named(kwargs["device"]))  # a shard, in `to_empty`
             return op(*args, **kwargs)
         if name == "_assert_tensor_metadata" and kwargs.get("device") == args[0].device:
             kwargs = {**kwargs, "device": None}  # torch's C++ sees every tensor on the CPU

@@ -56,6 +56,8 @@ def test_a_wrapped_speech_model_follows_the_bare_one(gpu, launched, calls, strat
     with start_world(strategy, None) as world:
         task = SimpleNamespace(model=model, blocks=[*model.encoder.encoders])
         task.has_unused_parameters = lambda: False
+        values = [p.detach().clone() for p in model.parameters()]
+        task.weights = lambda: zip(model.parameters(), values, strict=True)
         assert curve(world.wrap(task)) == pytest.approx(wanted, rel=1e-3)
         assert fastctc.global_normalizer(torch.tensor(2.5, device=gpu)).item() == 2.5
     assert {backend for backend, _ in calls} == {"triton"}
