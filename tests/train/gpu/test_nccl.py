@@ -63,7 +63,10 @@ def test_a_wrapped_speech_model_follows_the_bare_one(gpu, launched, calls, strat
     assert {backend for backend, _ in calls} == {"triton"}
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+@pytest.mark.skipif(
+    not all(map(importlib.util.find_spec, ("accelerate", "transformers"))),
+    reason="needs transformers and accelerate",
+)
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp", "hsdp"])
 def test_the_text_trainer_runs_its_model_only_on_the_gpu(
     gpu, launched, tmp_path, monkeypatch, strategy
