@@ -113,7 +113,7 @@ def row_stats(x: Tensor, frames: Tensor, stats: Tensor) -> None:
     # A fused head's label columns are as many as its longest target, so a range shares one variant.
     grid, tile = tiling(batch, time, 128 if width <= 512 else width)
     arguments = (x, frames, stats, batch, time, width, *strides)
-    registers = 128 if width <= 512 else None  # or ptxas spills, to fit one more program on an SM
+    registers = 255 if width <= 512 else None  # or ptxas spills, to fit one more program on an SM
     launch(_stats_kernel, grid, *arguments, CONTIGUOUS=strides[2] == 1, maxnreg=registers, **tile)
 
 
