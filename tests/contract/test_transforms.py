@@ -116,9 +116,11 @@ def test_eager(label, way):
 @each_way(TRANSFORMS, quick=["grad", "vjp", "vmap", "vmap_of_grad"], varied=["vmap_of_grad"])
 def test_compiled(label, way):
     # torch 2.11 cannot compile jacrev of any function with two results.
-    refused = way == "jacrev" and label.startswith("self_cond") and torch.__version__ < "2.12"
+    case = example(label)
+    old = way == "jacrev" and torch.__version__ < "2.12"
+    refused = old and len(case.function("plain")(*case.tensors)) > 1
     with pytest.raises(UserError, match="data-dependent") if refused else nullcontext():
-        check(example(label), TRANSFORMS[way], compiler("aot_eager"))
+        check(case, TRANSFORMS[way], compiler("aot_eager"))
 
 
 @each_way(["vmap_of_grad"], quick=[])
