@@ -33,6 +33,9 @@ from fastctc._patch.torch_modules import is_pointwise, why_not_filters
 from fastctc._patch.usage import note
 
 _LIBRARIES = ("torch.nn.modules.", "transformers.")  # which have all the parts that are bypassed
+# On AMD's AVX-512 cores (only AMD has SSE4a), torch's float32 matrix products reach half the speed
+# of its convolutions, which the stock module uses.
+_PRODUCTS_ARE_SLOW = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
 
 
 def _known(cls: type[Any]) -> tuple[Any, Row] | None:
@@ -64,10 +67,18 @@ def _is_product(part: Any) -> bool:
     return is_pointwise(part) and not why_declined(part.weight, part.bias)
 
 
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if _PRODUCTS_ARE_SLOW and x.is_cpu and in_float32:
+        image = x.unsqueeze(1).permute(0, 3, 1, 2)  # channels last, as the result then is
+        return F.conv2d(image, weight.unsqueeze(3), bias).permute(0, 2, 3, 1).squeeze(1)
+    return F.linear(x, weight.squeeze(2), bias)
+
+
 def _call(part: Any, x: Tensor) -> Any:
     """On `(B, T, C)` states, a part that the library gives `(B, C, T)`."""
     if _is_product(part):
-        return F.linear(x, part.weight.squeeze(2), part.bias)
+        return _product(x, part.weight, part.bias)
     if _is_stock(part, nn.BatchNorm1d) or _is_stock(part, nn.SyncBatchNorm):
         return part(x.flatten(0, 1)).view(x.shape)  # which has the same statistics
     return part(x.mT if is_unhooked(part) else x.mT.contiguous()).mT

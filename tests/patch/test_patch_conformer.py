@@ -1,6 +1,7 @@
 """`patch` on each library's real Conformer convolution module."""
 
 import copy
+import math
 import pickle
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from torch.profiler import profile
 
 import fastctc
 from ce_cases import assert_all_close
+from fastctc._patch import conformer
 from patch_cases import ran
 
 D, T = 6, 11
@@ -137,21 +139,34 @@ def run(module, mask, dtype=torch.float32, call=None, **more):
     return [y, together, *(v.double() for v in (*cache, *module.buffers()) if v.numel())]
 
 
+@pytest.fixture(params=[False, True], ids=["products", "as on AMD's AVX-512"])
+def slow_products(request, monkeypatch):
+    monkeypatch.setattr(conformer, "_PRODUCTS_ARE_SLOW", request.param)
+    return request.param
+
+
+def convolutions(events):
+    """The width of each that torch ran."""
+    found = (e for e in events.events() if e.name == "aten::convolution")
+    return [math.prod(e.input_shapes[1][2:]) for e in found]
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_it_is_the_stock_module_without_torchs_convolutions(name, calls):
+def test_it_is_the_stock_module_without_torchs_depthwise_convolution(name, calls, slow_products):
     module, mask = build(name)
     exact, report = copy.deepcopy(module).double(), fastctc.patch(module)
     assert (list(report.swapped), report.left) == ([""], {})
+    pointwise = sum(isinstance(m, nn.Conv1d) and m.kernel_size == (1,) for m in module.modules())
     for training in (True, True, False):
-        with profile() as events:
+        with profile(record_shapes=True) as events:
             found = run(module.train(training), mask)
-        assert not [e.name for e in events.events() if "aten::" in e.name and "conv" in e.name]
+        assert convolutions(events) == [1] * (pointwise if slow_products else 0)
         assert_all_close(found, run(exact.train(training), mask, torch.float64), 2e-5)
     assert (report.calls[""].ran, ran(calls)) == (3, ["conv_forward", "conv_backward"] * 3)
 
 
 @pytest.mark.parametrize("name", ["wav2vec2_bert", "parakeet", "granite_speech"])
-def test_nothing_is_copied_to_another_layout(name):
+def test_nothing_is_copied_to_another_layout(name, slow_products):
     module, mask = build(name)
     fastctc.patch(module)
     with profile(record_shapes=True) as events:
@@ -289,7 +304,7 @@ def test_a_copy_in_bfloat16(calls):
 
 @pytest.mark.release
 @pytest.mark.parametrize("name", ["wav2vec2_bert", "parakeet", "gemma3n", "phi4_multimodal"])
-def test_compiled_whole(name, calls):
+def test_compiled_whole(name, calls, slow_products):
     torch._dynamo.reset()
     module, mask = build(name)
     exact = copy.deepcopy(module).double()
