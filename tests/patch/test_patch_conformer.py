@@ -145,10 +145,9 @@ def slow_products(request, monkeypatch):
     return request.param
 
 
-def convolutions(events):
-    """The width of each that torch ran."""
-    found = (e for e in events.events() if e.name == "aten::convolution")
-    return [math.prod(e.input_shapes[1][2:]) for e in found]
+def widths(events, name, weight):
+    """Of each convolution that torch ran as `name`, whose argument number `weight` is that."""
+    return [math.prod(e.input_shapes[weight][2:]) for e in events.events() if e.name == name]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -160,9 +159,26 @@ def test_it_is_the_stock_module_without_torchs_depthwise_convolution(name, calls
     for training in (True, True, False):
         with profile(record_shapes=True) as events:
             found = run(module.train(training), mask)
-        assert convolutions(events) == [1] * (pointwise if slow_products else 0)
+        if slow_products:
+            assert widths(events, "aten::convolution", 1) == [1] * pointwise
+            assert widths(events, "aten::convolution_backward", 2) == [1] * pointwise
+        else:
+            assert not [e.name for e in events.events() if "aten::" in e.name and "conv" in e.name]
         assert_all_close(found, run(exact.train(training), mask, torch.float64), 2e-5)
     assert (report.calls[""].ran, ran(calls)) == (3, ["conv_forward", "conv_backward"] * 3)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_pointwise_convolutions_in_onednn(monkeypatch):
+    monkeypatch.setattr(conformer, "_PRODUCTS_ARE_SLOW", True)
+    monkeypatch.setitem(globals(), "X", torch.randn(16, T, D))  # one thread needs 16 rows for it
+    module, _ = build("parakeet")
+    exact = copy.deepcopy(module).double()
+    fastctc.patch(module)
+    with profile(record_shapes=True) as events:
+        found = run(module, [])
+    assert widths(events, "aten::mkldnn_convolution", 1) == [1, 1]
+    assert_all_close(found, run(exact, [], torch.float64), 2e-5)
 
 
 @pytest.mark.parametrize("name", ["wav2vec2_bert", "parakeet", "granite_speech"])
