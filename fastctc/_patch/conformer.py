@@ -33,8 +33,8 @@ from fastctc._patch.torch_modules import is_pointwise, why_not_filters
 from fastctc._patch.usage import note
 
 _LIBRARIES = ("torch.nn.modules.", "transformers.")  # which have all the parts that are bypassed
-# On AMD's AVX-512 cores (only AMD has SSE4a), torch's float32 matrix products reach half the speed
-# of its convolutions, which the stock module uses.
+# On AMD's AVX-512 cores (only AMD has SSE4a), torch's float32 matrix products can be half as fast
+# as its convolutions, which the stock module uses.
 _PRODUCTS_ARE_SLOW = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
 
 
@@ -68,8 +68,8 @@ def _is_product(part: Any) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if _PRODUCTS_ARE_SLOW and x.is_cpu and in_float32:
+    slow = _PRODUCTS_ARE_SLOW and x.is_cpu and x.dtype == torch.float32
+    if slow and not torch.is_autocast_enabled("cpu"):
         image = x.unsqueeze(1).permute(0, 3, 1, 2)  # channels last, as the result then is
         return F.conv2d(image, weight.unsqueeze(3), bias).permute(0, 2, 3, 1).squeeze(1)
     return F.linear(x, weight.squeeze(2), bias)
