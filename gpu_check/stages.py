@@ -140,9 +140,8 @@ def sanitize(tool: str, backend: str, session: Session) -> str:
 def train(session: Session) -> str:
     session.python("gpu_check.curves", *["--small"] * session.dry)
     outcome = "the model's curves follow torch's"
-    from fastctc.train.command import PACKAGES  # not before fastctc has been built
-
-    if absent := [name for name in PACKAGES["speech"] if importlib.util.find_spec(name) is None]:
+    needed = ("numpy", "tqdm", "av", "soxr", "rapidfuzz")
+    if absent := [name for name in needed if importlib.util.find_spec(name) is None]:
         return f"{outcome}; the trainer's command did not run, for lack of {', '.join(absent)}"
     session.python("gpu_check.trainer", str(session.scratch), "2" if session.dry else "10")
     return f"{outcome}, and the trainer's command ran"

@@ -6,11 +6,10 @@ every layout of the processes trains on the same batches.
 
 import functools
 import random
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastctc.train.parallel import World
+from fastctc.train.parallel import rank
 from fastctc.train.task import Task, digest
 
 
@@ -34,20 +33,17 @@ class Share:
     empty if need be, because each forward pass may hold collectives."""
 
     def __init__(
-        self, task: Task, examples: Sequence[Any], world: World, size: int, seed: int | None
+        self, task: Task, examples: Sequence[Any], ranks: int, size: int, seed: int | None = None
     ) -> None:
         """`size` is a microbatch's. With a seed the examples are augmented."""
-        self.task, self.examples, self.seed = task, examples, seed
-        mine = range(world.rank, len(examples), world.size)
-        longest = -(-len(examples) // world.size)
-        self.places = [mine[start : start + size] for start in range(0, longest, size)]
-        kinds = range(len(examples[0].totals))
+        mine, longest = range(rank(), len(examples), ranks), -(-len(examples) // ranks)
+        kinds, names = range(len(examples[0].totals)), examples[0].counts
         self.totals = [sum(examples[place].totals[kind] for place in mine) for kind in kinds]
-        self.counts: Counter[str] = Counter()  # of all ranks
-        for example in examples:
-            self.counts.update(example.counts)
+        self.counts = {name: sum(e.counts[name] for e in examples) for name in names}  # all ranks'
 
-    def microbatches(self) -> Iterator[Any]:
-        for places in self.places:
-            seeds = None if self.seed is None else [seed_for(self.seed, place) for place in places]
-            yield self.task.collate([self.examples[place] for place in places], seeds)
+        def collate(places: range) -> Any:
+            seeds = None if seed is None else [seed_for(seed, place) for place in places]
+            return task.collate([examples[place] for place in places], seeds)
+
+        parts = [mine[start : start + size] for start in range(0, longest, size)]
+        self.microbatches: Iterable[Any] = map(collate, parts)  # loaded as they are asked for

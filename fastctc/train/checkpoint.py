@@ -9,30 +9,28 @@ import io
 import json
 import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+from torch.optim import Optimizer
 
-from fastctc.train.parallel import whole
-from fastctc.train.task import UserError, digest
+from fastctc.train.parallel import rank, whole
+from fastctc.train.task import UserError, digest, explaining
 
 FORMAT = 1
 
 
 def read_versioned(path: Path, *objects: str) -> dict[str, Any]:
-    try:
+    with explaining(f"{path} is missing or damaged"):
         contents: dict[str, Any] = json.loads(path.read_text())
         if (found := contents["format"]) == FORMAT:
             return contents | {name: dict(contents[name]) for name in objects}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is missing or damaged ({error!r})") from None
     raise UserError(f"{path} has format {found}, and this fastctc reads {FORMAT}: upgrade it")
 
 
@@ -50,36 +48,27 @@ class _CheckingReader(FileSystemReader):
     def read_data(self, plan: Any, planner: Any) -> Any:
         for index in dict.fromkeys(item.storage_index for item in plan.items):
             place = self.storage_data[index]
-            with (Path(self.path) / place.relative_path).open("rb") as file:
+            path = Path(self.path) / place.relative_path
+            with path.open("rb") as file, explaining(f"{path} is damaged, at {index.fqn}"):
                 file.seek(place.offset)
-                try:
-                    damaged = zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip()
-                except Exception:  # a damaged directory raises all kinds
-                    damaged = "directory"
-            if damaged:
-                raise ValueError(f"{file.name} is damaged, at {index.fqn}")
+                if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip():
+                    raise ValueError("a checksum is wrong")
         return super().read_data(plan, planner)
 
 
-@contextmanager
-def _explaining(failure: str) -> Iterator[None]:
-    with warnings.catch_warnings():
+def _transfer(action: Any, tensors: dict[str, Any], failure: str, **where: Any) -> None:
+    with warnings.catch_warnings(), explaining(failure):
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         try:
-            yield
-        except CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            if isinstance(cause, KeyboardInterrupt):
-                raise cause from None
-            raise UserError(f"{failure} ({cause!r})") from None
+            action(tensors, **where)
+        except CheckpointException as error:  # which holds each rank's, even an interrupt
+            raise next(iter(error.failures.values()))[0] from None
 
 
 class State:
     """Everything that training changes. Loading writes into the live tensors."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler
-    ) -> None:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scaler: torch.GradScaler) -> None:
         self.scaler = scaler
         # Taken now, while FSDP shows the shards, and a tied weight under each of its names.
         self.named = {
@@ -100,25 +89,17 @@ class State:
         }
 
     def save_tensors(self, folder: Path) -> None:
-        with _explaining(f"cannot write {folder}"):
-            dcp.save(self.tensors, checkpoint_id=folder)  # type: ignore[attr-defined]
-
-    def description(self, step: int) -> dict[str, Any]:
-        return dict(format=FORMAT, step=step, scaler=self.scaler.state_dict())
+        _transfer(save, self.tensors, f"cannot write {folder}", checkpoint_id=folder)
 
     def load(self, folder: Path) -> None:
-        scaler = read_versioned(folder / "trainer.json").get("scaler")
-        with _explaining(f"cannot read {folder}; move it away to resume from the one before"):
-            dcp.load(self.tensors, storage_reader=_CheckingReader(folder))  # type: ignore[attr-defined]
-        if scaler:
+        if scaler := read_versioned(folder / "trainer.json").get("scaler"):
             self.scaler.load_state_dict(scaler)
+        failure = f"cannot read {folder} (move it away to resume from the one before)"
+        _transfer(load, self.tensors, failure, storage_reader=_CheckingReader(folder))
 
-    def gather(self, keep: bool) -> dict[str, Tensor]:
-        """The model's tensors, whole and on the host, with tied ones still tied. Every rank must
-        call this, and only those that `keep` get them."""
-        copies = {}
-        for tensor in dict.fromkeys(self.named.values()):
-            gathered = whole(tensor.detach())
-            if keep:
-                copies[tensor] = gathered.cpu()
-        return {name: copies[tensor] for name, tensor in self.named.items() if keep}
+    def gather(self) -> dict[str, Tensor]:
+        """The model's tensors, whole and on rank 0's host, with tied ones still tied. Every rank
+        must call this."""
+        device = "meta" if rank() else "cpu"
+        copies = {t: whole(t.detach()).to(device) for t in dict.fromkeys(self.named.values())}
+        return {name: copies[tensor] for name, tensor in self.named.items()}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastctc.train.records import Record, read_records
-from fastctc.train.task import UserError
+from fastctc.train.task import UserError, explaining
 
 
 class Document(NamedTuple):
@@ -25,14 +25,8 @@ class Window(NamedTuple):
     tokens: Tensor
     first_target: int  # at least 1; the tokens before it are context only
     weight: float
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {"targets": len(self.tokens) - self.first_target if self.weight else 0}
-
-    @property
-    def totals(self) -> tuple[float]:
-        return (self.weight * self.counts["targets"],)
+    totals: list[float]
+    counts: dict[str, int]
 
 
 def _shared(a: Sequence[object], b: Sequence[object]) -> int:
@@ -46,12 +40,10 @@ def _turns(record: Record, tokenizer: Any, weight: float) -> Iterator[Document]:
 
     def render(count: int, asking: bool) -> str:
         tools = record.fields.get("tools")
-        try:
+        with explaining(f"{record}: cannot apply the tokenizer's chat template"):
             text = tokenizer.apply_chat_template(
                 messages[:count], tools=tools, tokenize=False, add_generation_prompt=asking
             )
-        except Exception as error:  # a template may raise any kind
-            record.fail(f"cannot apply the tokenizer's chat template: {error}")
         return record.text("messages", text)
 
     messages = record.fields["messages"]
@@ -92,7 +84,9 @@ def cut(tokens: Tensor, first_target: int, weight: float, context: int) -> Itera
     if first_target >= context:  # keep the end of a long prompt in sight
         start = min(len(tokens) - context, first_target - context // 2)
     for begin in range(start, len(tokens) - 1, context - 1):
-        yield Window(tokens[begin : begin + context], max(first_target - begin, 1), weight)
+        part, first = tokens[begin : begin + context], max(first_target - begin, 1)
+        targets = len(part) - first if weight else 0
+        yield Window(part, first, weight, [weight * targets], {"targets": targets})
 
 
 def read_windows(path: Path, tokenizer: Any, context: int, classes: int) -> list[Window]:

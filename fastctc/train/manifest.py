@@ -12,7 +12,7 @@ from torch import Tensor
 from fastctc.train import audio
 from fastctc.train.owsm.config import RATE, Config
 from fastctc.train.records import Record, read_records
-from fastctc.train.task import UserError
+from fastctc.train.task import UserError, explaining
 from fastctc.train.vocabulary import NA, NO_LANGUAGE, TRANSCRIBE, Vocabulary
 
 _TASK = r"<asr>|<st_[\w-]+>"
@@ -32,19 +32,13 @@ class Entry(NamedTuple):
     text_prev: str | None
 
     @property
-    def texts(self) -> list[str]:
-        return [text for text in (self.text, self.text_ctc, self.text_prev) if text is not None]
-
-    @property
     def outlasts_duration(self) -> bool:
         stated = self.record.fields.get("duration")
         return isinstance(stated, int | float) and stated + audio.SLACK < self.samples / RATE
 
     def load(self) -> Tensor:
-        try:
+        with explaining(str(self.record), ValueError):
             return audio.load(self.path, self.samples, self.start)
-        except ValueError as error:
-            self.record.fail(str(error))
 
 
 class Clip(NamedTuple):
@@ -52,15 +46,8 @@ class Clip(NamedTuple):
     prefix: list[int]
     prompt: list[int]
     targets: tuple[list[int], ...]  # for text and text_ctc; empty where the clip does not count
-    too_short: bool
-
-    @property
-    def totals(self) -> tuple[float, ...]:
-        return tuple(float(bool(target)) for target in self.targets)
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return {"too_short": int(self.too_short)}
+    totals: list[bool]
+    counts: dict[str, int]
 
 
 def _sound(record: Record, count_samples: Callable[[Path], int]) -> tuple[Path, int, int]:
@@ -69,10 +56,8 @@ def _sound(record: Record, count_samples: Callable[[Path], int]) -> tuple[Path, 
     folder, name = record.path.parent, record.string(field)
     in_clips = field == "path" and (folder / "clips" / name).is_file()  # as in Common Voice
     path = folder / "clips" / name if in_clips else folder / name
-    try:
+    with explaining(str(record), (ValueError, OSError)):
         length = count_samples(path)
-    except (ValueError, OSError) as error:
-        record.fail(str(error))
     if not record.has("offset"):
         return path, 0, length
     start = record.number("offset", 0)
@@ -120,4 +105,5 @@ def as_clip(entry: Entry, vocabulary: Vocabulary, config: Config) -> Clip:
         for t in wanted
     ]
     prompt = vocabulary.encode(entry.text_prev or "") or vocabulary.numbers([NA])
-    return Clip(entry, prefix, prompt, tuple(targets), targets != wanted)
+    counts = {"too_short": int(targets != wanted)}
+    return Clip(entry, prefix, prompt, tuple(targets), [*map(bool, targets)], counts)

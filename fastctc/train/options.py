@@ -7,29 +7,25 @@ from pathlib import Path
 from typing import Any
 
 # Flags that a resumed run must repeat, since they shape its curve.
-_FIXED = ["task", "batch_size", "lr", "warmup", "weight_decay", "clip", "seed", "dropout"]
-_FIXED += ["no_augment", "preset", "context", "lora", "lora_rank"]
+FIXED = ["task", "batch_size", "lr", "warmup", "weight_decay", "clip", "seed", "dropout"]
+FIXED += ["no_augment", "preset", "context", "lora", "lora_rank"]
 
 _DEFAULTS = {
     "tiny": dict(batch_size=8, lr=4e-3, warmup=40, clip=5.0),
     "owsm": dict(batch_size=256, microbatch_size=4, lr=2e-4, warmup=60_000, clip=5.0),
-    "lora": dict(batch_size=8, lr=5e-4, warmup=10, clip=1.0),
+    "lora": dict(batch_size=8, lr=5e-4, warmup=10, clip=1.0, lora_rank=8),
     "full": dict(batch_size=8, lr=5e-5, warmup=10, clip=1.0),
 }
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
-    wanted = f"{'an integer' if kind is int else 'a number'} of at least {low}"
-    wanted += f" and below {high}" if high < math.inf else ""
-
     def convert(text: str) -> Any:
-        try:
-            if low <= (value := kind(text)) < high:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+        if not low <= (value := kind(text)) < high:
+            limit = f"below {high}" if high < math.inf else "finite"
+            raise argparse.ArgumentTypeError(f"must be at least {low} and {limit}, not {text}")
+        return value
 
+    convert.__name__ = kind.__name__  # for argparse's message about what is no number
     return convert
 
 
@@ -73,7 +69,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     speech = tasks.add_parser("speech", help="train an OWSM-CTC model", allow_abbrev=False)
     add = speech.add_argument
-    add("--manifest", type=Path, required=True, metavar="FILE", help="JSON Lines: audio, text")
+    add("--manifest", type=Path, required=True, metavar="FILE", help="JSON or a table of clips")
     add("--preset", choices=("tiny", "owsm"), default="tiny", help="the model's size (tiny)")
     add("--tokenizer", type=Path, metavar="FILE", help="a SentencePiece model (else characters)")
     add("--init", type=Path, metavar="FILE", help="weights to start from: ESPnet's, or a model.pt")
@@ -81,7 +77,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
     text = tasks.add_parser("text", help="fine-tune a causal language model", allow_abbrev=False)
     add = text.add_argument
-    add("--data", type=Path, required=True, metavar="FILE", help="plain text or JSON Lines")
+    add("--data", type=Path, required=True, metavar="FILE", help="plain text, JSON or a table")
     add("--model", required=True, metavar="NAME_OR_DIR", help="a transformers model")
     add("--context", type=_number(int, 2), metavar="N", help="tokens a window (up to 1024)")
     add("--lora", action="store_true", help="train a LoRA adapter on every linear layer")
@@ -93,14 +89,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--eval-every needs --eval")
     if options.task == "text" and options.lora_rank and not options.lora:
         parser.error("--lora-rank needs --lora")
-    if options.task == "text" and options.lora:
-        options.lora_rank = options.lora_rank or 8
     kind = options.preset if options.task == "speech" else "lora" if options.lora else "full"
     for name, value in _DEFAULTS[kind].items():
         if getattr(options, name) is None:
             setattr(options, name, value)
     return options
-
-
-def fixed(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _FIXED if hasattr(options, name)}

@@ -6,114 +6,44 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from fastctc.train.task import Task, UserError
-
-_T = TypeVar("_T")
+from fastctc.train.task import Task, UserError, explaining
 
 
-@dataclass(frozen=True)
-class World:
-    """A process that torchrun did not start has no group, and its model is never wrapped."""
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
 
-    rank: int
-    size: int
-    device: torch.device
-    strategy: str
-    shard_size: int
 
-    @property
-    def shards(self) -> int:
-        """How many FSDP makes of the model, or 0 without FSDP."""
-        return self.shard_size if dist.is_initialized() and self.strategy != "ddp" else 0
+def say(text: str) -> None:
+    if rank() == 0:
+        print(text, file=sys.stderr, flush=True)
 
-    def say(self, text: str) -> None:
-        if self.rank == 0:
-            print(text, file=sys.stderr, flush=True)
 
-    def on_first(self, action: Callable[[], _T]) -> _T:
-        """Runs `action` on rank 0. Every rank waits for it, and gets its result or its error."""
-        outcome: list[Any] = [None, None]
-        if self.rank == 0:
-            try:
-                outcome[0] = action()
-            except (UserError, OSError) as error:
-                outcome[1] = str(error)
+def on_first(action: Callable[..., Any]) -> Callable[..., Any]:
+    """Every rank calls the result, which runs `action` on rank 0 and gives all of them its value
+    or its error. So one such function must not call another."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            outcome = [action(*arguments) if rank() == 0 else None]
+        except (UserError, OSError) as error:
+            outcome = [UserError(str(error))]
         if dist.is_initialized():
             dist.broadcast_object_list(outcome)
-        if outcome[1] is not None:
-            raise UserError(outcome[1])
-        result: _T = outcome[0]
-        return result
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
 
-    def add_up(self, values: Tensor) -> Tensor:
-        if dist.is_initialized():
-            dist.all_reduce(values)
-        return values
-
-    def wrap(self, task: Task) -> nn.Module:
-        model = task.model
-        if not dist.is_initialized():
-            return model.to(self.device)
-        if self.strategy == "ddp":
-            model.to(self.device)  # before the trial runs it
-            return DistributedDataParallel(
-                model,
-                find_unused_parameters=task.has_unused_parameters(),
-                gradient_as_bucket_view=True,
-            )
-        mesh = init_device_mesh(
-            self.device.type,
-            (self.size // self.shard_size, self.shard_size),
-            mesh_dim_names=("replicate", "shard"),
-        )
-        # The heads stay in the root group, whose weights are whole throughout forward.
-        for module in (*task.blocks, model):
-            fully_shard(module, mesh=mesh if self.strategy == "hsdp" else mesh["shard"])
-        buffers = dict(model.named_buffers(remove_duplicate=False))
-        model.to_empty(device=self.device)
-        empty = set(model.parameters())
-        for name, value in buffers.items():
-            model.get_buffer(name).copy_(value)
-        for tensor, value in task.weights():
-            if isinstance(tensor, DTensor):  # every rank has the value, so nothing is sent
-                layout = tensor.device_mesh, tensor.placements
-                value = distribute_tensor(value.detach(), *layout, src_data_rank=None)
-            tensor.detach().copy_(value.detach())
-            empty.discard(tensor)
-        assert not empty, "a parameter got no value"
-        return model
-
-
-@contextmanager
-def accumulating(model: nn.Module, last: bool) -> Iterator[None]:
-    """Replicas exchange gradients after the last microbatch only. Shards do after each, so that no
-    rank holds whole gradients."""
-    if isinstance(model, FSDPModule):
-        model.set_requires_all_reduce(last)
-    if isinstance(model, DistributedDataParallel) and not last:
-        with model.no_sync():
-            yield
-    else:
-        yield
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass without a backward one, FSDP's root would keep its gathered weights,
-    and miss a checkpoint that is loaded into the shards."""
-    if isinstance(model, FSDPModule):
-        model.reshard()
+    return call
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -121,19 +51,51 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+class World(NamedTuple):
+    """A process that torchrun did not start has no group, and its model is never wrapped."""
+
+    size: int
+    device: torch.device
+    strategy: str
+    shards: int  # how many FSDP makes of the model, or 0 without FSDP
+
+    def wrap(self, task: Task) -> Any:
+        if not self.shards:
+            task.to(self.device)  # before the trial runs it
+            if not dist.is_initialized():
+                return task
+            # DDP has to be told of parameters that get no gradient, such as an image encoder's.
+            loss = task.eval()(task.collate([], None), [1.0] * len(task.examples[0].totals))["loss"]
+            trained = [p for p in task.parameters() if p.requires_grad]
+            unused = any(g is None for g in torch.autograd.grad(loss, trained, allow_unused=True))
+            return nn.parallel.DistributedDataParallel(
+                task, find_unused_parameters=unused, gradient_as_bucket_view=True
+            )
+        shape = self.size // self.shards, self.shards
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        # The heads stay in the root group, whose weights are whole throughout forward.
+        for module in (*task.blocks, task):
+            fully_shard(module, mesh=mesh if self.strategy == "hsdp" else mesh["shard"])
+        empty = {*task.to_empty(device=self.device).parameters(), *task.buffers()}
+        for tensor, value in task.weights():
+            if isinstance(tensor, DTensor):  # every rank has the value, so nothing is sent
+                layout = tensor.device_mesh, tensor.placements
+                value = distribute_tensor(value.detach(), *layout, src_data_rank=None)
+            tensor.detach().copy_(value.detach())
+            empty.discard(tensor)
+        assert not empty, "a tensor got no value"
+        return task
+
+
 def _end_with_launcher() -> None:
     """`kill -9` of torchrun does not reach its workers, which would train on unseen."""
     launcher = os.getppid()
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         # It may have gone while this process imported torch. Waiting for its store would then
-        # join the next launch on that port.
-        try:
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        # join the next launch on that port. Other errors are for torch to retry and report.
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        with suppress(OSError), explaining("torchrun has ended", ConnectionRefusedError):
             socket.create_connection(address).close()
-        except ConnectionRefusedError:
-            raise UserError("torchrun has ended") from None
-        except OSError:
-            pass  # for torch to retry and report
 
     def watch() -> None:
         while os.getppid() == launcher:
@@ -141,19 +103,6 @@ def _end_with_launcher() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= count:
-        raise UserError(
-            f"process {index} of this node has no GPU, as there are {count}: start fewer, or set "
-            "CUDA_VISIBLE_DEVICES= to train on CPUs"
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 @contextmanager
@@ -165,17 +114,21 @@ def start_world(strategy: str, shard_size: int | None) -> Iterator[World]:
     if size % per_copy and (shard_size or strategy == "hsdp"):
         raise UserError(f"--shard-size {per_copy} does not divide the world size, {size}")
 
-    device, launched = _device(), not joined and "WORLD_SIZE" in os.environ
-    if launched:
+    gpu = None
+    if torch.cuda.is_available():
+        gpu = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if gpu.index >= (count := torch.cuda.device_count()):
+            fix = "start fewer, or set CUDA_VISIBLE_DEVICES= to train on CPUs"
+            raise UserError(f"this node has more processes than its {count} GPUs: {fix}")
+        torch.cuda.set_device(gpu.index)
+    if launched := not joined and "WORLD_SIZE" in os.environ:
         if dist.is_torchelastic_launched():
             _end_with_launcher()
-        gpu = device.type == "cuda"
-        dist.init_process_group("nccl" if gpu else "gloo", device_id=device if gpu else None)
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    world = World(rank, size, device, strategy, per_copy if strategy == "hsdp" else size)
+        dist.init_process_group("nccl" if gpu else "gloo", device_id=gpu)
     if shard_size and strategy != "hsdp":
-        world.say("--shard-size has no effect without --parallel hsdp")
-    yield world
+        say("--shard-size has no effect without --parallel hsdp")
+    shards = dict(ddp=0, fsdp=size, hsdp=per_copy)[strategy] if dist.is_initialized() else 0
+    yield World(size, gpu or torch.device("cpu"), strategy, shards)
     if launched:  # not after an error, when it could wait for ranks that are in a collective
         dist.barrier()
         dist.destroy_process_group()

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from fastctc.train.task import UserError, weights_on_meta
+from fastctc.train.task import Task, UserError, explaining
 
 
 def _set_dropout(config: Any, rate: float | None) -> None:
@@ -28,26 +28,21 @@ def _set_dropout(config: Any, rate: float | None) -> None:
             setattr(config, name, rate)
 
 
-class Pretrained:
+class Pretrained(Task):
     def __init__(self, options: argparse.Namespace, shards: int) -> None:
+        super().__init__()
         self.options, self.parts = options, 2 * shards
         self.adapter: list[tuple[nn.Module, str, Tensor]] = []
-        try:
+        with explaining(f"cannot load --model {options.model}"):
             self.config = transformers.AutoConfig.from_pretrained(options.model)
             _set_dropout(self.config.get_text_config(), options.dropout)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
             if not shards:
                 self.lm = self._load()
                 return
-            with weights_on_meta():
-                make = transformers.AutoModelForCausalLM.from_config
-                self.lm = make(self.config, dtype=torch.float32)
-            empty, found = self._load(device_map="meta", output_loading_info=True)
-        except Exception as error:  # each file's reader has its own kinds
-            raise UserError(f"cannot load --model {options.model}: {error}") from None
-        self.lm.generation_config, self.missing = empty.generation_config, found["missing_keys"]
-        for name, p in self.lm.named_parameters():  # loading thaws some frozen ones
-            p.requires_grad_(empty.get_parameter(name).requires_grad)
+            self.lm, found = self._load(device_map="meta", output_loading_info=True)
+        self.lm.tie_weights()  # loading leaves a pair apart if the files hold both
+        self.missing = found["missing_keys"]
         # Taken now, since LoRA changes the names and FSDP the tensors.
         self.owners = dict(self.lm.named_modules(remove_duplicate=False))
         self.tensors = dict(self.lm.named_buffers(remove_duplicate=False))
@@ -60,7 +55,7 @@ class Pretrained:
         settings = dict(config=self.config, dtype=torch.float32, use_kernels=False)
         return load(self.options.model, **settings, **where)
 
-    def with_lora(self) -> Any:
+    def add_lora(self) -> None:
         import peft
 
         options = self.options
@@ -73,12 +68,10 @@ class Pretrained:
             fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in self.lm.modules()),
         )
         torch.manual_seed(options.seed)
-        try:
-            # peft draws the adapter on the host, and then moves it to its layer's device.
-            with register_module_parameter_registration_hook(lambda *at: self.adapter.append(at)):
-                return peft.get_peft_model(self.lm, config)
-        except ValueError as error:
-            raise UserError(f"--lora does not work with {options.model}: {error}") from None
+        # peft draws the adapter on the host, and then moves it to its layer's device.
+        drawing = register_module_parameter_registration_hook(lambda *at: self.adapter.append(at))
+        with drawing, explaining(f"--lora does not work with {options.model}", ValueError):
+            self.lm, self.product = peft.get_peft_model(self.lm, config), "adapter"
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """transformers reads the files, since it alone knows how their names and shapes differ

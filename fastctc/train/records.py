@@ -7,28 +7,28 @@ import json
 import re
 import sys
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from fastctc.train.task import UserError
+from fastctc.train.task import UserError, explaining
 
 _SAVE_AS = "save the file as text in UTF-8, plain or as .gz"
 _GAP = re.compile(r"[\s,]*")
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     path: Path
     line: int
     fields: dict[str, Any]
     is_row: bool = False  # of a table, where numbers are text and an empty cell stands for null
 
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
     def fail(self, cause: str) -> NoReturn:
-        raise UserError(f"{self.path}:{self.line}: {cause}") from None
+        raise UserError(f"{self}: {cause}") from None
 
     def has(self, name: str) -> bool:
         return self.fields.get(name) not in (None, "" if self.is_row else None)
@@ -65,11 +65,9 @@ class Record:
 
 def _read_text(path: Path) -> str:
     """Only Unicode's encodings: a guess at a code page would train on the wrong letters."""
-    try:
+    with explaining(f"cannot read {path}"):
         data = path.read_bytes()
         data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
     encoding = json.detect_encoding(data)
     try:
         text = re.sub(r"\r\n?", "\n", data.decode(encoding))

@@ -1,153 +1,129 @@
 """The `speech` task: OWSM-CTC on a manifest of clips."""
 
 import argparse
-import dataclasses
 import itertools
 import math
 import random
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from rapidfuzz.distance import Levenshtein
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fastctc.train.manifest import Clip, Entry, as_clip, read_entries
-from fastctc.train.owsm import PRESETS, Batch, Config, Labels, OwsmCTC
-from fastctc.train.task import Recipe, Task, UserError, digest, weights_on_meta
-from fastctc.train.vocabulary import NA, NO_LANGUAGE, UNKNOWN, Vocabulary, load_pieces
+from fastctc.train.manifest import Clip, as_clip, read_entries
+from fastctc.train.owsm import PRESETS, Batch, Labels, OwsmCTC
+from fastctc.train.owsm.features import LogMel, Normalize
+from fastctc.train.parallel import say
+from fastctc.train.task import Task, digest, explaining
+from fastctc.train.vocabulary import NA, NO_LANGUAGE, UNKNOWN, Vocabulary
 
 _STATISTICS_CLIPS = 256
 
 
-@dataclasses.dataclass
-class SpeechBatch(Batch):
-    transcripts: Sequence[str | None] = ()
-
-
-class Recognizer(OwsmCTC):
-    """Reports as the loop expects, and in evaluation counts the errors of greedy decoding."""
-
-    def __init__(self, config: Config, ops: str, vocabulary: Vocabulary) -> None:
-        super().__init__(config, ops)
-        self.vocabulary = vocabulary
-
-    def forward(  # type: ignore[override]
-        self, batch: SpeechBatch, normalizers: Sequence[float]
-    ) -> dict[str, Tensor]:
-        losses, paths = super().forward(batch, normalizers, decode=not self.training)
-        layers = (*self.config.conditioned, self.config.layers)
-        heads = zip(layers, losses.detach(), strict=True)
-        results = {"loss": losses.mean()} | {f"loss_layer{n}": loss for n, loss in heads}
-        if not self.training:
-            heard = [self.vocabulary.decode(n for n, _ in itertools.groupby(p)) for p in paths]
-            pairs = [(a, b) for a, b in zip(heard, batch.transcripts, strict=True) if b is not None]
-            errors = sum(Levenshtein.distance(a.strip(), b) for a, b in pairs)
-            counts = torch.tensor([errors, sum(len(b) for _, b in pairs)], device=losses.device)
-            results |= dict(errors=counts[0], characters=counts[1])
-        return results
-
-
-def _vocabulary(options: argparse.Namespace, entries: list[Entry]) -> Vocabulary:
-    pieces = load_pieces(options.tokenizer) if options.tokenizer else None
-    listed = options.init and options.init.with_name("tokens.txt")
-    if listed and listed.exists():
-        return Vocabulary.read(listed, pieces)
-    texts = (text for entry in entries for text in entry.texts)
-    return Vocabulary.covering(texts, (tag for entry in entries for tag in entry.tags), pieces)
-
-
 def _initialize(model: OwsmCTC, path: Path, preset: str) -> dict[str, Tensor]:
-    try:
+    with explaining(f"cannot read --init {path} as a state dict"):
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         state = dict(state.get("model", state))  # ESPnet's checkpoint.pth holds more
-    except Exception as error:  # unpickling raises all kinds
-        raise UserError(f"cannot read --init {path} as a state dict: {error}") from None
-    try:
-        with warnings.catch_warnings():  # on the meta device, this checks the shapes
-            warnings.filterwarnings("ignore", ".* to a meta parameter")
-            model.load_state_dict(state)
-    except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:300]
-        raise UserError(f"--init {path} does not fit the {preset} model: {cause}") from None
+    with explaining(f"--init {path} does not fit the {preset} model"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* to a meta parameter")  # which checks the shapes
+        model.load_state_dict(state)
     return state if model.embed.weight.is_meta else {}
 
 
-def _notes(path: Path, clips: Sequence[Clip]) -> list[str]:
-    def where(faulty: list[Clip], fault: str) -> list[str]:
-        lines = ", ".join(str(clip.entry.record.line) for clip in faulty[:10])
-        lines = f"line{'s' * (len(faulty) > 1)} {lines}{', ...' * (len(faulty) > 10)}"
-        return [f"{path}: {len(faulty)} of {len(clips)} clips {fault} ({lines})"] * bool(faulty)
+def _report(path: Path, clips: Sequence[Clip]) -> None:
+    def note(faulty: list[Clip], fault: str) -> None:
+        if lines := ", ".join(str(clip.entry.record.line) for clip in faulty[:10]):
+            lines = f"line{'s' * (len(faulty) > 1)} {lines}{', ...' * (len(faulty) > 10)}"
+            say(f"{path}: {len(faulty)} of {len(clips)} clips {fault} ({lines})")
 
-    short = [clip for clip in clips if clip.too_short]
-    strange = [c for c in clips if any(UNKNOWN in t for t in (c.prefix, *c.targets))]
+    short = [clip for clip in clips if clip.counts["too_short"]]
+    note(short, "are too short for their transcript, which adds nothing to the loss")
     longer = [clip for clip in clips if clip.entry.outlasts_duration]
-    notes = where(short, "are too short for their transcript, which adds nothing to the loss")
-    notes += where(longer, 'outlast their "duration" and are used whole: "offset": 0 cuts them')
-    return notes + where(strange, "have text outside the vocabulary, which becomes <unk>")
+    note(longer, 'outlast their "duration" and are used whole: "offset": 0 cuts them')
+    strange = [c for c in clips if any(UNKNOWN in t for t in (c.prefix, *c.targets))]
+    note(strange, "have text outside the vocabulary, which becomes <unk>")
 
 
-class Speech(Task):
-    recipe = Recipe((0, 0.25, 1), decays=True, betas=(0.9, 0.98), eps=1e-6, loss_scale=2.0**6)
-    product = "model"
+class Speech(OwsmCTC, Task):
+    adam, loss_scale = dict(betas=(0.9, 0.98), eps=1e-6), 2.0**6
 
     def __init__(self, options: argparse.Namespace, shards: int = 0) -> None:
         entries = read_entries(options.manifest)
         held_out = read_entries(options.eval) if options.eval else []
-        self.vocabulary = vocabulary = _vocabulary(options, entries)
-        config = PRESETS[options.preset]
-        config = dataclasses.replace(
-            config,
-            classes=max(config.classes, len(vocabulary.tokens)),
-            dropout=config.dropout if options.dropout is None else options.dropout,
-        )
-        self.examples: Sequence[Clip] = [as_clip(entry, vocabulary, config) for entry in entries]
-        self.held_out: Sequence[Clip] = [as_clip(entry, vocabulary, config) for entry in held_out]
-
+        listed = options.init and options.init.with_name("tokens.txt")
+        vocabulary, config = Vocabulary(options.tokenizer, listed, entries), PRESETS[options.preset]
+        classes = max(config.classes, len(vocabulary.tokens))
+        dropout = config.dropout if options.dropout is None else options.dropout
         torch.manual_seed(options.seed)
-        with weights_on_meta() if shards else nullcontext():
-            model = Recognizer(config, options.ops, vocabulary)
-        self.seed, self.config, self.initial = options.seed, config, {}
+        with torch.device("meta" if shards else "cpu"):
+            super().__init__(replace(config, classes=classes, dropout=dropout), options.ops)
+        self.frontend.logmel, self.normalize = LogMel(config.hop), Normalize()  # on the host
+        self.blocks = [*self.prompt_encoder.encoders, *self.encoder.encoders]
+        self.vocabulary, self.seed, self.initial = vocabulary, options.seed, {}
         if options.init:
-            self.initial = _initialize(model, options.init, options.preset)
+            self.initial = _initialize(self, options.init, options.preset)
         else:
             sample = entries[:: math.ceil(len(entries) / _STATISTICS_CLIPS)]
-            model.normalize.fit(model.log_mel(entry.load()) for entry in sample)
-        self.model: nn.Module = model
-        self.blocks: list[nn.Module] = [*model.prompt_encoder.encoders, *model.encoder.encoders]
+            self.normalize.fit(self.log_mel(entry.load()) for entry in sample)
+        self.constants = [*self.buffers()]
 
-        size = f"{sum(p.numel() for p in model.parameters()):,} parameters"
-        self.notes = [f"{options.manifest}: {len(entries):,} clips; {options.preset}: {size}"]
-        self.notes += _notes(options.manifest, self.examples) + _notes(options.eval, self.held_out)
+        self.examples = [as_clip(entry, vocabulary, config) for entry in entries]
+        self.held_out = [as_clip(entry, vocabulary, config) for entry in held_out]
         clips = ((c.entry.samples, c.prefix, c.prompt, c.targets) for c in self.examples)
         starts = (entry.start for entry in entries if entry.start)
         self.data = digest(itertools.chain(vocabulary.tokens, clips, starts))
         self.once_misread = any(
             e.record.has("offset") or e.path.suffix.lower() == ".mp3" for e in entries
         )
+        size = f"{sum(p.numel() for p in self.parameters()):,} parameters"
+        say(f"{options.manifest}: {len(entries):,} clips; {options.preset}: {size}")
+        _report(options.manifest, self.examples)
+        _report(options.eval, self.held_out)
+
+    def share_of_peak(self, step: int, warm_up: int) -> float:
+        """It rises to a quarter in the first half of the warm-up, then to 1, and decays."""
+        if step >= warm_up:
+            return float((max(warm_up, 1) / step) ** 0.5)
+        return max(0.5 * step / warm_up, 0.25 + 0.75 * (2 * step - warm_up) / warm_up)
+
+    def forward(self, batch: Any, normalizers: Sequence[float]) -> Any:  # type: ignore[override]
+        """In evaluation, this also counts the errors of greedy decoding."""
+        inputs, transcripts = batch
+        losses, paths = super().forward(inputs, normalizers, decode=not self.training)
+        heads = zip((*self.config.conditioned, self.config.layers), losses.detach(), strict=True)
+        results = {"loss": losses.mean()} | {f"loss_layer{n}": loss for n, loss in heads}
+        if not self.training:
+            heard = [self.vocabulary.decode(n for n, _ in itertools.groupby(p)) for p in paths]
+            pairs = [(a, b) for a, b in zip(heard, transcripts, strict=True) if b is not None]
+            errors = sum(Levenshtein.distance(a.strip(), b) for a, b in pairs)
+            counts = torch.tensor([errors, sum(len(b) for _, b in pairs)], device=losses.device)
+            results |= dict(errors=counts[0], characters=counts[1])
+        return results
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The layers draw in the order in which they are made, as in a model that is whole."""
+        yield from zip(self.buffers(), self.constants, strict=True)
         if self.initial:
-            yield from ((p, self.initial.pop(name)) for name, p in self.model.named_parameters())
+            yield from ((p, self.initial.pop(name)) for name, p in self.named_parameters())
             return
-        with weights_on_meta():
+        with torch.device("meta"):
             twin = OwsmCTC(self.config)
         torch.manual_seed(self.seed)
-        for ours, layer in zip(self.model.modules(), twin.modules(), strict=True):
+        for ours, layer in zip(self.modules(), twin.modules(), strict=True):
             if hasattr(layer, "reset_parameters"):
                 cast(nn.Linear, layer).to_empty(device="cpu").reset_parameters()
                 yield from zip(ours.parameters(), layer.parameters(), strict=True)
                 layer.to("meta")
 
-    def collate(self, examples: Sequence[Clip], seeds: list[int] | None) -> SpeechBatch:
+    def collate(self, examples: Sequence[Clip], seeds: list[int] | None) -> Any:
         absent, no_language = self.vocabulary.numbers([NA, NO_LANGUAGE])
-        filler = Clip(self.examples[0].entry, [no_language] * 2, [absent], ([], []), False)
+        filler = Clip(self.examples[0].entry, [no_language] * 2, [absent], ([], []), [], {})
         clips = examples or [filler]
         prefix = torch.tensor([clip.prefix for clip in clips])
         prompts = [clip.prompt for clip in clips]
@@ -161,15 +137,15 @@ class Speech(Task):
             lengths = torch.tensor([len(clip.targets[kind]) for clip in clips])
             return Labels(pad_sequence(targets, batch_first=True), lengths, (lengths > 0).float())
 
-        return SpeechBatch(
+        inputs = Batch(
             audio=[clip.entry.load() for clip in examples] or [torch.zeros(0)],
             prefix=prefix,
             prompts=[torch.tensor(prompt) for prompt in prompts],
             text=labels(0),
             text_ctc=labels(1),
             augment_seeds=seeds or None,
-            transcripts=[clip.entry.text for clip in examples] or [None],
         )
+        return inputs, [clip.entry.text for clip in examples] or [None]
 
     def summarize(self, sums: dict[str, float]) -> dict[str, float]:
         cer = sums["errors"] / sums["characters"] if sums["characters"] else math.nan
@@ -177,4 +153,4 @@ class Speech(Task):
 
     def export(self, state: dict[str, Tensor], folder: Path) -> None:
         torch.save(state, folder / "model.pt")
-        self.vocabulary.write(folder / "tokens.txt")
+        (folder / "tokens.txt").write_text("\n".join([*self.vocabulary.tokens, ""]), "utf-8")

@@ -1,79 +1,64 @@
-"""What the loop needs to know of a task."""
+"""What the loop needs to know of a task, and what the tasks share."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils.hooks import RemovableHandle
 
 
 class UserError(Exception):
     """A fault in the flags or the files, which the command shows without a traceback."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """AdamW's settings. The rate follows `warm_up`, and is then constant or decays as 1/sqrt."""
-
-    warm_up: tuple[float, ...]  # shares of the peak rate, at equal distances from the first step
-    decays: bool
-    betas: tuple[float, float]
-    eps: float
-    loss_scale: float  # the first one, in float16
-
-    def share_of_peak(self, step: int, warm_up_steps: int) -> float:
-        if step >= warm_up_steps:
-            return (max(warm_up_steps, 1) / step) ** 0.5 if self.decays else 1.0
-        piece, rest = divmod(step * (len(self.warm_up) - 1), warm_up_steps)
-        low, high = self.warm_up[piece : piece + 2]
-        return low + (high - low) * rest / warm_up_steps
+@contextmanager
+def explaining(failure: str, kinds: Any = Exception) -> Iterator[None]:
+    """Makes a UserError of one line. Libraries raise all kinds for a bad file or a full disk."""
+    try:
+        yield
+    except kinds as error:
+        named = isinstance(error, OSError) and error.filename and str(error.filename) in failure
+        cause = str(error.strerror if named else error) or repr(error)
+        raise UserError(f"{failure}: {textwrap.shorten(cause, 800)}") from None
 
 
-class Task(Protocol):
-    """An example has `totals`, its part of each loss's divisor, and `counts`, a dict to be added
-    up and logged. Both are known without loading it.
+class Task(nn.Module):
+    """A model with its data. An example has `totals`, its part of each loss's divisor, and
+    `counts`, a dict to be added up and logged. Both are known without loading it.
 
-    `model(batch, normalizers)` returns a dict of 0-d tensors. Those whose names start with "loss"
+    `forward(batch, normalizers)` returns a dict of 0-d tensors. Those whose names start with "loss"
     are sums over the batch divided by a normalizer; any others are counts.
     """
 
-    model: nn.Module
+    adam: Any  # AdamW's options
+    loss_scale: float  # the first one, in float16
+    share_of_peak: Callable[[int, int], float]  # the rate, for a step and the steps of warm-up
     blocks: list[nn.Module]  # what FSDP gathers one at a time
-    recipe: Recipe
     examples: Sequence[Any]
     held_out: Sequence[Any]
     data: str  # a digest of the examples, which a resumed run must find unchanged
     once_misread: bool  # whether releases that wrote no `reading` took other data from the files
-    notes: list[str]  # for the user, before training starts
-    product: str  # the folder that `export` fills
+    product = "model"  # the folder that `export` fills
 
-    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """A task that is made for shards has its parameters on the meta device. Once they have
-        memory, this gives each of them with its whole value, holding few values at a time."""
-
-    def collate(self, examples: Sequence[Any], seeds: list[int] | None) -> Any:
-        """A batch on the host, augmented if there are seeds. Without examples, a batch that runs
-        every layer and adds nothing to the loss."""
+    # A task that is made for shards has tensors on the meta device. Once they have memory, this
+    # gives each of them with its whole value, holding few values at a time.
+    weights: Callable[[], Iterator[tuple[Tensor, Tensor]]]
+    # A batch of these examples on the host, augmented if there are seeds. Without examples, it is
+    # a batch that runs every layer and adds nothing to the loss.
+    collate: Callable[[Sequence[Any], list[int] | None], Any]
+    # Saves the trained model from its whole state dict, less the frozen parameters.
+    export: Callable[[dict[str, Tensor], Path], None]
 
     def check_model(self) -> None:
         """Raises a UserError if it cannot be trained. Every rank calls this, with the model on its
         device: some models' kernels run nowhere else."""
-        return
-
-    def has_unused_parameters(self) -> bool:
-        """Whether a batch may leave some without a gradient, which DDP has to be told."""
-        return False
 
     def summarize(self, sums: dict[str, float]) -> dict[str, float]:
         """An evaluation's results, from its losses and counts."""
         return sums
-
-    def export(self, state: dict[str, Tensor], folder: Path) -> None:
-        """Saves the trained model from its whole state dict, less the frozen parameters."""
 
 
 def digest(parts: Iterable[object]) -> str:
@@ -81,12 +66,3 @@ def digest(parts: Iterable[object]) -> str:
     for part in parts:
         state.update(repr(part).encode())
     return state.hexdigest()[:16]
-
-
-def weights_on_meta() -> RemovableHandle:
-    """In this context, new modules' parameters take no memory. Their buffers are made as usual."""
-
-    def move(module: nn.Module, name: str, p: nn.Parameter) -> Any:
-        return p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)  # ties stay
-
-    return register_module_parameter_registration_hook(move)

@@ -1,8 +1,9 @@
 """Files as people save them give the same run, or an error before anything is written."""
 
-import importlib.util
 import json
 import shutil
+import subprocess
+import sys
 import unicodedata
 
 import pytest
@@ -146,10 +147,17 @@ def test_a_bad_number(inputs, tmp_path, capsys, arguments):
     assert arguments.split()[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_missing_package(inputs, tmp_path, capsys, monkeypatch):
-    real = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "soxr" else real(n))
-    assert_refused(capsys, tmp_path / "run", flags(inputs, "speech"), "soxr must be", ".[train]")
+@pytest.mark.parametrize(
+    ("task", "package"),
+    [("speech", "soxr"), ("speech", "tqdm"), ("text", "transformers"), ("lora", "peft")],
+)
+def test_a_missing_package(inputs, tmp_path, task, package):
+    code = f"import sys; sys.modules[{package!r}] = None; import fastctc.train.__main__"
+    arguments = [*map(str, flags(inputs, task)), "--out", tmp_path / "run"]
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr
+    assert f'{package} must be installed: pip install -e ".[train]"' in done.stderr
+    assert not (tmp_path / "run").exists()
 
 
 def test_utf_16_whose_byte_order_is_unclear(inputs, tmp_path, capsys):

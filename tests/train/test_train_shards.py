@@ -33,12 +33,12 @@ def tensors(model):
 def compare(world, *arguments):
     options = parse([*map(str, arguments), "--seed", "5", "--out", "unused"])
     wanted, task = _load_task(options), _load_task(options, world.shards)
-    assert all(p.is_meta for p in task.model.parameters())
-    assert task.notes == wanted.notes
+    assert all(p.is_meta for p in task.parameters())
+    assert [type(m) for m in task.modules()] == [type(m) for m in wanted.modules()]
     world.wrap(task)
-    torch.testing.assert_close(tensors(task.model), tensors(wanted.model), rtol=0, atol=0)
-    assert len(list(task.model.parameters())) == len(list(wanted.model.parameters()))
-    assert model_digest(task.model) == model_digest(wanted.model)
+    torch.testing.assert_close(tensors(task), tensors(wanted), rtol=0, atol=0)
+    assert len(list(task.parameters())) == len(list(wanted.parameters()))
+    assert model_digest(task) == model_digest(wanted)
 
 
 def main():
@@ -54,7 +54,7 @@ def main():
 
 
 def test_a_part_is_freed_before_the_next_is_loaded(inputs, monkeypatch):
-    source = _load_task(parse([*map(str, flags(inputs, "text")), "--out", "unused"]), 2).source
+    source = _load_task(parse([*map(str, flags(inputs, "text")), "--out", "unused"]), 2)
     real, parts = source._load, []
 
     def load(**where):
@@ -74,7 +74,7 @@ def test_the_weights_are_those_of_one_process(tmp_path):
     folder = make_inputs(tmp_path)
     from safetensors.torch import load_file, save_file
 
-    model = _load_task(parse([*map(str, flags(folder, "speech")), "--out", "unused"])).model
+    model = _load_task(parse([*map(str, flags(folder, "speech")), "--out", "unused"]))
     torch.save(model.half().state_dict(), folder / "half.pt")
     for kind, changes in MODELS.items():
         save_language_model(folder / kind, kind, **changes)

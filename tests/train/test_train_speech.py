@@ -1,6 +1,8 @@
 """The speech task: its targets, audio, vocabularies and learning."""
 
 import io
+import json
+import re
 
 import pytest
 import torch
@@ -42,7 +44,7 @@ def test_what_each_head_learns(inputs):
         ["<nolang><asr>", "<nolang><asr>", "<na>"],
         ["<nolang><asr>sat", "<nolang><asr>sat", "the cat"],
     ]
-    batches = [task.collate(task.examples[3:4] + task.examples[6:], [n, n]) for n in range(20)]
+    batches = [task.collate(task.examples[3:4] + task.examples[6:], [n, n])[0] for n in range(20)]
     assert {spell(b.prefix[0]) for b in batches} == {"<deu><st_eng>", "<nolang><st_eng>"}
     assert {spell(b.prompts[1]) for b in batches} == {"the cat", "<na>"}
 
@@ -67,7 +69,7 @@ def test_the_longest_transcripts_that_fit(tmp_path, ops):
     texts = ["abcde", "abcdef", "aabc", "aabb"]
     manifest = write_lines(tmp_path / "m.jsonl", [dict(audio=audio, text=t) for t in texts])
     run = [*flags(tmp_path, "speech", manifest), "--ops", ops]
-    assert [clip.too_short for clip in load_task(*run).examples] == [False, True, False, True]
+    assert [clip.counts["too_short"] for clip in load_task(*run).examples] == [0, 1, 0, 1]
     (line,) = train(tmp_path / "run", *run, "--batch-size", 4, "--steps", 1)
     assert (line["too_short"], line["skipped"]) == (2, False)
 
@@ -108,10 +110,14 @@ def test_sentencepiece(inputs, tmp_path, capsys):
     assert "give their model as --tokenizer" in capsys.readouterr().err
 
 
-def test_invisible_characters_keep_their_classes(tmp_path):
-    written = speech.Vocabulary.covering(["a\0b\ufeff c\u200b"], [], None)
-    written.write(tmp_path / "tokens.txt")
-    assert speech.Vocabulary.read(tmp_path / "tokens.txt", None).tokens == written.tokens
+def test_invisible_characters_keep_their_classes(inputs, tmp_path):
+    row = dict(audio=str(inputs / "0.wav"), text="a\0b\ufeff c\u200b")
+    manifest = write_lines(tmp_path / "m.jsonl", [json.dumps(row)])
+    task = load_task(*flags(inputs, "speech", manifest))
+    task.export(task.state_dict(), tmp_path)
+    again = load_task(*flags(inputs, "speech"), "--init", tmp_path / "model.pt")
+    assert again.vocabulary.tokens == task.vocabulary.tokens
+    assert {*row["text"]} - {" "} < {*again.vocabulary.tokens}
 
 
 def test_starting_from_saved_weights(inputs, tmp_path, capsys):
@@ -125,7 +131,7 @@ def test_starting_from_saved_weights(inputs, tmp_path, capsys):
 
     weights.with_name("tokens.txt").unlink()
     assert attempt(tmp_path / "c", *run) == 2
-    assert "does not fit the tiny model: size mismatch for embed" in capsys.readouterr().err
+    assert re.search("does not fit the tiny model: .* mismatch for embed", capsys.readouterr().err)
 
 
 @pytest.mark.release

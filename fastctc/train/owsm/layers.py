@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc.train.owsm import torch_ops
+from fastctc._core.op import TABLE
 from fastctc.train.owsm.config import BINS, Config, subsampled
 
-OPS: dict[str, Any] = {"fastctc": fastctc, "torch": torch_ops}
+_PLAIN = SimpleNamespace(**{name: op.plain for name, op in TABLE.items()})  # in plain PyTorch
+OPS: dict[str, Any] = {"fastctc": fastctc, "torch": _PLAIN}
 
 
 class Extent(NamedTuple):

@@ -25,6 +25,16 @@ from train_cases import (
 )
 
 
+class Bare(OwsmCTC):
+    """Enough of a task to be wrapped, without the packages that read audio."""
+
+    examples = (SimpleNamespace(totals=[1, 1]),)
+
+    def forward(self, *arguments):
+        losses, _ = super().forward(*arguments)
+        return {"loss": losses.mean(), 0: losses}  # for the trainer, and for training_step
+
+
 @pytest.fixture
 def launched(gpu, monkeypatch):
     """Calling it sets the variables that torchrun gives to a lone process."""
@@ -48,17 +58,16 @@ def test_a_wrapped_speech_model_follows_the_bare_one(gpu, launched, calls, strat
         step = training_step(model, batch, torch.float32, lr=5e-4)
         return [float(step()) for _ in range(3)]
 
-    model = OwsmCTC(replace(PRESETS["tiny"], classes=40, dropout=0.0))
+    model = Bare(replace(PRESETS["tiny"], classes=40, dropout=0.0))
     batch = random_batch(2, 1, 4, 40)
     wanted = curve(copy.deepcopy(model).to(gpu))
     assert wanted[-1] < wanted[0]
     launched()
     with start_world(strategy, None) as world:
-        task = SimpleNamespace(model=model, blocks=[*model.encoder.encoders])
-        task.has_unused_parameters = lambda: False
-        values = [p.detach().clone() for p in model.parameters()]
-        task.weights = lambda: zip(model.parameters(), values, strict=True)
-        assert curve(world.wrap(task)) == pytest.approx(wanted, rel=1e-3)
+        model.blocks, model.collate = [*model.encoder.encoders], lambda *_: batch
+        values = [t.detach().clone() for t in (*model.parameters(), *model.buffers())]
+        model.weights = lambda: zip((*model.parameters(), *model.buffers()), values, strict=True)
+        assert curve(world.wrap(model)) == pytest.approx(wanted, rel=1e-3)
         assert fastctc.global_normalizer(torch.tensor(2.5, device=gpu)).item() == 2.5
     assert {backend for backend, _ in calls} == {"triton"}
 
