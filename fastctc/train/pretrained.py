@@ -78,9 +78,11 @@ class Pretrained(Task):
         from the model's. All but one part goes to the meta device each time."""
         for library in ("transformers", "accelerate"):  # they would report on every part
             logging.getLogger(library).setLevel(logging.ERROR)
-        unique = list(dict.fromkeys(self.tensors.values()))
-        ends = list(itertools.accumulate(tensor.numel() for tensor in unique))
-        part_of = {t: (n - 1) * self.parts // ends[-1] for t, n in zip(unique, ends, strict=True)}
+        # Sibling layers share a part, since a file may hold their weights as one tensor.
+        families = {t: re.sub(r"\w+\.(?=\w+$)", "", name) for name, t in self.tensors.items()}
+        ends = list(itertools.accumulate(tensor.numel() for tensor in families))
+        first_end = dict(zip(reversed(families.values()), reversed(ends), strict=True))
+        part_of = {t: (first_end[f] - 1) * self.parts // ends[-1] for t, f in families.items()}
         for part in sorted(set(part_of.values())):
             names = [name for name, tensor in self.tensors.items() if part_of[tensor] == part]
             here = dict.fromkeys([*names, *self.missing], "cpu")

@@ -69,6 +69,18 @@ def test_a_part_is_freed_before_the_next_is_loaded(inputs, monkeypatch):
     assert len(parts) == 4
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+def test_weights_that_the_file_holds_as_one_tensor(inputs, tmp_path, shards):
+    if "hrm_text" not in pytest.importorskip("transformers").CONFIG_MAPPING:
+        pytest.skip("this transformers has no model that is stored so")
+    folder = save_language_model(tmp_path, "hrm_text", **SMALL | dict(num_key_value_heads=2))
+    options = parse([*map(str, flags(inputs, "text")), "--model", str(folder), "--out", "unused"])
+    task = _load_task(options, shards)
+    values = dict(task.weights())
+    found = {name: values[p] for name, p in task.named_parameters()}
+    torch.testing.assert_close(found, dict(_load_task(options).named_parameters()), rtol=0, atol=0)
+
+
 @pytest.mark.release
 def test_the_weights_are_those_of_one_process(tmp_path):
     folder = make_inputs(tmp_path)
