@@ -45,5 +45,5 @@ class Share:
             seeds = None if seed is None else [seed_for(seed, place) for place in places]
             return task.collate([examples[place] for place in places], seeds)
 
-        parts = [mine[start : start + size] for start in range(0, longest, size)]
-        self.microbatches: Iterable[Any] = map(collate, parts)  # loaded as they are asked for
+        self.places = [mine[start : start + size] for start in range(0, longest, size)]
+        self.microbatches: Iterable[Any] = map(collate, self.places)  # lazy, and for one pass

@@ -57,12 +57,13 @@ class _CheckingReader(FileSystemReader):
 
 
 def _transfer(action: Any, tensors: dict[str, Any], failure: str, **where: Any) -> None:
-    with warnings.catch_warnings(), explaining(failure):
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         try:
             action(tensors, **where)
         except CheckpointException as error:  # which holds each rank's, even an interrupt
-            raise next(iter(error.failures.values()))[0] from None
+            with explaining(failure):
+                raise next(iter(error.failures.values()))[0] from None
 
 
 class State:

@@ -5,31 +5,25 @@ import importlib
 import sys
 from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
 
-from fastctc.train.checkpoint import model_digest
 from fastctc.train.options import FIXED, parse
-from fastctc.train.parallel import on_first, say, start_world
-from fastctc.train.run_folder import RunFolder
 from fastctc.train.task import UserError
 
 
-def _load_task(options: argparse.Namespace, shards: int = 0) -> Any:
-    """Imported late, since each task needs other packages."""
-    module = importlib.import_module(f"fastctc.train.{options.task}")
-    return getattr(module, options.task.title())(options, shards)
-
-
 def _run(options: argparse.Namespace) -> None:
+    from fastctc.train.checkpoint import model_digest
     from fastctc.train.loop import Trainer
+    from fastctc.train.parallel import say, start_world
+    from fastctc.train.run_folder import RunFolder
 
     with (
         start_world(options.parallel, options.shard_size) as world,
         closing(RunFolder(options.out)) as folder,
     ):
         if not options.resume:
-            on_first(folder.require_unused)()  # before the slow part
-        task = _load_task(options, world.shards)
+            folder.require_unused()  # before the slow part
+        module = importlib.import_module(f"fastctc.train.{options.task}")  # with its own packages
+        task = getattr(module, options.task.title())(options, world.shards)
         if not any(any(example.totals) for example in task.examples):
             say("No example has a target, so every step will be skipped and nothing learnt")
         trainer = Trainer(options, task, world, folder)
@@ -46,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         status, message = 2, f"error: {error}"
     except ModuleNotFoundError as error:
-        status, message = 2, f'error: {error.name} must be installed: pip install -e ".[train]"'
+        status, message = 2, f'error: {error} (the trainer needs pip install -e ".[train]")'
     except KeyboardInterrupt:
         status, message = 130, "interrupted; --resume goes on from the last checkpoint"
     # On every rank: torchrun stops the others as soon as one has failed.

@@ -19,8 +19,6 @@ from fastctc.train.run_folder import RunFolder
 from fastctc.train.stopwatch import Stopwatch
 from fastctc.train.task import Task
 
-_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def _is_due(step: int, every: int, last: int) -> bool:
     return step == last or (every > 0 and step % every == 0)
@@ -72,7 +70,7 @@ class Trainer:
         return share
 
     def step(self, step: int, share: Share, clock: Stopwatch) -> dict[str, Any]:
-        options, microbatches = self.options, [*share.microbatches]
+        options = self.options
         lr = options.lr * self.task.share_of_peak(step, options.warmup)
         normalizers = self.normalizers(share)
         clock.lap("data")
@@ -82,10 +80,10 @@ class Trainer:
         torch.manual_seed(seed_for("dropout", options.seed, step, rank()))
         self.model.train()
         results = []
-        for number, batch in enumerate(microbatches, 1):
+        for number, batch in enumerate(share.microbatches, 1):
             # Replicas exchange gradients after the last microbatch only. Shards do after each, so
             # that no rank holds whole gradients.
-            last = number == len(microbatches)
+            last = number == len(share.places)
             if self.world.shards:
                 self.model.set_requires_all_reduce(last)
             with nullcontext() if last else getattr(self.model, "no_sync", nullcontext)():
@@ -116,7 +114,7 @@ class Trainer:
         return [float(fastctc.global_normalizer(total)) for total in totals]
 
     def forward(self, batch: Any, normalizers: list[float]) -> Any:
-        dtype = _AUTOCAST[self.options.precision]
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.options.precision)
         with torch.autocast(self.world.device.type, dtype, enabled=dtype is not None):
             return self.model(batch, normalizers)
 

@@ -64,10 +64,7 @@ class World(NamedTuple):
             task.to(self.device)  # before the trial runs it
             if not dist.is_initialized():
                 return task
-            # DDP has to be told of parameters that get no gradient, such as an image encoder's.
-            loss = task.eval()(task.collate([], None), [1.0] * len(task.examples[0].totals))["loss"]
-            trained = [p for p in task.parameters() if p.requires_grad]
-            unused = any(g is None for g in torch.autograd.grad(loss, trained, allow_unused=True))
+            unused = task.has_unused_parameters()
             return nn.parallel.DistributedDataParallel(
                 task, find_unused_parameters=unused, gradient_as_bucket_view=True
             )

@@ -18,9 +18,7 @@ from fastctc.train.task import Task, UserError, explaining
 
 
 def _set_dropout(config: Any, rate: float | None) -> None:
-    for name, value in list(vars(config).items()):
-        if type(value) not in (int, float):
-            continue
+    for name in [name for name, value in vars(config).items() if type(value) in (int, float)]:
         # Ranks that skip different layers would wait for each other.
         if name.endswith("layerdrop") or (rate == 0 and "jitter" in name):
             setattr(config, name, 0.0)
@@ -78,7 +76,7 @@ class Pretrained(Task):
         from the model's. All but one part goes to the meta device each time."""
         for library in ("transformers", "accelerate"):  # they would report on every part
             logging.getLogger(library).setLevel(logging.ERROR)
-        # Sibling layers share a part, since a file may hold their weights as one tensor.
+        # mlp.up.weight shares a part with mlp.gate.weight, as a file may hold them as one tensor.
         families = {t: re.sub(r"\w+\.(?=\w+$)", "", name) for name, t in self.tensors.items()}
         ends = list(itertools.accumulate(tensor.numel() for tensor in families))
         first_end = dict(zip(reversed(families.values()), reversed(ends), strict=True))

@@ -53,18 +53,17 @@ def _publishing(path: Path) -> Iterator[Path]:
 
 def _cut_log(path: Path, step: int) -> None:
     """Drops the lines after `step`, which will be run again, and a line that a kill tore."""
-    with path.open("r+b") as file:
-        end = 0
-        for number, line in enumerate(file, 1):
-            with explaining(f"{path}:{number}: this line is damaged, so remove it"):
-                if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] > step):
-                    break
-            end += len(line)
-        file.truncate(end)
+    end = 0
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
+        with explaining(f"{path}:{number}: remove this line, which is damaged"):
+            if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] > step):
+                break
+        end += len(line)
+    os.truncate(path, end)
 
 
 class RunFolder:
-    """Every rank calls every method. Rank 0 writes, except for the checkpoints' tensors."""
+    """Every rank calls the public methods. Rank 0 writes, except for checkpoints' tensors."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / "checkpoints"
@@ -74,16 +73,18 @@ class RunFolder:
     def _held(self, *names: str) -> list[str]:
         return [name for name in names if (self.path / name).exists()]
 
-    def _saved(self) -> list[tuple[int, Path]]:
+    def _saved(self) -> list[tuple[int, str]]:
         names = (re.fullmatch(r"step-(\d+)", p.name) for p in self.checkpoints.glob("step-*"))
-        return sorted((int(name[1]), self.checkpoints / name[0]) for name in names if name)
+        return sorted((int(name[1]), name[0]) for name in names if name)
 
-    def require_unused(self) -> None:
+    def _require_unused(self) -> None:
         if self.path.is_file():
             raise UserError(f"--out {self.path} is a file, not a folder")
         if held := self._held("run.json", "checkpoints", *_LOGS, *_PRODUCTS):
             fix = "pass --resume to go on with it, or choose another --out"
             raise UserError(f"{self.path} already holds a run ({', '.join(held)}): {fix}")
+
+    require_unused = on_first(_require_unused)
 
     @on_first
     def claim(self, settings: dict[str, Any], resume: bool, once_misread: bool) -> None:
@@ -92,7 +93,7 @@ class RunFolder:
         with explaining(f"another run is still writing to {self.path}", filelock.Timeout):
             self.lock.acquire(LOCK_SECONDS)
         if not resume:
-            self.require_unused()
+            self._require_unused()
         if not self._held("run.json"):
             if held := self._held("checkpoints", *_LOGS, *_PRODUCTS):
                 raise UserError(f"cannot resume {self.path}: it has {held[0]} but no run.json")
@@ -116,9 +117,9 @@ class RunFolder:
 
     def restore(self, state: State) -> int:
         """Loads the last complete checkpoint, if any, and returns its step."""
-        step, folder = max(on_first(self._saved)(), default=(0, self.path))
+        step, name = max(on_first(self._saved)(), default=(0, ""))
         if step:
-            state.load(folder)
+            state.load(self.checkpoints / name)
             say(f"Resuming after step {step}")
         self._rewind(step)
         return step
@@ -153,7 +154,7 @@ class RunFolder:
             (draft / "trainer.json").write_text(json.dumps(description))
             _sync(*(self.path / name for name in self._held(*_LOGS)))
         for _, old in self._saved()[:-keep] if keep else ():
-            _discard(old)
+            _discard(self.checkpoints / old)
 
     @on_first
     def export(self, task: Task, tensors: dict[str, Any]) -> None:

@@ -37,17 +37,17 @@ def _initialize(model: OwsmCTC, path: Path, preset: str) -> dict[str, Tensor]:
 
 
 def _report(path: Path, clips: Sequence[Clip]) -> None:
-    def note(faulty: list[Clip], fault: str) -> None:
+    short = [clip for clip in clips if clip.counts["too_short"]]
+    longer = [clip for clip in clips if clip.entry.outlasts_duration]
+    strange = [c for c in clips if any(UNKNOWN in t for t in (c.prefix, *c.targets))]
+    for faulty, fault in (
+        (short, "are too short for their transcript, which adds nothing to the loss"),
+        (longer, 'outlast their "duration" and are used whole: "offset": 0 cuts them'),
+        (strange, "have text outside the vocabulary, which becomes <unk>"),
+    ):
         if lines := ", ".join(str(clip.entry.record.line) for clip in faulty[:10]):
             lines = f"line{'s' * (len(faulty) > 1)} {lines}{', ...' * (len(faulty) > 10)}"
             say(f"{path}: {len(faulty)} of {len(clips)} clips {fault} ({lines})")
-
-    short = [clip for clip in clips if clip.counts["too_short"]]
-    note(short, "are too short for their transcript, which adds nothing to the loss")
-    longer = [clip for clip in clips if clip.entry.outlasts_duration]
-    note(longer, 'outlast their "duration" and are used whole: "offset": 0 cuts them')
-    strange = [c for c in clips if any(UNKNOWN in t for t in (c.prefix, *c.targets))]
-    note(strange, "have text outside the vocabulary, which becomes <unk>")
 
 
 class Speech(OwsmCTC, Task):

@@ -1,7 +1,7 @@
 """What the loop needs to know of a task, and what the tasks share."""
 
 import hashlib
-import textwrap
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,8 +21,9 @@ def explaining(failure: str, kinds: Any = Exception) -> Iterator[None]:
         yield
     except kinds as error:
         named = isinstance(error, OSError) and error.filename and str(error.filename) in failure
-        cause = str(error.strerror if named else error) or repr(error)
-        raise UserError(f"{failure}: {textwrap.shorten(cause, 800)}") from None
+        terse = isinstance(error, KeyError) or not str(error)
+        cause = str(error.strerror if named else repr(error) if terse else error)
+        raise UserError(f"{failure}: " + re.sub(r"\s*\n\s*", " ", cause)[:600]) from None
 
 
 class Task(nn.Module):
@@ -55,6 +56,10 @@ class Task(nn.Module):
     def check_model(self) -> None:
         """Raises a UserError if it cannot be trained. Every rank calls this, with the model on its
         device: some models' kernels run nowhere else."""
+
+    def has_unused_parameters(self) -> bool:
+        """Whether a batch may leave some without a gradient, which DDP has to be told."""
+        return False
 
     def summarize(self, sums: dict[str, float]) -> dict[str, float]:
         """An evaluation's results, from its losses and counts."""

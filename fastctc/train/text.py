@@ -63,8 +63,8 @@ class Text(Pretrained):
         device = self.lm.get_input_embeddings().weight.device
         if isinstance(batch, Tensor):
             return {"logits": self.lm(input_ids=batch.to(device), **self.keywords).logits}
-        tokens, labels, weight = (t.to(device, non_blocking=True) for t in batch[:3])
-        total, normalizer = batch[3], normalizers[0] or 1.0
+        (tensors, total), normalizer = batch, normalizers[0] or 1.0
+        tokens, labels, weight = (t.to(device, non_blocking=True) for t in tensors)
         if self.fused:
             # Not every model hands `num_items_in_batch` on to its loss, so rescale its mean.
             mean = self.lm(input_ids=tokens, labels=labels, token_weight=weight, **self.keywords)
@@ -83,13 +83,19 @@ class Text(Pretrained):
             scored = slice(window.first_target, len(window.tokens))
             labels[row, scored] = tokens[row, scored]
         weight = torch.tensor([[w.weight] for w in windows]).expand_as(tokens).contiguous()
-        return tokens, labels, weight, sum(w.totals[0] for w in windows)
+        return (tokens, labels, weight), sum(w.totals[0] for w in windows)
 
     @torch.no_grad()
     def check_model(self) -> None:
         first, other = self.eval()(torch.tensor([[3, 4], [3, 5]]))["logits"][:, 0]
         if (first - other).norm() > 1e-4 * first.norm():
             raise UserError(f"--model {self.options.model} is not causal: it sees its own targets")
+
+    def has_unused_parameters(self) -> bool:
+        """Such as an image encoder's, or cross-attention's. A trial's gradient shows them."""
+        loss = self.eval()(self.collate([], None), [1.0])["loss"]
+        trained = [p for p in self.parameters() if p.requires_grad]
+        return any(g is None for g in torch.autograd.grad(loss, trained, allow_unused=True))
 
     def export(self, state: dict[str, Tensor], folder: Path) -> None:
         own = {name.removeprefix("lm."): tensor for name, tensor in state.items()}

@@ -87,6 +87,7 @@ def assert_refused(capsys, out, arguments, *parts):
         ("speech", b'{"text": "a"}', '"audio" is missing'),
         ("speech", b'{"audio": "0.wav", "text": null}', '"text" must be a string, not null'),
         ("speech", b'{"audio": "gone.wav", "text": "a"}', "there is no audio file"),
+        ("speech", b'{"audio": "a  b.wav", "text": "a"}', "a  b.wav"),
         ("speech", b'{"audio": "text.jsonl", "text": "a"}', "cannot read the audio file"),
         ("speech", b'{"audio": "0.wav", "text": "<asr> a"}', "as <eng><asr>"),
         ("speech", b'{"audio": "cut.wav", "text": "a"}', "has been cut off"),
@@ -156,7 +157,8 @@ def test_a_missing_package(inputs, tmp_path, task, package):
     arguments = [*map(str, flags(inputs, task)), "--out", tmp_path / "run"]
     done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
     assert done.returncode == 2, done.stderr
-    assert f'{package} must be installed: pip install -e ".[train]"' in done.stderr
+    assert package in done.stderr.splitlines()[-1]
+    assert 'pip install -e ".[train]"' in done.stderr.splitlines()[-1]
     assert not (tmp_path / "run").exists()
 
 

@@ -1,6 +1,7 @@
 """Every strategy follows one process. Run as a script, this file is one of four ranks."""
 
 import math
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -71,6 +72,9 @@ def main():
         train(folder / f"bart-{name}", *partly_unused(folder), *layout, "--microbatch-size", 1)
         train(folder / f"bf16-{name}", *half(folder, "speech", "bf16"), *layout)
         train(folder / f"fp16-{name}", *faulty(folder, "lora"), *layout, "--precision", "fp16")
+    # Each machine may have the shared folder at another path.
+    os.chdir(folder / ("lm" if torch.distributed.get_rank() else ""))
+    train(Path(os.path.relpath(folder / "text-ddp-1")), *usual(folder, "text"), "--resume")
     assert attempt(folder / "text-ddp-0", *usual(folder, "text")) == 2
     assert attempt(folder / "none", *usual(folder, "text"), *LAYOUTS["hsdp"][:3], 3) == 2
 

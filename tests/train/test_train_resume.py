@@ -13,7 +13,7 @@ from pathlib import Path
 import filelock
 import pytest
 
-from fastctc.train import run_folder
+from fastctc.train import checkpoint, run_folder
 from train_cases import (
     EXACT,
     assert_same_curve,
@@ -187,6 +187,17 @@ def test_damage_anywhere_in_a_checkpoint_is_refused(inputs, tmp_path, capsys):
         (out / name).write_bytes(data[:start] + b"\x01" * size + data[start + size :])
         assert attempt(out, *run) == 2
         assert f"{out / name} is damaged" in capsys.readouterr().err
+
+
+def test_a_checkpoint_is_not_blamed_for_a_lost_process(inputs, tmp_path, monkeypatch):
+    def lost(*arguments, **keywords):
+        raise RuntimeError("Connection closed by peer")
+
+    run = [*flags(inputs, "text"), "--steps", 1, "--resume"]
+    train(tmp_path, *run)
+    monkeypatch.setattr(checkpoint, "load", lost)
+    with pytest.raises(RuntimeError, match="closed by peer"):
+        attempt(tmp_path, *run)
 
 
 @pytest.mark.parametrize("record", ['{"format": 1}', '{"format": 1, "settings": 3}', "[]"])

@@ -7,13 +7,14 @@ import shutil
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import ranks
+from fastctc import patch
 from fastctc.train.checkpoint import model_digest
-from fastctc.train.command import _load_task
 from fastctc.train.options import parse
 from fastctc.train.parallel import start_world, whole
 from fastctc.train.task import UserError
@@ -25,14 +26,27 @@ MODELS = dict(llama=SMALL, mixtral=SMALL, lfm2=SMALL | dict(full_attn_idxs=[1]),
 MODELS |= dict(pegasus=BART)  # its positions are frozen until it is loaded
 
 
+def _load_task(options, shards=0):
+    module = pytest.importorskip(f"fastctc.train.{options.task}")
+    return getattr(module, options.task.title())(options, shards)
+
+
 def tensors(model):
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
     return {name: whole(tensor.detach()) for name, tensor in named}
 
 
 def compare(world, *arguments):
+    def note(model):
+        reports.append(str(report := patch(model)))
+        return report
+
+    reports = []
     options = parse([*map(str, arguments), "--seed", "5", "--out", "unused"])
-    wanted, task = _load_task(options), _load_task(options, world.shards)
+    with mock.patch("fastctc.patch", side_effect=note):
+        wanted, task = _load_task(options), _load_task(options, world.shards)
+    assert len(set(reports)) == (options.task == "text")
+    assert getattr(task, "fused", None) == getattr(wanted, "fused", None)
     assert all(p.is_meta for p in task.parameters())
     assert [type(m) for m in task.modules()] == [type(m) for m in wanted.modules()]
     world.wrap(task)

@@ -4,7 +4,6 @@ import copy
 import importlib.util
 import socket
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,16 +22,6 @@ from train_cases import (
     train,
     write_lines,
 )
-
-
-class Bare(OwsmCTC):
-    """Enough of a task to be wrapped, without the packages that read audio."""
-
-    examples = (SimpleNamespace(totals=[1, 1]),)
-
-    def forward(self, *arguments):
-        losses, _ = super().forward(*arguments)
-        return {"loss": losses.mean(), 0: losses}  # for the trainer, and for training_step
 
 
 @pytest.fixture
@@ -58,13 +47,13 @@ def test_a_wrapped_speech_model_follows_the_bare_one(gpu, launched, calls, strat
         step = training_step(model, batch, torch.float32, lr=5e-4)
         return [float(step()) for _ in range(3)]
 
-    model = Bare(replace(PRESETS["tiny"], classes=40, dropout=0.0))
+    model = OwsmCTC(replace(PRESETS["tiny"], classes=40, dropout=0.0))
     batch = random_batch(2, 1, 4, 40)
     wanted = curve(copy.deepcopy(model).to(gpu))
     assert wanted[-1] < wanted[0]
     launched()
     with start_world(strategy, None) as world:
-        model.blocks, model.collate = [*model.encoder.encoders], lambda *_: batch
+        model.blocks, model.has_unused_parameters = [*model.encoder.encoders], lambda: False
         values = [t.detach().clone() for t in (*model.parameters(), *model.buffers())]
         model.weights = lambda: zip((*model.parameters(), *model.buffers()), values, strict=True)
         assert curve(world.wrap(model)) == pytest.approx(wanted, rel=1e-3)
