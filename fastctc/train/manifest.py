@@ -26,15 +26,11 @@ class Entry(NamedTuple):
     path: Path
     start: int
     samples: int
+    outlasts_duration: bool
     tags: tuple[str, ...]  # the language and the task
     text: str | None
     text_ctc: str | None
     text_prev: str | None
-
-    @property
-    def outlasts_duration(self) -> bool:
-        stated = self.record.fields.get("duration")
-        return isinstance(stated, int | float) and stated + audio.SLACK < self.samples / RATE
 
     def load(self) -> Tensor:
         with explaining(str(self.record), ValueError):
@@ -50,8 +46,8 @@ class Clip(NamedTuple):
     counts: dict[str, int]
 
 
-def _sound(record: Record, count_samples: Callable[[Path], int]) -> tuple[Path, int, int]:
-    """The file, and the clip's start and length in it."""
+def _sound(record: Record, count_samples: Callable[[Path], int]) -> tuple[Path, int, int, bool]:
+    """The file, the clip's start and length in it, and whether it is longer than stated."""
     field = record.first_of("audio", "audio_filepath", "file_name", "path")
     folder, name = record.path.parent, record.string(field)
     in_clips = field == "path" and (folder / "clips" / name).is_file()  # as in Common Voice
@@ -59,14 +55,14 @@ def _sound(record: Record, count_samples: Callable[[Path], int]) -> tuple[Path, 
     with explaining(str(record), (ValueError, OSError)):
         length = count_samples(path)
     if not record.has("offset"):
-        return path, 0, length
+        stated = record.fields.get("duration")
+        longer = isinstance(stated, int | float) and stated + audio.SLACK < length / RATE
+        return path, 0, length, longer
     start = record.number("offset", 0)
     end = start + record.number("duration", 0) if record.has("duration") else length / RATE
     if not start < min(end, length / RATE) or end > length / RATE + audio.SLACK:
-        record.fail(
-            f"{path} lasts {length / RATE:g} s, and has no part from {start:g} to {end:g} s"
-        )
-    return path, round(start * RATE), min(round(end * RATE), length) - round(start * RATE)
+        record.fail(f"{path} lasts {length / RATE:g} s: it has no part from {start:g} to {end:g} s")
+    return path, round(start * RATE), min(round(end * RATE), length) - round(start * RATE), False
 
 
 def _entry(record: Record, count_samples: Callable[[Path], int]) -> Entry:

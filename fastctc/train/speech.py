@@ -23,8 +23,6 @@ from fastctc.train.parallel import say
 from fastctc.train.task import Task, digest, explaining
 from fastctc.train.vocabulary import NA, NO_LANGUAGE, UNKNOWN, Vocabulary
 
-_STATISTICS_CLIPS = 256
-
 
 def _initialize(model: OwsmCTC, path: Path, preset: str) -> dict[str, Tensor]:
     with explaining(f"cannot read --init {path} as a state dict"):
@@ -69,7 +67,7 @@ class Speech(OwsmCTC, Task):
         if options.init:
             self.initial = _initialize(self, options.init, options.preset)
         else:
-            sample = entries[:: math.ceil(len(entries) / _STATISTICS_CLIPS)]
+            sample = entries[:: math.ceil(len(entries) / 256)]  # enough for the statistics
             self.normalize.fit(self.log_mel(entry.load()) for entry in sample)
         self.constants = [*self.buffers()]
 

@@ -92,10 +92,14 @@ class Text(Pretrained):
             raise UserError(f"--model {self.options.model} is not causal: it sees its own targets")
 
     def has_unused_parameters(self) -> bool:
-        """Such as an image encoder's, or cross-attention's. A trial's gradient shows them."""
+        """Such as an image encoder's. A backward pass would count as `patch`'s first step."""
         loss = self.eval()(self.collate([], None), [1.0])["loss"]
-        trained = [p for p in self.parameters() if p.requires_grad]
-        return any(g is None for g in torch.autograd.grad(loss, trained, allow_unused=True))
+        fresh, reached = {loss.grad_fn}, set[Any]()
+        while fresh:
+            reached |= fresh
+            fresh = {node for at in fresh for node, _ in at.next_functions if node} - reached
+        used = {getattr(node, "variable", None) for node in reached}
+        return any(p.requires_grad and p not in used for p in self.parameters())
 
     def export(self, state: dict[str, Tensor], folder: Path) -> None:
         own = {name.removeprefix("lm."): tensor for name, tensor in state.items()}

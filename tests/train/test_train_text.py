@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastctc.train.documents import cut, read_windows
+from fastctc.train.options import parse
 from patch_cases import ran
 from train_cases import (
     BART,
@@ -104,6 +105,17 @@ def test_the_result_loads_in_stock_libraries(inputs, tmp_path, task):
     before, after = (line["loss"] for line in read_log(tmp_path, "eval"))
     assert separately(loader.from_pretrained(folder), windows)[0] == pytest.approx(after, rel=1e-5)
     assert after < 0.98 * before
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bart"])
+def test_ddps_trial_finds_unused_parameters_without_a_warning(inputs, tmp_path, kind):
+    from fastctc.train.text import Text
+
+    run = [*flags(inputs, "text"), "--model", save_language_model(tmp_path, kind, **MODELS[kind])]
+    task = Text(parse([*map(str, run), "--out", "unused"]))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert task.has_unused_parameters() == (kind == "bart")
 
 
 def test_a_long_line_is_cut_without_a_warning(inputs, tmp_path, capfd, caplog, monkeypatch):
