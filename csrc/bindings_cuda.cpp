@@ -1,5 +1,10 @@
 // fastctc._cuda. Pointers are trusted: the Python side checks shapes and owns the memory. Calls
 // only enqueue work, but release the GIL because a full launch queue makes them wait.
+#include <mutex>
+#include <set>
+#include <string>
+#include <utility>
+
 #include "bindings.h"
 #include "cuda/kernels.h"
 
@@ -28,12 +33,13 @@ void conv_backward(const py::tuple& queue, const py::tuple& fields, py::handle a
   cuda::conv_backward(params, where, std::ref(scratch));
 }
 
-void ctc_forward(const py::tuple& queue, const py::tuple& fields, py::handle allocator) {
+void ctc_forward(const py::tuple& queue, const py::tuple& fields, int segment_frames,
+                 py::handle allocator) {
   const auto where = queue_of(queue);
   const auto params = unpack<CtcForwardParams>(fields);
   Scratch scratch{allocator, {}};
   py::gil_scoped_release released;
-  cuda::ctc_forward(params, where, std::ref(scratch));
+  cuda::ctc_forward(params, segment_frames, where, std::ref(scratch));
 }
 
 void ctc_labels(const py::tuple& queue, const py::tuple& fields, const py::tuple& out) {
@@ -55,7 +61,23 @@ auto function(void (*enqueue)(const Params&, cuda::Queue)) {
   };
 }
 
+// By device, the kernels whose launches need not ask fastctc/_verify/gate.py again.
+std::set<std::pair<int, const void*>> trusted;
+std::mutex trusted_mutex;
+
 }  // namespace
+
+void fastctc::cuda::admit(int device, const char* name, const void* kernel, bool has_work) {
+  if (const std::lock_guard lock(trusted_mutex); trusted.count({device, kernel})) return;
+  // A kernel's place within this module is the same in every process.
+  const auto place = reinterpret_cast<intptr_t>(kernel) - reinterpret_cast<intptr_t>(&probe);
+  const std::string variant = std::string(name) + " " + std::to_string(place);
+  const py::gil_scoped_acquire acquired;
+  const py::object ask = py::module_::import("fastctc._verify.gate").attr("admit");
+  if (!ask(device, "cuda", variant, has_work).cast<bool>()) return;
+  const std::lock_guard lock(trusted_mutex);
+  trusted.insert({device, kernel});
+}
 
 PYBIND11_MODULE(_cuda, m) {
   learn_dtypes();
@@ -65,7 +87,10 @@ PYBIND11_MODULE(_cuda, m) {
   m.def("conv_backward", conv_backward);
   m.def("ctc_forward", ctc_forward);
   m.def("ctc_labels", ctc_labels);
-  m.def("force_segment_frames", [](uint16_t frames) { cuda::forced_segment_frames = frames; });
+  m.def("forget_checks", [] {
+    const std::lock_guard lock(trusted_mutex);
+    trusted.clear();
+  });
   m.def("row_gradient", function(cuda::row_gradient));
   m.def("token_loss", function(cuda::token_loss));
   m.def("token_gradient", function(cuda::token_gradient));

@@ -12,11 +12,17 @@ import time
 from pathlib import Path
 
 from gpu_check.session import ROOT, Failure, Session, Unavailable
-from gpu_check.stages import FIRST_RUN, FIRST_RUN_SECONDS, STAGES
+from gpu_check.stages import STAGES
 
 SUMMARY = "stages.json"
 DRY = "A dry run on a simulated device: nothing here ran on a GPU."
-_UNSET = ("TRITON_INTERPRET", "FASTCTC_BACKEND", "FASTCTC_TEST_DATA", "PYTEST_ADDOPTS")
+_UNSET = (
+    "TRITON_INTERPRET",
+    "FASTCTC_BACKEND",
+    "FASTCTC_TEST_DATA",
+    "FASTCTC_VERIFY",
+    "PYTEST_ADDOPTS",
+)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -27,22 +33,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, help="the folder that results are added to (default: build/gpu-check)")
     add("--timeout", type=float, default=450, metavar="SECONDS", help="for each stage (450)")
     add("--budget", type=float, metavar="SECONDS", help="for all stages together")
-    summary = f"what matters most, in that order, within a budget of {FIRST_RUN_SECONDS} s"
-    add("--first-run", action="store_true", help=summary)
+    summary = "in place of the stages: check and time Triton's kernels in 90 s, with no build"
+    add("--quick", action="store_true", help=summary)
     add("--dry-run", action="store_true", help="run the stages on the tests' simulated GPU")
     return parser
 
 
-def _simulation(parser: argparse.ArgumentParser, asked: bool) -> dict[str, str] | None:
+def _simulation(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, str] | None:
     """The variables of a dry run. A run that was started on the simulated GPU is one too."""
     sys.path.append(str(ROOT / "tests" / "support"))
     import simulated_gpu
 
     if simulated_gpu.is_active():
         return {name: os.environ[name] for name in simulated_gpu.environment()}
-    if asked and (reason := simulated_gpu.why_unavailable()):
+    if args.dry_run and (reason := simulated_gpu.why_unavailable()):
         parser.error(reason)
-    return simulated_gpu.environment() if asked else None
+    mode = "interpret" if args.quick else "specialise"  # the first needs no compiled module
+    return simulated_gpu.environment(mode) if args.dry_run else None
 
 
 def _gpu_name() -> str | None:
@@ -51,16 +58,15 @@ def _gpu_name() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
-def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, float]:
-    """The stages in order, each with the largest share of the budget that it may take."""
-    if args.first_run and args.stages:
-        parser.error("--first-run chooses the stages itself")
+def _plan(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[str]:
+    """The stages, in order."""
+    if args.quick and args.stages:
+        parser.error("--quick runs no stages")
     patterns = args.stages or ["*"]
     for pattern in patterns:
         if not fnmatch.filter(STAGES, pattern):
             parser.error(f"no stage matches {pattern!r}; there are {', '.join(STAGES)}")
-    chosen = (name for name in STAGES if any(fnmatch.fnmatch(name, p) for p in patterns))
-    return FIRST_RUN if args.first_run else dict.fromkeys(chosen, 1.0)
+    return [name for name in STAGES if any(fnmatch.fnmatch(name, p) for p in patterns)]
 
 
 def _run(
@@ -74,17 +80,30 @@ def _run(
             status, detail = "rehearsed" if session.dry else "passed", STAGES[name](session)
         except Failure as failure:
             status, detail = failure.status, str(failure)
-            print(*session.output().splitlines()[-25:], sep="\n")
     return dict(status=status, detail=detail, seconds=round(time.monotonic() - start))
+
+
+def _quick(
+    folder: Path, device: str, simulation: dict[str, str] | None, start: float, budget: float | None
+) -> int:
+    from gpu_check import quick  # it imports torch, which counts toward its time
+
+    if budget is None:
+        budget = math.inf if simulation else quick.SECONDS
+    run = quick.QuickRun(folder, simulation)
+    run.say(device)
+    return int(not run.run(start, budget))
 
 
 def main() -> int:
     start, parser = time.monotonic(), _parser()
     args = parser.parse_args()
-    plan, simulation = _plan(parser, args), _simulation(parser, args.dry_run)
+    plan, simulation = _plan(parser, args), _simulation(parser, args)
     for name in _UNSET:
         os.environ.pop(name, None)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    cache = tempfile.TemporaryDirectory()  # so that no earlier pass spares a kernel its check
+    os.environ["FASTCTC_CACHE_DIR"] = cache.name
     if (device := DRY if simulation else _gpu_name()) is None:
         parser.error("torch finds no GPU. --dry-run tries the stages without one")
     folder = (args.out or ROOT / "build" / f"gpu-check{'-dry-run' * bool(simulation)}").resolve()
@@ -95,11 +114,13 @@ def main() -> int:
     os.chdir(ROOT)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stage is ended too
 
+    if args.quick:
+        return _quick(folder, device, simulation, start, args.budget)
     print(device, flush=True)
-    usual = FIRST_RUN_SECONDS if args.first_run else math.inf
-    failed, budget = False, usual if args.budget is None else args.budget
-    for name, share in plan.items():
-        if (seconds := min(args.timeout, share * budget, start + budget - time.monotonic())) <= 0:
+    failed = False
+    deadline = math.inf if args.budget is None else start + args.budget
+    for name in plan:
+        if (seconds := min(args.timeout, deadline - time.monotonic())) <= 0:
             print(f"{name:<20}not started: the budget is spent")
             failed = True
             continue

@@ -1,4 +1,4 @@
-"""Runs one stage's commands within its time limit, with their output in the log."""
+"""Runs one stage's commands within its time limit, with their output printed and in the log."""
 
 import contextlib
 import os
@@ -6,9 +6,11 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -46,6 +48,7 @@ class Session:
         with self.log.open("a") as log:
             log.write(f"{line}\n")
             self._start = log.tell()
+        print(line, flush=True)
 
     def output(self) -> str:
         """That of the last command."""
@@ -55,13 +58,20 @@ class Session:
         """At the time limit, the command is killed with all that it started."""
         self.note(f"$ {shlex.join([*(f'{k}={v}' for k, v in variables.items()), *command])}")
         env = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
-        with self.log.open("a") as log:
-            try:
-                process = subprocess.Popen(
-                    command, stdout=log, stderr=log, cwd=ROOT, env=env, start_new_session=True
-                )
-            except OSError as error:
-                raise Failure(f"{command[0]} does not start: {error.strerror}") from None
+        try:
+            process = subprocess.Popen(
+                command,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                cwd=ROOT,
+                env=env,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Failure(f"{command[0]} does not start: {error.strerror}") from None
+        echo = threading.Thread(target=self._echo, args=[process.stdout], daemon=True)
+        echo.start()
         try:
             status = process.wait(self._deadline - time.monotonic())
         except subprocess.TimeoutExpired:
@@ -73,8 +83,16 @@ class Session:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            echo.join(_GRACE_SECONDS)  # a process in another group may keep the pipe open
         if status:
             raise Failure(f"a command ended with status {status}")
+
+    def _echo(self, output: BinaryIO) -> None:
+        """It does not wait for whole lines, since pytest shows its progress in dots."""
+        with output, self.log.open("ab", buffering=0) as log:
+            while piece := output.read(1 << 16):
+                log.write(piece)
+                print(piece.decode(errors="replace"), end="", flush=True)
 
     def python(self, *arguments: str, launcher: Sequence[str] = (), **variables: str) -> None:
         """Runs a module on the GPU, or in a dry run on the simulated one."""
@@ -90,7 +108,7 @@ class Session:
     ) -> str:
         """Fails unless tests really ran: at most the share `may_skip` of them may be skipped."""
         report = self.scratch / "tests.xml"
-        options = ["-v", "--tb=short", "--tier=all", "-p", "no:benchmark", f"--junitxml={report}"]
+        options = ["-q", "--tb=short", "--tier=all", "-p", "no:benchmark", f"--junitxml={report}"]
         options += ["--maxfail=30"]  # one illegal address fails all of a worker's later tests
         options += ["-n", "0" if self.dry else str(min(workers, os.cpu_count() or 1))]
         try:

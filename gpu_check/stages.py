@@ -80,7 +80,7 @@ def build(session: Session) -> str:
 
 
 def kernels(session: Session) -> str:
-    """`fastctc check` runs every kernel beside float64, in float32 and bfloat16."""
+    """`fastctc check` runs every kernel beside float64, in each dtype."""
     failed = []
     for backend in ("cuda", "triton"):  # the second has to compile, and may use up the time
         try:
@@ -165,18 +165,4 @@ STAGES: dict[str, Callable[[Session], str]] = {
     "train": train,
     **{f"{t}-{name}": partial(sanitize, t, name) for t in _SANITIZED for name in _BACKENDS},
     **{f"bench-{name}": partial(bench, name) for name in BENCHMARKS},
-}
-
-# `--first-run`: its stages in order, each with the largest share of the budget that it may take.
-# Nothing works without the build, and the checks after it cannot use up the time of the timings.
-FIRST_RUN_SECONDS = 560
-FIRST_RUN = {
-    "build": 1.0,
-    "kernels": 0.22,
-    "conformance-cuda": 0.1,
-    "conformance-triton": 0.2,
-    "bench-headline": 1.0,
-    **dict.fromkeys(["sync-and-graphs", "nccl", "compile", "train"], 0.15),
-    **dict.fromkeys(["memcheck-cuda", "memcheck-triton", "racecheck-cuda"], 0.2),
-    "racecheck-triton": 1.0,
 }

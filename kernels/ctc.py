@@ -19,7 +19,7 @@ def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
     ctc_labels(ColumnsProblem(shape, p.labels, p.options), columns)
     if out.stats is not None:
         row_stats(p.x, frames, out.stats)
-    nll = ctc_lattice(p.x, columns, out, p.options.longest, new, p)
+    nll = ctc_lattice(p, columns, out, new)
     if out.posterior is None:
         ctc_reduce(p, nll, columns, out)
     return False

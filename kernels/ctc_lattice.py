@@ -26,7 +26,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastctc._primitives.lattice import CtcColumns, CtcProblem, CtcResults, segment_frames
 from fastctc.kernels import cell
@@ -306,21 +305,11 @@ def _posterior_kernel(
 ) -> None:
     """A last program has no frames. In the last turn it makes the reduction, saving a launch."""
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        if REDUCTION is not None:  # noqa: SIM102 (only this condition is known when compiling)
-            if (turn == segments - 1) & (tl.program_id(1) == 0):
-                reduce(
-                    scratch,
-                    frames,
-                    sizes,
-                    weight,
-                    normalizer,
-                    loss,
-                    scale,
-                    counted,
-                    batch,
-                    REDUCTION,
-                    ZERO_INFINITY,
-                )
+        if (turn == segments - 1) & (tl.program_id(1) == 0):
+            reduce(
+                scratch, frames, sizes, weight, normalizer, loss, scale, counted, batch,
+                REDUCTION, ZERO_INFINITY,
+            )  # fmt: skip
         return
     b, t, held, live = _frame_tile(frames, batch, span, segments, turn, FRAMES)
     _, _, _, _, states = _carve(scratch, batch, time, max_columns, slots, span, segments)
@@ -350,17 +339,19 @@ def _posterior_kernel(
             tl.store(posterior + (b * time + t) * max_columns + u, mass / whole, mask=live & used)
 
 
-def ctc_lattice(
-    x: Tensor, c: CtcColumns, out: CtcResults, longest: int, new: Any, p: CtcProblem | None = None
-) -> Any:
+def ctc_lattice(p: CtcProblem, c: CtcColumns, out: CtcResults, new: Any) -> Any:
     """Fills the posterior, if there is one, and along with it makes the reduction of `p`. Returns
     scratch from the allocator `new`, whose first B entries are the negative log-likelihoods."""
-    (batch, time, _), (frames, sizes, columns, places) = x.shape, c
+    x = p.x
+    batch, time, _ = x.shape
+    frames, sizes, columns, places = c
+    _, longest, reduction, zero_infinity = p.options
+    _, _, _, weight, normalizer = p.labels
     loss, scale, counted, stats, _, posterior = out
     max_columns = columns.shape[1]
     slots = (longest if longest < time else time) + 1  # a longer target has no alignment
     sides, kept = (1, 0) if posterior is None else (2, slots)
-    span = segment_frames(batch, time, max_columns, kept)
+    span = segment_frames(p, max_columns)
     # The tile of the kernels that are parallel in time. A segment of many columns has few frames.
     height, width = (16, 64) if max_columns <= 256 else (4, 256)
     segments, tiles = -(-time // span) or 1, batch * -(-span // height)
@@ -368,8 +359,6 @@ def ctc_lattice(
     size = batch * (1 + time + held + 4 * (segments // 2 + 1) * slots)
     scratch = new((size,), (1,), torch.float64)
     block = block_size(slots + 1, MIN_BLOCK, MAX_BLOCK)
-    _, _, _, weight, normalizer = p.labels if p else [None] * 5
-    _, _, reduction, zero_infinity = p.options if p else [None] * 4
 
     for turn in range(segments):
         shape = (batch, time, max_columns, slots, span, segments, turn)

@@ -1,21 +1,23 @@
 """The one place where a Triton kernel is started.
 
 Triton's Python launcher takes longer than most of these kernels run. So it only makes the first
-launch of each variant, and csrc/direct_launch.h makes the later ones.
+launch of each variant, and csrc/direct_launch.h makes the later ones. Only that first launch asks
+whether the variant has been checked, so the check costs the others nothing.
 """
 
 import contextlib
 import copy
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 from triton import knobs
 
+from fastctc._core.devices import is_out_of_memory
 from fastctc._core.internals import current_device, current_stream
-from fastctc.backends.base import KernelLoadError
+from fastctc._verify import gate
+from fastctc.backends.base import KernelError
 
 # Triton reads this when a kernel is defined, so it is fixed once these modules are imported.
 INTERPRETED = bool(knobs.runtime.interpret)
@@ -50,17 +52,21 @@ def _launch_and_remember(
 ) -> None:
     options = options_for(settings, rocm=bool(torch.version.hip))
     try:
-        compiled = kernel[grid](*args, **options)
-    except Exception as error:
-        if _is_unloadable(error, lambda: kernel.warmup(*args, grid=grid, **options)[grid]):
-            cause = f"{type(error).__name__}: {str(error).strip()[-500:]}"
-            failure = f"Triton cannot compile or load {kernel.__name__} ({cause})"
-            raise KernelLoadError(failure) from error
-        raise
-    if key := _shortcut and _shortcut.launch_key(knobs, kernel, device, args, settings):
+        compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+        start = compiled[(*grid, 1, 1)]  # which loads it
+    except Exception as error:  # Triton raises all kinds
+        if not _is_unloadable(error):
+            raise
+        cause = f"{type(error).__name__}: {str(error).strip()[-500:]}"
+        raise KernelError(f"Triton cannot compile or load {kernel.__name__} ({cause})") from error
+    is_trusted = gate.admit(device, "triton", f"{kernel.__name__} {compiled.hash}", 0 not in grid)
+    constants = tuple(settings[name] for name in kernel.arg_names[len(args) :])
+    start(*args, *constants)
+    if not is_trusted or _shortcut is None:
+        return
+    if key := _shortcut.launch_key(knobs, kernel, device, args, settings):
         if len(_variants) >= _MAX_VARIANTS:
             _variants.clear()
-        constants = tuple(settings[name] for name in kernel.arg_names[len(args) :])
         # The key has the kernel's address, and Triton unloads a variant that nothing refers to.
         _variants[key] = *_inner_call(compiled), constants, kernel, compiled
 
@@ -82,6 +88,10 @@ def _inner_call(compiled: Any) -> tuple[Any, tuple[Any, ...], bool]:
 
 
 def _interpret(kernel: Any, grid: tuple[int, ...], args: Any, settings: dict[str, Any]) -> None:
+    if args[0].is_cuda:
+        dtypes = [getattr(argument, "dtype", argument is None) for argument in args]
+        variant = f"{kernel.__name__}, interpreted, {dtypes} {settings}"
+        gate.admit(args[0].get_device(), "triton", variant, 0 not in grid)
     if 0 not in grid:
         import numpy
 
@@ -97,18 +107,12 @@ def options_for(settings: dict[str, Any], rocm: bool) -> dict[str, Any]:
     return options
 
 
-def _is_unloadable(error: Exception, load: Callable[[], object]) -> bool:
-    """Triton raises all kinds of errors at every step, so the steps before the launch are tried
-    again by themselves."""
-    exhausted = isinstance(error, MemoryError) or "out of memory" in str(error)
-    if exhausted or torch.cuda.is_current_stream_capturing():
+def _is_unloadable(error: Exception) -> bool:
+    """Whether the kernel is the cause of an error in compiling or loading it."""
+    if is_out_of_memory(error) or torch.cuda.is_current_stream_capturing():
         return False
     torch.cuda.synchronize()  # raises an earlier kernel's fault, after which nothing loads
-    try:
-        load()
-    except Exception:
-        return True
-    return isinstance(error, triton.OutOfResources)
+    return True
 
 
 def block_size(count: int, low: int, high: int) -> int:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastctc._verify import gate
 from fastctc.kernels.launch import ceil_div, launch
 
 _BLOCK = 4096
@@ -40,4 +41,5 @@ def rescale(source: Tensor, factor: Tensor, sink: Tensor) -> None:
 def probe(device: torch.device) -> None:
     """Compiles and loads this, the smallest kernel, and launches nothing."""
     nothing = torch.empty(0, dtype=torch.float32, device=device)
-    rescale(nothing, nothing, nothing)
+    with gate.opened():
+        rescale(nothing, nothing, nothing)

@@ -17,6 +17,7 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks/ and gpu_check/
 for variable in ("FASTCTC_BACKEND", "FASTCTC_CPU_ISA", "FASTCTC_DEBUG"):
     os.environ.pop(variable, None)
+os.environ["FASTCTC_VERIFY"] = "0"  # so that the tests see the kernels as they are
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the processes that tests start
     torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
@@ -29,6 +30,7 @@ from fastctc import backends  # noqa: E402
 from fastctc._linear import head, layer, products  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
 from fastctc.backends.base import KERNELS  # noqa: E402
+from gpu_cases import forget_checks  # noqa: E402
 from train_cases import make_inputs  # noqa: E402
 
 _FUSED_ON_THE_CPU = ["token_total", "token_chunk", "label_columns"]
@@ -140,6 +142,16 @@ def fresh_choice():
     forget()
     yield
     forget()
+
+
+@pytest.fixture
+def checking(monkeypatch, tmp_path_factory, fresh_choice):
+    """Turns the check on first use on, as on a new machine. It gives the cache's folder."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.delenv("FASTCTC_VERIFY")
+    monkeypatch.setenv("FASTCTC_CACHE_DIR", str(folder))
+    forget_checks()
+    return folder
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ def measure(rows: Sequence[str], backends: Sequence[str] = BACKENDS) -> Iterator
     variables = {
         k: v for k, v in os.environ.items() if k not in ("FASTCTC_BACKEND", "FASTCTC_DEBUG")
     }
+    variables["FASTCTC_VERIFY"] = "0"  # what happens once on a machine is no part of a step
     with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE) as worker:
         for line in worker.stdout or ():
             found = json.loads(line)

@@ -3,7 +3,7 @@
 
 namespace fastctc::cuda {
 
-void ctc_forward(const CtcForwardParams& p, Queue queue,
+void ctc_forward(const CtcForwardParams& p, int segment_frames, Queue queue,
                  const std::function<void*(int64_t)>& allocate) {
   CtcLatticeParams lattice{
       p.x,         {nullptr, nullptr, p.columns, nullptr, p.max_columns, p.longest},
@@ -15,7 +15,7 @@ void ctc_forward(const CtcForwardParams& p, Queue queue,
     lattice.labels.sizes = arena.take<int32_t>(p.x.batch);
     lattice.labels.places = arena.take<int32_t>(p.x.batch * kPlanes * (p.longest + 1));
     lattice.nll = arena.take<double>(p.x.batch);
-    return LatticeScratch(lattice, arena);
+    return LatticeScratch(lattice, segment_frames, arena);
   };
   lay_out();
   arena = {reinterpret_cast<uintptr_t>(allocate(arena.used))};

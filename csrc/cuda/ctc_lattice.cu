@@ -300,26 +300,13 @@ __global__ void __launch_bounds__(kFrameThreads) posterior_kernel(const Posterio
   }
 }
 
-// The rule of the function of this name in fastctc/_primitives/lattice.py.
-int64_t segment_frames(int64_t batch, int64_t time, int64_t columns, int64_t slots) {
-  constexpr int64_t kWholeBytes = 256 << 20, kSegmentedBytes = 64 << 20, kLeastSegment = 64;
-  const int64_t frame_bytes = batch * (8 * columns + 32 * slots);
-  if (frame_bytes * time > kWholeBytes) {
-    const int64_t room = kSegmentedBytes - 4 * batch * time * columns;
-    const int64_t frames = std::max({kLeastSegment, int64_t(sqrt(time)), room / (2 * frame_bytes)});
-    if (2 * frames < time) return frames;
-  }
-  return std::max<int64_t>(time, 1);
-}
-
 }  // namespace
 
-LatticeScratch::LatticeScratch(const CtcLatticeParams& p, Arena& arena) {
+LatticeScratch::LatticeScratch(const CtcLatticeParams& p, int segment_frames, Arena& arena) {
   const int64_t batch = p.x.batch, time = p.x.time, columns = p.labels.max_columns;
   slots = clamp<int64_t>(p.labels.longest, 0, time) + 1;
   const int64_t kept = p.posterior ? slots : 0;
-  span = int(forced_segment_frames ? forced_segment_frames
-                                   : segment_frames(batch, time, columns, kept));
+  span = segment_frames;
   segments = std::max(int(ceil_div(time, span)), 1);
   const int64_t rows = std::min(segments, 2) * batch * span;
   offsets = arena.take<double>(batch * time);
@@ -351,8 +338,8 @@ void ctc_lattice(const CtcForwardParams& call, const CtcLatticeParams& lattice,
     const int jobs = p.keeps ? 2 * p.windows : sides;
     launch("sweep", sweep_kernel, {jobs * batch, warps * kWarp, bytes}, queue, p);
     if (!p.keeps) continue;
-    launch("posterior", posterior_kernel, {by_frames.blocks + 1, kFrameThreads}, queue,
-           PosteriorParams{p, call});
+    const int64_t blocks = lattice.posterior ? by_frames.blocks + 1 : 0;
+    launch("posterior", posterior_kernel, {blocks, kFrameThreads}, queue, PosteriorParams{p, call});
   }
 }
 

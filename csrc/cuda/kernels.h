@@ -24,11 +24,12 @@ struct LoadError : std::runtime_error {
 // Throws if the driver or the device cannot run these kernels.
 void probe(int device);
 
-// Tests set this, to cut short inputs into CTC's segments too.
-inline int forced_segment_frames = 0;
+// Throws if the kernel has to be checked before it starts. The bindings define this.
+void admit(int device, const char* name, const void* kernel, bool has_work);
 
 // allocate(bytes) gives scratch memory, which may be freed in stream order after the call.
-void ctc_forward(const CtcForwardParams&, Queue, const std::function<void*(int64_t)>& allocate);
+void ctc_forward(const CtcForwardParams&, int segment_frames, Queue,
+                 const std::function<void*(int64_t)>& allocate);
 void row_gradient(const RowGradientParams&, Queue);
 void ctc_labels(const CtcForwardParams&, const CtcLabels& out, Queue);
 void token_loss(const TokenLossParams&, Queue);

@@ -60,6 +60,7 @@ struct Shape {
 // With no blocks, the kernel is only loaded.
 template <class Params>
 void launch(const char* name, void (*kernel)(Params), Shape shape, Queue queue, Params params) {
+  admit(queue.device, name, reinterpret_cast<const void*>(kernel), shape.blocks > 0);
   if (shape.blocks == 0) return load(name, kernel);
   if (shape.blocks > INT32_MAX) check(cudaErrorInvalidConfiguration, name);
   void* arguments[] = {&params};
@@ -80,7 +81,7 @@ struct LatticeScratch {
   Cell* edges;         // (windows, B, sides, S): a tile's last label before each step
   Slot* checkpoints;   // (B, sides, K / 2 + 1, slots)
 
-  LatticeScratch(const CtcLatticeParams&, Arena&);
+  LatticeScratch(const CtcLatticeParams&, int segment_frames, Arena&);
 };
 
 void row_stats(const RowStatsParams&, Queue);

@@ -30,6 +30,12 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch, Triton and the driver each have an error of their own for it."""
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
 def debugging() -> bool:
     """Whether values on a GPU are copied to the host to be checked."""
     return _DEBUG in VARIABLES and os.environ["FASTCTC_DEBUG"] not in ("", "0")

@@ -66,7 +66,8 @@ def functions_of(op: "Op") -> tuple[Any, Any, Any]:
             raise ValueError(f"return_stats is not for subclasses of {op.function_name}")
         inputs, options = op.check(**given)
         asked = dict(zip(ctx.names, ctx.needs_input_grad, strict=True))
-        backend = resolve(requested, arguments[0]) if internals.is_plain(arguments) else None
+        is_plain = internals.is_plain(arguments)
+        backend = resolve(op.check.__name__, requested, arguments[0]) if is_plain else None
         needs = [asked.get(name, False) for name in op.differentiable]
         return forward(ctx, (requested, backend, inputs, options), needs=needs)
 

@@ -53,7 +53,7 @@ def entry(returns: type[_R]) -> Callable[[Callable[_P, Any]], Callable[_P, _R]]:
                 results = op.registered.call(requested_backend(), inputs, options)
             else:
                 flat = inputs[0] + inputs[1:] if op.nests_first else inputs
-                requested, backend = current(flat[0])
+                requested, backend = current(name, flat[0])
                 if torch.is_grad_enabled():
                     results = op.apply((requested, backend, inputs, options), *flat[: op.count])
                     return op.public(results, options) if op.constants else results

@@ -87,13 +87,15 @@ def _define(name: str, signature: str, run: Any, derivative: Any, setup: Any = N
     return call
 
 
-def _for_counting(wanted: str, requested: str, flat: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+def _for_counting(
+    name: str, wanted: str, requested: str, flat: Sequence[Any]
+) -> tuple[Any, Sequence[Any]]:
     """A backend and arguments on which an op can run. Without values, every row counts."""
     if wanted != "flops":
         return None, flat
     tensors = [x for x in flat if isinstance(x, Tensor)]
     if type(tensors[0]) in (Tensor, torch.nn.Parameter) and not tensors[0].is_meta:
-        return resolve(requested, tensors[0]), flat
+        return resolve(name, requested, tensors[0]), flat
     empty = functools.partial(torch.empty_like, device="meta")
     return SHAPES_ONLY, [empty(x) if torch.is_tensor(x) else x for x in flat]
 
@@ -103,6 +105,7 @@ class Registered:
 
     def __init__(self, op: "Op") -> None:
         self.op, self.count = op, len(op.differentiable)
+        self._public_name = op.check.__name__
         inputs, options, saved = (list(fields(kind)) for kind in op.types)
         self.names = [name for _, name in inputs]
         needs = ("bool[]", "needs")
@@ -197,13 +200,14 @@ class Registered:
 
     def _run_forward(self, wanted: str, requested: str, needs: Any, *flat: Any) -> Any:
         op, x = self.op, flat[0]
-        backend, given = _for_counting(wanted, requested, flat)
+        backend, given = _for_counting(self._public_name, wanted, requested, flat)
         rest = iter(given)
         inputs, options = rebuild(op.types[0], rest), rebuild(op.types[1], rest)
         if wanted == "flops":
             return op.flops(backend, inputs, options, needs, None)
         if wanted == "values":
-            results, saved = op.forward(resolve(requested, x), inputs, options, needs)
+            backend = resolve(self._public_name, requested, x)
+            results, saved = op.forward(backend, inputs, options, needs)
         else:
             # Any meta tensor sends a call here, whose unfilled results real input must not get.
             for name, other in zip(self.names, flat, strict=False):
@@ -214,13 +218,14 @@ class Registered:
 
     def _run_backward(self, wanted: str, requested: str, needs: Any, *flat: Any) -> Any:
         op, like = self.op, next(x for x in flat if x is not None)
-        backend, given = _for_counting(wanted, requested, flat)
+        backend, given = _for_counting(self._public_name, wanted, requested, flat)
         upstream, rest = given[: op.results], iter(given[op.results :])
         saved, options = rebuild(op.types[2], rest), rebuild(op.types[1], rest)
         if wanted == "flops":
             return op.flops(backend, saved, options, needs, upstream)
         if wanted == "values":
-            grads = op.backward(resolve(requested, like), saved, options, needs, upstream, False)
+            backend = resolve(self._public_name, requested, like)
+            grads = op.backward(backend, saved, options, needs, upstream, False)
         else:
             grads = op.backward_shapes(saved, options, needs, upstream)
         return pack(grads, (), like)

@@ -35,7 +35,7 @@ def adapted(name: str, x: Tensor, weights: list[Tensor], **arguments: Any) -> An
     inputs, options = op.check(x, whole, **arguments)
     layer = PartlyFrozen(*inputs.layer)
     layer.frozen = sum(weight.shape[1] for weight in frozen)
-    call = (*current(x), inputs._replace(layer=layer), options)
+    call = (*current(op.name, x), inputs._replace(layer=layer), options)
     op = op.with_stats if arguments.get("return_stats") else op
     results = op.apply(call, layer.input, torch.cat(trained, 1), layer.linear_bias)
     return op.public(results, options) if op.constants else results

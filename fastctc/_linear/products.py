@@ -1,7 +1,10 @@
 """torch's matrix products, arranged so that half precision is fast and sums stay in float32."""
 
+import contextlib
 import enum
 import functools
+import threading
+import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -17,6 +20,7 @@ _MIN_TILE_ROWS = 256
 _CACHED_ELEMENTS = 1 << 18
 _HUGE_PAGE = 2 << 20
 WHOLE = slice(None)
+_settings_lock = threading.Lock()
 
 
 class Method(enum.Enum):
@@ -38,7 +42,16 @@ def method_for(device: torch.device, dtype: torch.dtype) -> Method:
     features = torch.cpu.get_capabilities()
     native = device.type != "cpu" or features.get("avx512_bf16") or features.get("amx_bf16")
     # float16 results would overflow or underflow before the upstream gradient is known.
-    return Method.ROUNDED if native and dtype == torch.bfloat16 else Method.UPCAST
+    if native and dtype == torch.bfloat16:
+        return Method.ROUNDED
+    if device.type == "cuda":
+        warnings.warn(
+            f"fastctc's fused output layers take slower float32 products on {device}, because its "
+            f"products of {dtype} with float32 results are missing or wrong",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return Method.UPCAST
 
 
 def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
@@ -65,10 +78,25 @@ def _product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
 
 
 def wide_product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
-    if add:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        torch.mm(a, b, out_dtype=total.dtype, out=total)
+    with _float32_sums() if a.dtype is torch.float16 else contextlib.nullcontext():
+        if add:
+            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+        else:
+            torch.mm(a, b, out_dtype=total.dtype, out=total)
+
+
+@contextlib.contextmanager
+def _float32_sums() -> Iterator[None]:
+    """torch refuses a float32 result of float16 operands while it may add them in float16. That is
+    a setting of the whole process, so another thread's product may meanwhile be more accurate."""
+    settings = torch.backends.cuda.matmul
+    with _settings_lock:
+        was_allowed = settings.allow_fp16_accumulation
+        settings.allow_fp16_accumulation = False
+        try:
+            yield
+        finally:
+            settings.allow_fp16_accumulation = was_allowed
 
 
 def large_empty(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:

@@ -54,7 +54,8 @@ def forced_align(
     new, shape = p.x.new_empty, p.x.shape[:2]
     labels, scores = new(shape, dtype=torch.int64), new(shape, dtype=result_dtype(p.x))
     found = new(shape[0], dtype=torch.bool)
-    current(p.x)[1].align(p, Alignment(labels, scores, found))
+    _, backend = current("forced_align", p.x)
+    backend.align(p, Alignment(labels, scores, found))
     if failed := [b for b, has_path in enumerate(found.tolist()) if not has_path]:
         _check_values(p)
         if strict:

@@ -42,6 +42,9 @@ class CtcProblem(NamedTuple):
     options: CtcOptions
     from_logits: bool
     need_grad: bool
+    segment: int | None = (
+        None  # the frames that a GPU sweeps at once, if not `segment_frames`'s own
+    )
 
 
 class CtcResults(NamedTuple):
@@ -89,9 +92,12 @@ def max_columns(time: int, width: int, longest: int) -> int:
     return functools.reduce(torch.sym_min, sizes)  # min() would make torch.compile pick a side
 
 
-def segment_frames(batch: int, time: int, columns: int, slots: int) -> int:
-    """How many frames a GPU sweeps at once: all of them, unless that takes too much memory.
-    `slots` have their states kept. csrc/cuda/ctc_lattice.cu has the same rule."""
+def segment_frames(p: CtcProblem, columns: int) -> int:
+    """How many frames a GPU sweeps at once: all of them, unless that takes too much memory."""
+    if p.segment is not None:
+        return p.segment
+    batch, time, _ = p.x.shape
+    slots = min(p.options.longest, time) + 1 if p.need_grad else 0  # whose states are kept
     frame_bytes = batch * (8 * columns + 32 * slots)
     if frame_bytes * time > _WHOLE_BYTES:
         room = _SEGMENTED_BYTES - 4 * batch * time * columns

@@ -6,15 +6,16 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fastctc._core.devices import VARIABLES
 from fastctc._primitives import KERNEL_DTYPES
-from fastctc.backends.base import KERNELS, Backend, KernelLoadError
+from fastctc._verify import gate
+from fastctc.backends.base import COMPOSITES, KERNELS, Backend, KernelError
 
 __all__ = ["available_backends", "use_backend"]
 
@@ -24,13 +25,15 @@ _AUTOMATIC = "auto"
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 _VARIABLE = os.environ.encodekey("FASTCTC_BACKEND")
 
+_GivenUp: TypeAlias = tuple[tuple[str, str], ...]  # backends' names, each with a cause
+
+_lock = threading.Lock()
 # A process global, since Dynamo cannot trace a ContextVar.
 _override: str | None = None
 # The open `use_backend` blocks, oldest first. Those of different threads may end in any order.
 _blocks: dict[object, str] = {}
-_blocks_lock = threading.Lock()
-# By device, each backend that the automatic choice has given up, with the cause.
-_given_up: dict[torch.device, tuple[tuple[str, str], ...]] = {}
+# By device, each backend that the automatic choice has given up.
+_given_up: dict[torch.device, _GivenUp] = {}
 
 
 def available_backends(device: torch.device | str | int) -> list[str]:
@@ -62,7 +65,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 def _set_block(block: object, name: str | None) -> None:
     global _override
-    with _blocks_lock:
+    with _lock:
         if name is None:
             del _blocks[block]
         else:
@@ -75,54 +78,75 @@ def requested_backend() -> str:
     return _override or os.environ.get("FASTCTC_BACKEND") or _AUTOMATIC
 
 
-def resolve(requested: str, like: Tensor) -> Backend:
-    return _resolve(requested, like.device, like.dtype)
+def resolve(op: str, requested: str, like: Tensor) -> Backend:
+    """The backend for a call of the public function `op`."""
+    return _resolve(op, requested, like.device, like.dtype)
 
 
-def current(like: Tensor) -> tuple[str, Backend]:
+def current(op: str, like: Tensor) -> tuple[str, Backend]:
     """Both of those, for an eager call."""
     requested = _override or (requested_backend() if _VARIABLE in VARIABLES else _AUTOMATIC)
-    return requested, _resolve(requested, like.device, like.dtype)
+    return requested, _resolve(op, requested, like.device, like.dtype)
 
 
 @functools.cache
-def _resolve(requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
+def _resolve(op: str, requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
     name = choose(requested, device, dtype)
-    automatic = requested == _AUTOMATIC
-    if name == "cuda" or (name == "triton" and automatic):
-        return _ByKernel(device, None if automatic else name)
+    if name in _PREFERRED["cuda"]:
+        return _OnGpu(op, device, None if requested == _AUTOMATIC else name)
     return load(name)
 
 
-class _ByKernel(Backend):
-    """Gives each kernel to the first of a GPU's backends that declares it.
+class _OnGpu(Backend):
+    """Gives each primitive to the first of a GPU's backends that declares it.
 
-    Kernels load at their first launch, so the automatic choice may change in the middle of a run.
+    Kernels are loaded and checked at their first launch, so the automatic choice may change in the
+    middle of a run.
     """
 
-    def __init__(self, device: torch.device, named: str | None) -> None:
-        self._device, self._named = device, named
-        self._chosen: dict[Any, tuple[str, Backend]] = {}
-        vars(self).update({kernel: functools.partial(self._run, kernel) for kernel in KERNELS})
+    def __init__(self, op: str, device: torch.device, named: str | None) -> None:
+        self._op = op
+        self._device = device
+        self._named = named
+        self._chosen: dict[tuple[str, _GivenUp], tuple[str, Backend]] = {}
+        for primitive in (*KERNELS, *COMPOSITES):
+            setattr(self, primitive, functools.partial(self._run, primitive))
 
-    def _choose(self, kernel: str, given_up: Any) -> tuple[str, Backend]:
-        name = self._named or _best(self._device, given_up)
-        if not hasattr(load(name), kernel) and self._named:
-            name = choose("triton", self._device, torch.float32)
-        elif not hasattr(load(name), kernel):
-            name = _best(self._device, (*given_up, (name, f"it has no {kernel}")))
-        return self._chosen.setdefault((kernel, given_up), (name, load(name)))
+    def _choose(self, primitive: str, given_up: _GivenUp) -> tuple[str, Backend]:
+        is_lacking = not hasattr(load("cuda"), primitive)  # CUDA C++ is optional
+        if self._named is None:
+            lack = (("cuda", f"it has no {primitive}"),) if is_lacking else ()
+            name = _best(self._device, (*given_up, *lack))
+        else:
+            name = choose("triton", self._device, torch.float32) if is_lacking else self._named
+        return self._chosen.setdefault((primitive, given_up), (name, load(name)))
 
-    def _run(self, kernel: str, *arguments: Any) -> Any:
+    def _run(self, primitive: str, *arguments: Any) -> Any:
         given_up = _given_up.get(self._device, ()) if _given_up else ()
-        name, backend = self._chosen.get((kernel, given_up)) or self._choose(kernel, given_up)
+        name, backend = self._chosen.get((primitive, given_up)) or self._choose(primitive, given_up)
         try:
-            return getattr(backend, kernel)(*arguments)
-        except KernelLoadError as error:
+            try:
+                return getattr(backend, primitive)(*arguments)
+            except gate.Unchecked as waiting:
+                launch = waiting.launch
+            from fastctc._verify.check import Call, check
+
+            is_decided = check(Call(self._op, backend, primitive, arguments), launch)
+        except KernelError as error:
             if self._named:
                 raise
-            _given_up[self._device] = (*given_up, (name, str(error)))
-        return self._run(kernel, *arguments)
+            _give_up(self._device, name, str(error))
+            is_decided = True
+        with nullcontext() if is_decided else gate.opened():
+            return self._run(primitive, *arguments)
+
+
+def _give_up(device: torch.device, name: str, cause: str) -> None:
+    """Of several threads, the first gives the cause."""
+    with _lock:
+        given_up = _given_up.get(device, ())
+        if name not in dict(given_up):
+            _given_up[device] = (*given_up, (name, cause))
 
 
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -189,7 +213,7 @@ def _automatic(device: torch.device) -> str:
 
 
 @functools.cache
-def _best(device: torch.device, given_up: tuple[tuple[str, str], ...]) -> str:
+def _best(device: torch.device, given_up: _GivenUp) -> str:
     """Cached, so that each fallback warns once."""
     reasons = []
     for name in (*_PREFERRED.get(device.type, ()), "reference"):
@@ -197,7 +221,9 @@ def _best(device: torch.device, given_up: tuple[tuple[str, str], ...]) -> str:
         if reason is None:
             break
         reasons.append(f"{name}: {reason}")
-    if reasons and (device.type == "cpu" or torch.cuda.is_available()):
+    if _is_in_use(device) and device.type not in _PREFERRED:
+        reasons.append(f"it has no kernels for {device.type} devices")
+    if reasons and _is_in_use(device):
         chosen = "slow reference" if name == "reference" else name
         warnings.warn(
             f"fastctc falls back to its {chosen} backend ({'; '.join(reasons)})",
@@ -205,6 +231,12 @@ def _best(device: torch.device, given_up: tuple[tuple[str, str], ...]) -> str:
             stacklevel=2,
         )
     return name
+
+
+def _is_in_use(device: torch.device) -> bool:
+    """Whether there can be work on it, as opposed to a question about it or a tracer's tensor."""
+    accelerator = getattr(torch, device.type, None)
+    return device.type == "cpu" or (accelerator is not None and accelerator.is_available())
 
 
 def _check_name(source: str, name: str) -> None:

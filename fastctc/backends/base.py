@@ -16,9 +16,10 @@ from fastctc._primitives.rows import RowGradient
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
 
 
-class KernelLoadError(RuntimeError):
-    """A kernel cannot be compiled or loaded. It has not changed its inputs, so another backend may
-    run it. Running out of memory, and a fault inside a kernel, are other errors."""
+class KernelError(RuntimeError):
+    """A kernel cannot be compiled or loaded, or has failed its check. It has not changed its
+    inputs, so another backend may run it. Running out of memory, and a fault inside a kernel, are
+    other errors."""
 
 
 class Backend:
@@ -95,6 +96,7 @@ class Backend:
 
 
 KERNELS = tuple(Backend.__annotations__)
+COMPOSITES = ("token_total", "total", "token_chunk")
 
 # An op on this backend only allocates, which gives the shapes of its results.
 SHAPES_ONLY = Backend()

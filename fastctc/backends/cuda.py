@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core.internals import current_device, current_stream
+from fastctc._core.internals import allocator, current_device, current_stream
 from fastctc._primitives.ctc_head import LabelLayer
-from fastctc._primitives.lattice import CtcColumns
-from fastctc.backends.base import KernelLoadError
-from fastctc.backends.native import Native
+from fastctc._primitives.lattice import CtcColumns, CtcProblem, CtcResults, segment_frames
+from fastctc.backends.base import KernelError
+from fastctc.backends.native import Native, ctc_fields
 
 
 @functools.cache
@@ -51,7 +51,13 @@ class Cuda(Native):
         try:
             return getattr(module, kernel)((index, current_stream(index)), *arguments)
         except module.LoadError as error:
-            raise KernelLoadError(str(error)) from None
+            raise KernelError(str(error)) from None
+
+    def ctc_forward(self, p: CtcProblem, out: CtcResults) -> bool:
+        fields = ctc_fields(p.x, p, out, out.columns)
+        segment = segment_frames(p, out.columns.shape[1])
+        self.call("ctc_forward", p.x, fields, segment, allocator(p.x))
+        return False
 
     def label_layer(self, found: CtcColumns, weight: Tensor, bias: Any, out: LabelLayer) -> None:
         inputs = (found.columns, found.places, found.sizes, weight, bias)

@@ -3,7 +3,7 @@
 import torch
 import triton
 
-from fastctc.backends.base import Backend, KernelLoadError
+from fastctc.backends.base import Backend, KernelError
 from fastctc.kernels import (
     align,
     conv,
@@ -57,6 +57,6 @@ def _why_no_launch(device: torch.device) -> str | None:
     # That module may have come from a cache, so only loading a kernel shows that all works.
     try:
         rescale.probe(device)
-    except KernelLoadError as error:
+    except KernelError as error:
         return str(error)
     return None

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastctc
 from ctc_cases import assert_matches, expected, make_case, run
+from fastctc import backends
 from subprocesses import environment
 
 CASE = make_case(2, 6, 5, 2)
@@ -30,6 +31,13 @@ def test_the_automatic_choice(calls):
     assert fastctc.available_backends("mps") == ["reference"]
     run(CASE)
     assert calls == [("cpu", "ctc_forward"), ("cpu", "row_gradient")]
+
+
+def test_a_gpu_without_kernels_gets_one_warning(fresh_choice, monkeypatch):
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
+    with pytest.warns(RuntimeWarning, match="slow reference .*no kernels for xpu") as caught:
+        chosen = [backends.choose("auto", torch.device("xpu", 0), torch.float32) for _ in range(2)]
+    assert (chosen, len(caught)) == (["reference"] * 2, 1)
 
 
 def test_the_block_comes_before_the_variable(calls, monkeypatch):

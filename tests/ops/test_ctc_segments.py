@@ -10,7 +10,7 @@ import fastctc
 from ctc_cases import assert_matches, by_hand, expected, run
 from fastctc import backends
 from fastctc._core.internals import allocator
-from fastctc.backends import cuda, native
+from fastctc.backends import cuda
 
 pytest.importorskip("triton")
 from fastctc.kernels import ctc, ctc_lattice
@@ -32,7 +32,7 @@ def scratch(monkeypatch):
 
         return new
 
-    for module in (ctc, native):
+    for module in (ctc, cuda):
         monkeypatch.setattr(module, "allocator", watched)
     return sizes
 
@@ -40,12 +40,12 @@ def scratch(monkeypatch):
 @pytest.fixture
 def cut(device, monkeypatch):
     """Makes the backend take segments of this many frames."""
-    if backends.requested_backend() == "triton":
-        yield lambda frames: monkeypatch.setattr(ctc_lattice, "segment_frames", lambda *_: frames)
-        return
-    module = cuda._module() if device.type == "cuda" else cuda_host.module()
-    yield module.force_segment_frames
-    module.force_segment_frames(0)
+
+    def force(frames):
+        for module in (ctc_lattice, cuda):
+            monkeypatch.setattr(module, "segment_frames", lambda *_: frames)
+
+    return force
 
 
 def check(case, device, scratch, cut, spans):

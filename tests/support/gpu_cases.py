@@ -13,6 +13,8 @@ from ce_cases import assert_all_close, differentiate
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
 from fastctc._ops import label_values
+from fastctc._verify import gate
+from fastctc.backends import cuda
 from head_cases import Call
 
 on_both_backends = pytest.mark.parametrize("device", ["triton", "cuda-gpu"], indirect=True)
@@ -90,6 +92,16 @@ def kernel_modules():
     """Those of the Triton backend that are imported and launch a kernel."""
     modules = (m for name, m in list(sys.modules.items()) if name.startswith("fastctc.kernels."))
     return [module for module in modules if hasattr(module, "launch")]
+
+
+def forget_checks():
+    """As in a new process, but for the stored passes."""
+    gate.admitted.clear()
+    label_values._loaded.clear()
+    if "fastctc.kernels.launch" in sys.modules:
+        sys.modules["fastctc.kernels.launch"]._variants.clear()
+    if cuda.why_unavailable(torch.device("cuda")) is None:
+        cuda._module().forget_checks()
 
 
 def unload_kernels():

@@ -1,5 +1,6 @@
 """`fastctc check`."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 import fastctc
-from fastctc import _check
+from fastctc._check import report
+from fastctc._check.cases import cases
 from fastctc._cli import main
 from fastctc._core.op import TABLE
 
@@ -23,25 +25,68 @@ def test_the_command_reports_and_passes():
     assert output.endswith("All results match.\n")
 
 
+@pytest.fixture
+def tiny_rows(monkeypatch, capsys):
+    """Runs the command on tiny shapes. It gives the status, and the rows that are not ok."""
+    monkeypatch.setattr(report, "cases", lambda device, tiny: cases(device, tiny=True))
+    monkeypatch.setattr(report, "_SECONDS_PER_CASE", 0)
+
+    def run():
+        status = main(["check"])
+        lines = capsys.readouterr().out.splitlines()
+        rows = [line.split() for line in lines if re.match(r"\w+ [BN]=", line)]
+        assert {row[0] for row in rows} == {*TABLE, "forced_align"}
+        return status, {(row[0], row[-1]) for row in rows if row[-1] != "ok"}
+
+    return run
+
+
+DRIFT = itertools.cycle(range(5))
+
+
+def fail(loss):
+    raise KeyError("broken")
+
+
 @pytest.mark.parametrize(
-    "spoil",
+    ("spoil", "verdict"),
     [
-        lambda loss: loss + 0.01,
-        lambda loss: loss + 0.05 * (loss - loss.detach()),
-        lambda loss: loss * float("nan"),
+        (lambda loss: loss + 0.01, "MISMATCH"),
+        (lambda loss: loss + 0.05 * (loss - loss.detach()), "MISMATCH"),
+        (lambda loss: loss * float("nan"), "MISMATCH"),
+        (lambda loss: loss * (1 + 3e-7 * next(DRIFT)), "VARIES"),
+        (fail, "'broken'"),
     ],
-    ids=["loss", "gradient", "nan"],
+    ids=["loss", "gradient", "nan", "unrepeatable", "error"],
 )
-def test_a_mismatch_fails(monkeypatch, capsys, spoil):
-    real, trials = fastctc.ctc_loss, _check.trials
+def test_a_fault_fails_its_own_rows(monkeypatch, tiny_rows, spoil, verdict):
+    real = fastctc.ctc_loss
     monkeypatch.setattr(fastctc, "ctc_loss", lambda *a, **k: spoil(real(*a, **k)))
-    monkeypatch.setattr(_check, "trials", lambda device, small: trials(device, True))
-    monkeypatch.setattr(_check, "_SECONDS_PER_TRIAL", 0)
-    assert main(["check"]) == 1
-    assert capsys.readouterr().out.count("MISMATCH") == 2
+    assert tiny_rows() == (1, {("ctc_loss", verdict)})
 
 
-def test_another_alignment_fails(monkeypatch, capsys):
+def test_results_in_the_wrong_place_fail(monkeypatch, tiny_rows):
+    real = fastctc.glu_conv1d
+
+    def shifted(**arguments):
+        out = real(**arguments)
+        return out + (out.roll(1, 2) - out).detach()
+
+    monkeypatch.setattr(fastctc, "glu_conv1d", shifted)
+    assert tiny_rows() == (1, {("glu_conv1d", "MISMATCH")})
+
+
+def test_dropout_that_is_left_out_fails(monkeypatch, tiny_rows):
+    real = fastctc.conv_gate
+
+    def undropped(x, dropout_p=0.0, **arguments):
+        return real(x, dropout_p=dropout_p * (x.dtype is torch.float64), **arguments)
+
+    monkeypatch.setattr(fastctc, "conv_gate", undropped)
+    assert tiny_rows() == (1, {("conv_gate", "MISMATCH")})
+
+
+def test_another_alignment_fails(monkeypatch, tiny_rows):
     real = fastctc.forced_align
 
     def late(x, *rest, **options):
@@ -49,9 +94,7 @@ def test_another_alignment_fails(monkeypatch, capsys):
         return labels.roll(int(x.dtype is torch.bfloat16), 1), scores
 
     monkeypatch.setattr(fastctc, "forced_align", late)
-    monkeypatch.setattr(_check, "trials", lambda device, small: [])
-    assert main(["check"]) == 1
-    assert re.findall(r"forced_align .* (\w+)\n", capsys.readouterr().out) == ["ok", "MISMATCH"]
+    assert tiny_rows() == (1, {("forced_align", "MISMATCH")})
 
 
 def test_a_backend_that_cannot_run_fails_with_the_reason(monkeypatch, capsys):

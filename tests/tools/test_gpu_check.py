@@ -3,20 +3,22 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
 import simulated_gpu
+from fastctc._core.op import TABLE
 from gpu_check import __main__ as command
+from gpu_check import quick, stages
 from gpu_check import session as sessions
-from gpu_check import stages
 from gpu_check.session import ROOT, Failure, OutOfTime, Session
+from gpu_check.workloads import workloads
 from subprocesses import environment
 
 NO_GPU = environment(CUDA_VISIBLE_DEVICES="")
@@ -44,7 +46,7 @@ def test_a_dry_run_tries_every_stage_and_claims_no_gpu(tmp_path):
     assert "nothing here ran on a GPU" in summary["device"]
     assert list(summary["stages"]) == list(stages.STAGES)
     assert {stage["status"] for stage in summary["stages"].values()} == {"rehearsed"}
-    assert "passed" not in [line.split()[1] for line in done.stdout.splitlines()]
+    assert not re.search(r"^[a-z-]+ +passed", done.stdout, re.MULTILINE)
     assert "not benchmark results" in (tmp_path / "results.md").read_text().splitlines()[0]
 
     records = json.loads((tmp_path / "results.json").read_text())["records"]
@@ -151,29 +153,70 @@ def test_a_sanitizer_that_cannot_run_stops_nothing(run, tmp_path, monkeypatch, s
     assert (status, [stage["status"] for stage in saved.values()]) == (0, ["unavailable", "passed"])
 
 
-def test_a_first_run_reaches_the_timings_even_if_every_check_hangs(run, tmp_path, monkeypatch):
-    clock, given = SimpleNamespace(now=0), {}
+def test_a_stage_prints_as_it_goes(session, tmp_path, capsys):
+    """The command ends only after its first words have been seen."""
+    seen, printed = tmp_path / "seen", ""
+    script = f"printf ear; printf ly; until [ -e '{seen}' ]; do sleep 0.01; done; echo late"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(session.run, ["sh", "-c", script])
+        while not (printed.endswith("early") or running.done()):
+            printed += capsys.readouterr().out
+        seen.touch()
+    assert running.exception() is None
+    assert (capsys.readouterr().out, session.output()) == ("late\n", "earlylate\n")
 
-    def stage(name, session):
-        before = json.loads((tmp_path / "out/stages.json").read_text())["stages"]
-        assert list(before) == [*given, name]  # saved as it goes
-        given[name] = session._deadline - clock.now
-        clock.now += 90 if name == "build" else given[name]
-        if name != "build":
-            raise OutOfTime("it ran out of time")
-        return "built"
 
-    for module in (command, sessions):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    for name in stages.STAGES:
-        monkeypatch.setitem(stages.STAGES, name, partial(stage, name))
-    status, saved = run("--first-run")
-    checks = ["kernels", "conformance-cuda", "conformance-triton"]
-    assert list(saved) == ["build", *checks, "bench-headline"]
-    assert given["bench-headline"] > 150
-    assert clock.now + sessions._GRACE_SECONDS < 590
-    assert (status, saved["kernels"]["status"]) == (1, "unfinished")
-    assert stages.FIRST_RUN.keys() <= stages.STAGES.keys()
+WORKER = """
+import os, sys, time
+for name in sys.stdin.read().split():
+    print(sys.argv[1], name, flush=True)
+    if name == "hangs":
+        time.sleep(900)
+    if name == "crashes":
+        os.abort()
+    if name == "wrong":
+        sys.exit(1)
+"""
+
+
+def test_quick_times_what_passed_whatever_the_rest_do(run, tmp_path, monkeypatch, capsys):
+    def stand_in(command, **options):
+        return start([sys.executable, "-c", WORKER, command[3]], **options)
+
+    start, names = subprocess.Popen, ["hangs", "wrong", "crashes", "right"]
+    monkeypatch.setattr(quick.subprocess, "Popen", stand_in)
+    monkeypatch.setattr(quick, "workloads", lambda: names)
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--quick", "--budget=6", f"--out={tmp_path}"])
+    assert command.main() == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines == (tmp_path / quick.LOG).read_text().splitlines()
+    assert {f"check {name}" for name in names} | {"crashes: ended by signal 6"} == set(lines[1:6])
+    assert lines[6] == "hangs: ran out of time"
+    assert lines[7].startswith("1 of 4 passed")
+    assert lines[8:-1] == ["time right"]
+
+
+def test_quick_has_every_op():
+    assert {w.full.op for w in workloads().values()} == {*TABLE, "forced_align"}
+
+
+@pytest.mark.release
+@needs_simulation
+def test_a_quick_dry_run_in_a_clone_with_nothing_built(tmp_path):
+    for name in ("fastctc", "gpu_check", "tests/support"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
+    # An editable install would find the compiled modules by their names.
+    with (tmp_path / "fastctc/__init__.py").open("a") as file:
+        file.write("sys.modules['fastctc._cpu'] = sys.modules['fastctc._cuda'] = None\n")
+    arguments = [sys.executable, "-m", "gpu_check", "--quick", "--dry-run"]
+    env = NO_GPU | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(arguments, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "nothing here ran on a GPU" in done.stdout
+    for outcome in ("ok", "ran"):
+        assert set(re.findall(rf"^(\S+) +{outcome} ", done.stdout, re.M)) == set(workloads())
+    assert " ms" not in done.stdout
 
 
 @pytest.mark.parametrize(("failures", "status"), [(0, "unfinished"), (1, "FAILED")])

@@ -1,6 +1,9 @@
 """Runs fastctc's two GPU backends on the simulated devices. Their own Python is not replaced."""
 
+import contextlib
 import functools
+import hashlib
+import importlib
 import sys
 import weakref
 
@@ -17,8 +20,9 @@ class _Idle:
 
     function = packed_metadata = None
 
-    def __init__(self, name):
+    def __init__(self, name, key):
         self.name, self.loaded_on = name, state.current
+        self.hash = hashlib.sha256(key.encode()).hexdigest()
         self.run = _checked(self._note, self)
 
     def _note(self, x, y, z, stream, function, metadata, details, enter, leave, *args):
@@ -28,7 +32,8 @@ class _Idle:
     def launch_metadata(self, *_):
         pass
 
-    __getitem__ = launch_metadata
+    def __getitem__(self, grid):
+        return lambda *args: self.run(*grid[:3], current_stream().cuda_stream, *[None] * 5, *args)
 
 
 def _plain(value):
@@ -96,7 +101,8 @@ def _watch_the_launcher():
         if state.tape is not None:
             raise RuntimeError(f"Triton Error [CUDA]: {IN_CAPTURE} (loading {kernel})")
         if state.triton != "compile":
-            return kernel.device_caches[state.current][0].setdefault(key, _Idle(kernel.__name__))
+            idle = _Idle(kernel.__name__, key)
+            return kernel.device_caches[state.current][0].setdefault(key, idle)
         compiled = compile_(kernel, key, *args, **kwargs)
         compiled.loaded_on = state.current
         return compiled
@@ -128,7 +134,7 @@ class _CudaModule:
         import cuda_host
 
         member = getattr(cuda_host.module(), name)
-        if name in ("probe", "force_segment_frames") or isinstance(member, type):
+        if name in ("probe", "forget_checks") or isinstance(member, type):
             return member
 
         def launch(queue, *args):
@@ -152,24 +158,33 @@ class _Watching(int):
         return switched_on & int(self) & ~(self._OF_MODES * alone)
 
 
+def _shrink_the_checks(interpreted):
+    """`fastctc check` would take hours here. So would the check on first use, if interpreted."""
+    from fastctc._check import cases, report
+    from fastctc._verify.trials import trial
+
+    report.cases = lambda device, tiny: cases.cases(device, tiny=True)
+    report._SECONDS_PER_CASE = 0
+    if interpreted:
+        trial.ELEMENTS, trial.MOST_ROWS, trial.LONG_FRAMES = 5_000, 70, 0
+
+
 def install():
     driver.stub()
-    from fastctc import _check, _cpu
     from fastctc._core import internals
-    from fastctc.backends import cpu, cuda, triton
+    from fastctc.backends import cuda, load, triton
     from fastctc.backends.base import KERNELS
 
-    _cpu.why_no_cuda, sys.modules["fastctc._cuda"] = "", _CudaModule()
+    with contextlib.suppress(ImportError):  # the interpreter needs no compiled module
+        importlib.import_module("fastctc._cpu").why_no_cuda = ""
+        sys.modules["fastctc._cuda"] = _CudaModule()
     internals.WATCHING = _Watching(internals.WATCHING)
-    trials = _check.trials
-    _check.trials = lambda device, small: trials(device, small=True)
-    _check._SECONDS_PER_TRIAL = 0
-    _check._ALIGNMENTS = dict.fromkeys(_check._ALIGNMENTS, (2, 9, 6, 3))
     interpreted = state.triton == "interpret"
+    _shrink_the_checks(interpreted)
     _watch_the_interpreter() if interpreted else _watch_the_launcher()
     for name in KERNELS:
         if not interpreted:
-            both = _with_values(getattr(triton.backend, name), getattr(cpu.backend, name))
+            both = _with_values(getattr(triton.backend, name), getattr(load("cpu"), name))
             setattr(triton.backend, name, both)
         for backend in (triton.backend, cuda.backend):
             if hasattr(backend, name):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 
 import torch
 from torch._C import DispatchKey
@@ -26,6 +27,7 @@ _MIXING = {*_INDEXING, "_ctc_loss", "_ctc_loss_backward", "_use_cudnn_ctc_loss"}
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "_ctc_loss"}
 _WAITING |= {"unique_consecutive", "unique_dim", "bincount", "allclose"}
 _NOT_DETERMINISTIC = {"_ctc_loss_backward", "nll_loss2d_forward", "put_", "histc"}
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 
 
@@ -75,7 +77,24 @@ def _wide_product(name):
 
     def product(*args, out=None, **options):
         *operands, dtype = args
+        if operands[-1].dtype == torch.half and torch.backends.cuda.matmul.allow_fp16_accumulation:
+            raise RuntimeError("a float32 result is not supported with allowFP16AccumulationCuBLAS")
         return getattr(torch, name)(*(x.to(dtype) for x in operands), out=out, **options)
+
+    return product
+
+
+def _is_tf32_allowed():
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _in_tf32(op):
+    """Its float32 operands keep ten bits of their mantissas."""
+
+    def product(*args, **options):
+        *others, a, b = args
+        rounded = (x.view(torch.int32).bitwise_and(-1 << 13).view(x.dtype) for x in (a, b))
+        return op(*others, *rounded, **options)
 
     return product
 
@@ -125,6 +144,8 @@ class Rules(TorchDispatchMode):
             _check(op, name, tensors, places, args)
             if name in ("mm", "addmm", "bmm") and op._overloadname.startswith("dtype"):
                 run = _wide_product(name)
+            elif name in _PRODUCTS and args[-1].dtype is torch.float32 and _is_tf32_allowed():
+                run = _in_tf32(op)
         elif None in places:
             place = None
 
@@ -138,5 +159,17 @@ class Rules(TorchDispatchMode):
         return out
 
 
+def _in_every_thread():
+    """A mode belongs to one thread, and a GPU to all of them."""
+    run = threading.Thread.run
+
+    def with_rules(thread):
+        with Rules():
+            run(thread)
+
+    threading.Thread.run = with_rules
+
+
 def install():
     Rules().__enter__()
+    _in_every_thread()

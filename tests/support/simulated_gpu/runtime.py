@@ -149,6 +149,7 @@ def install():
         stream=stream,
         synchronize=lambda device=None: wait("synchronize"),
         set_sync_debug_mode=lambda mode: setattr(state, "sync_debug_mode", mode),
+        get_sync_debug_mode=lambda: (state.sync_debug_mode != "default") and state.sync_debug_mode,
         CUDAGraph=Graph,
         graph=_capture,
         graph_pool_handle=lambda: None,

@@ -1,0 +1,127 @@
+"""Small tensors that stand in for a call's own.
+
+What a kernel is compiled for survives in them: dtypes, absent arguments, the order of the strides,
+and widths, strides and addresses modulo 16. They are made on the host, from a generator of their
+own, and hold nothing of the call's values.
+"""
+
+from collections.abc import Sequence
+from math import nan
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_Optional = TypeVar("_Optional", Tensor, Tensor | None)
+_ALIGNMENT = 16
+_WIDE_STRIDE = 1 << 30  # from here on, a kernel may be compiled for offsets of 64 bits
+_STEPS = 32  # to a unit. Every dtype holds these values exactly, so ties are ties in all of them.
+
+
+class Miniature:
+    """Unless it is `faithful`, its sizes may exceed the call's, so as to take more code paths."""
+
+    def __init__(self, faithful: bool) -> None:
+        self.faithful = faithful
+        self._generator = torch.Generator().manual_seed(0)
+
+    def count(self, real: int, wanted: int) -> int:
+        return min(max(real, 1), wanted) if self.faithful else wanted
+
+    def batch(self, x: Tensor, wanted: int) -> int:
+        """A single sample can keep any stride, at no cost in memory."""
+        return 1 if x.stride(0) >= _WIDE_STRIDE else self.count(len(x), wanted)
+
+    def length(self, real: int, wanted: int) -> int:
+        return self.count(real, _congruent(wanted, real))
+
+    def width(self, real: int, most: int) -> int:
+        return min(real, _congruent(most, real))
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self._generator)
+
+    def distinct(self, high: int, count: int) -> Tensor:
+        return torch.randperm(high, generator=self._generator)[:count]
+
+    def lengths(self, batch: int, longest: int) -> Tensor:
+        """The first is the longest, and the others have at least half of that."""
+        lengths = self.integers((longest + 1) // 2, longest + 1, batch)
+        lengths[0] = longest
+        return lengths
+
+    def normal(self, like: _Optional, *shape: int) -> _Optional:
+        """Laid out as `like`. The mean is not zero, so that long sums do not cancel."""
+        if like is None:
+            return None
+        strides = _strides(like, shape)
+        size = _room(shape, strides)
+        values = torch.randn(size, generator=self._generator, dtype=torch.float32)
+        values.add_(0.25).mul_(_STEPS).round_().div_(_STEPS)
+        return values.to(like.dtype).as_strided(shape, strides, _offset(like))
+
+    def factors(self, like: _Optional, *shape: int) -> _Optional:
+        """Contiguous, and between 1/2 and 3/2."""
+        return self.holding(like, self.integers(_STEPS // 2, 3 * _STEPS // 2, *shape) / _STEPS)
+
+    def holding(self, like: _Optional, values: Tensor) -> _Optional:
+        """Contiguous, with the dtype and the alignment of `like`."""
+        if like is None:
+            return None
+        room = torch.zeros(values.numel() + _ALIGNMENT, dtype=like.dtype)
+        return room.narrow(0, _offset(like), values.numel()).view(values.shape).copy_(values)
+
+    def result(self, like: _Optional, *shape: int) -> _Optional:
+        """Contiguous, and full of values that show where a kernel has not written."""
+        if like is None:
+            return None
+        return self.holding(like, torch.full(shape, nan if like.is_floating_point() else -7))
+
+    def strided_result(self, like: _Optional, *shape: int) -> _Optional:
+        return None if like is None else self.normal(like, *shape).fill_(nan)
+
+
+def _congruent(least: int, real: int) -> int:
+    return least + (real - least) % _ALIGNMENT
+
+
+def _offset(like: Tensor) -> int:
+    return like.data_ptr() % _ALIGNMENT // like.itemsize
+
+
+def _strides(like: Tensor, shape: Sequence[int]) -> list[int]:
+    """A dimension in which `like` has one element may have any stride, so it goes outermost."""
+    strides, reach = list(like.stride()), 1
+    for dim in sorted(range(like.dim()), key=lambda d: (like.shape[d] <= 1, strides[d], -d)):
+        if shape[dim] == 1 or (strides[dim] == 0 and like.shape[dim] > 1):
+            continue
+        least = reach if strides[dim] == 1 else max(reach, 2)
+        strides[dim] = _congruent(least, strides[dim])
+        reach = strides[dim] * shape[dim]
+    return strides
+
+
+def _room(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """With space for an offset, and for the padding of the last row."""
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return max(last, 0) + 3 * _ALIGNMENT
+
+
+def copy_to(device: torch.device, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Every tensor keeps its layout, and one that is there twice stays one tensor."""
+    copies: dict[int, Tensor] = {}
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple.__new__(type(value), map(copy, value))
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in copies:
+            size = value.untyped_storage().nbytes() // value.itemsize
+            memory = value.as_strided((size,), (1,), 0).to(device, copy=True)
+            copies[id(value)] = memory.as_strided(
+                value.shape, value.stride(), value.storage_offset()
+            )
+        return copies[id(value)]
+
+    return tuple(map(copy, arguments))

@@ -1,0 +1,27 @@
+"""Each primitive's small problems. A function here has the name of its primitive, and takes a
+`Miniature` and then the arguments of the real call."""
+
+from collections.abc import Callable, Iterator
+
+from fastctc._verify.trials import conv, ctc, tokens
+from fastctc._verify.trials.trial import Trial
+
+__all__ = ["TRIALS", "Trial"]
+
+TRIALS: dict[str, Callable[..., Iterator[Trial]]] = {
+    "align": ctc.align,
+    "conv_backward": conv.conv_backward,
+    "conv_forward": conv.conv_forward,
+    "ctc_chunk": ctc.ctc_chunk,
+    "ctc_forward": ctc.ctc_forward,
+    "ctc_labels": ctc.ctc_labels,
+    "dead_frames": ctc.dead_frames,
+    "label_layer": ctc.label_layer,
+    "rescale": tokens.rescale,
+    "row_gradient": ctc.row_gradient,
+    "token_chunk": tokens.token_chunk,
+    "token_gradient": tokens.token_gradient,
+    "token_loss": tokens.token_loss,
+    "token_total": tokens.token_total,
+    "total": tokens.total,
+}

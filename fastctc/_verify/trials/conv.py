@@ -1,0 +1,93 @@
+"""The trials of the convolution."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastctc._primitives import conv, counts
+from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
+from fastctc._verify.miniature import Miniature
+from fastctc._verify.trials import trial
+from fastctc._verify.trials.trial import Trial
+
+_FRAMES = 288  # three tiles, so that halos pass between them
+_NARROWEST_STRIP = 32  # channels; fewer make no fewer programs
+
+
+def _problem(make: Miniature, real: ConvProblem) -> ConvProblem:
+    channels = make.width(real.x.shape[2], trial.MOST_CHANNELS)
+    time = make.length(real.x.shape[1], _FRAMES)
+    batch = make.batch(real.x, trial.ELEMENTS // (_FRAMES * max(channels, _NARROWEST_STRIP)) + 1)
+    lengths = None
+    if real.lengths is not None or not (make.faithful or real.seq_idx is not None):
+        lengths = make.lengths(batch, time)
+        lengths = lengths if real.lengths is None else make.holding(real.lengths, lengths)
+    documents = (make.integers(0, 40, batch, time) == 0).cumsum(1)
+    documents[1:, -3:] = -1
+    return real._replace(
+        x=make.normal(real.x, batch, time, channels),
+        gate=make.normal(real.gate, batch, time, channels),
+        input_gate=make.normal(real.input_gate, batch, time, channels),
+        initial_state=make.normal(real.initial_state, batch, real.left, channels),
+        norm_weight=make.factors(real.norm_weight, channels),
+        norm_bias=make.factors(real.norm_bias, channels),
+        weight=_taps(make, real.weight, channels),
+        bias=make.factors(real.bias, channels),
+        lengths=lengths,
+        seq_idx=make.holding(real.seq_idx, documents),
+        seed=make.holding(real.seed, make.integers(0, 1 << 62)),
+        eps=0.125,
+        dropout_p=0.0 if real.seed is None else 0.25,
+    )
+
+
+def _taps(make: Miniature, weight: Tensor, channels: int) -> Tensor:
+    """Of both signs, and so small that the result stays where an activation bends."""
+    size = weight.shape[2]
+    return make.holding(weight, make.integers(-16, 17, channels, 1, size) / (16 * size**0.5))
+
+
+def conv_forward(make: Miniature, real: ConvProblem, real_out: ConvResults) -> Iterator[Trial]:
+    def results(problem: ConvProblem, out: ConvResults, _: None) -> list[Tensor | None]:
+        stats = out.stats
+        if stats is not None and problem.lengths is not None:
+            stats = stats[counts(problem.lengths, time)]
+        return [out.out, stats, out.lengths]
+
+    problem = _problem(make, real)
+    batch, time, channels = problem.x.shape
+    out = ConvResults(
+        out=make.strided_result(real_out.out, batch, time, channels),
+        stats=make.result(real_out.stats, batch, time, 2),
+        lengths=make.result(problem.lengths, batch),
+    )
+    yield Trial((problem, out), results)
+
+
+def conv_backward(
+    make: Miniature, real: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients
+) -> Iterator[Trial]:
+    problem = _problem(make, real)
+    batch, _, channels = shape = problem.x.shape
+    wanted = ConvGradients(
+        x=make.strided_result(grads.x, *shape),
+        gate=make.strided_result(grads.gate, *shape),
+        norm_weight=make.result(grads.norm_weight, channels),
+        norm_bias=make.result(grads.norm_bias, channels),
+        weight=make.result(grads.weight, *problem.weight.shape),
+        bias=make.result(grads.bias, channels),
+        input_gate=make.strided_result(grads.input_gate, *shape),
+        initial_state=make.result(grads.initial_state, batch, real.left, channels),
+    )
+    stats = None if stats is None else make.holding(stats, _norm_stats(problem))
+    arguments = (problem, stats, make.normal(upstream, *shape), wanted)
+    yield Trial(arguments, lambda _, __, ___, grads, ____: grads)
+
+
+def _norm_stats(problem: ConvProblem) -> Tensor:
+    """They do not depend on the taps, so one will do."""
+    one_tap = problem._replace(weight=problem.weight[..., :1], left=0, gate=None, seed=None)
+    stats = torch.empty(*problem.x.shape[:2], 2, dtype=torch.float32)
+    conv.conv_forward(one_tap, ConvResults(torch.empty_like(problem.x), stats, None))
+    return stats

@@ -1,0 +1,124 @@
+"""The check on first use reaches the variants of real calls, and passes the kernels that are right.
+It warns of a variant that it misses, and a named backend raises for one that fails."""
+
+import pytest
+import torch
+
+import fastctc
+from fastctc._check import differentiable
+from fastctc._core.examples import Maker
+from fastctc._core.op import TABLE
+from fastctc._verify import gate
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+release = pytest.mark.release
+pytestmark = [
+    pytest.mark.usefixtures("checking"),
+    pytest.mark.filterwarnings("error:.*fastctc"),
+    pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=release)]),
+]
+
+
+def misaligned(x):
+    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+def transposed(x):
+    return x.mT.contiguous().mT
+
+
+def sliced(x):
+    return torch.cat([x, x[..., :3]], -1)[..., : x.shape[-1]]
+
+
+def far_apart(x):
+    """A single sample may have any stride."""
+    return x.as_strided(x.shape, [(1 << 32) + 16, *x.stride()[1:]])
+
+
+def weighted(make, sizes):
+    classes, count = sizes[-1], sizes[0]
+    weights = dict(weight=make.normal(classes).abs(), token_weight=make.normal(count).abs())
+    options = dict(label_smoothing=0.1, z_loss=1e-4, softcap=30.0, normalizer=3.0)
+    return weights | options | dict(mask=make.normal(count) > -1)
+
+
+def by_sample(make, sizes):
+    return dict(sample_weight=make.normal(sizes[0]).abs(), zero_infinity=True, reduction="none")
+
+
+def stateful(make, sizes):
+    batch, _, channels, size = sizes
+    state = make.normal(batch, size - 1, channels)
+    return dict(initial_state=state, padding="causal", activation="silu", residual=True)
+
+
+def case(op, sizes, dtype=F32, view=None, more=None, slow=True, **options):
+    words = [op, *sizes, str(dtype)[6:], *(f.__name__ for f in (view, more) if f), *options]
+    values = (op, sizes, dtype, view, more, options)
+    return pytest.param(*values, id="-".join(map(str, words)), marks=[release] * slow)
+
+
+CASES = [
+    case("ctc_loss", (2, 9, 6, 3), BF16, misaligned, by_sample, slow=False),
+    case("ctc_loss", (1, 1, 2, 1), F16),
+    case("ctc_loss", (3, 20, 50_002, 5), BF16),
+    case("ctc_loss", (2, 300, 300, 130), F32, transposed, from_logits=False),
+    case("ctc_loss", (2, 400, 500, 300), F16, sliced, exact_grad=True, from_logits=False),
+    case("ctc_loss", (1, 2_500, 32, 2_000)),
+    case("ctc_loss", (2, 30, 5, 600), zero_infinity=True),
+    case("cross_entropy", (5, 50_257), BF16, slow=False),
+    case("cross_entropy", (1, 2), F16, reduction="none"),
+    case("cross_entropy", (3, 300_001), F32, sliced, weighted),
+    case("cross_entropy", (7, 128_256), F16, return_stats=True, reduction="sum"),
+    case("cross_entropy", (70_000, 21), F32, transposed, weighted),
+    case("cross_entropy", (9, 1_000), BF16, misaligned, inplace_backward=True),
+    case("linear_cross_entropy", (9, 8, 50_257), BF16, slow=False),
+    case("linear_cross_entropy", (9, 8, 128_256), F16, more=weighted, logit_scale=0.5),
+    case("linear_cross_entropy", (20_000, 4, 17), F32, reduction="none"),
+    case("linear_cross_entropy", (1, 1, 2), BF16, return_stats=True),
+    case("linear_log_probs", (9, 8, 50_257), BF16, softcap=30.0, temperature=0.7),
+    case("linear_log_probs", (40, 8, 300), F16),
+    case("linear_ctc_loss", (2, 9, 16, 50_002, 3), BF16, slow=False),
+    case("linear_ctc_loss", (2, 300, 3_000, 700, 280), F16, more=by_sample),
+    case("linear_ctc_loss", (1, 1, 1, 2, 1)),
+    case("self_conditioned_ctc", (2, 9, 16, 50_002, 3), BF16),
+    case("self_conditioned_ctc", (3, 40, 24, 29, 9), F16, transposed),
+    case("depthwise_conv1d", (2, 16, 4_096, 4, 2), BF16, slow=False),
+    case("depthwise_conv1d", (2, 64, 768, 4), BF16, transposed, stateful),
+    case("depthwise_conv1d", (2, 33, 48, 3, 2), F32, transposed),
+    case("depthwise_conv1d", (1, 1, 1, 1), F16),
+    case("depthwise_conv1d", (1, 9, 32, 31), F32, far_apart, stateful),
+    case("depthwise_conv1d", (2, 9, 77, 255), F16, misaligned),
+    case("depthwise_conv1d", (40, 376, 64, 9, 3), BF16),
+    case("depthwise_conv1d", (24, 376, 1_024, 4), BF16),
+    case("glu_conv1d", (2, 9, 1_024, 31), BF16, sliced),
+    case("glu_conv1d", (2, 9, 6, 4), F32, gate="silu"),
+    case("conv_gate", (2, 9, 3_072, 31), BF16, dropout_p=0.1),
+    case("conv_gate", (2, 9, 2, 7), F32, transposed, eps=0.0),
+    case("conv_gate", (2, 9, 1, 3), F16, dropout_p=1.0),
+]
+
+
+@pytest.mark.parametrize(("op", "sizes", "dtype", "view", "more", "options"), CASES)
+def test_a_step(gpu, backend, op, sizes, dtype, view, more, options):
+    make, first = Maker(gpu, dtype), TABLE[op].differentiable[0]
+    arguments = TABLE[op].example(make, *sizes) | options | (more(make, sizes) if more else {})
+    arguments[first] = view(arguments[first]) if view else arguments[first]
+    leaves = [arguments[n].requires_grad_() for n in TABLE[op].differentiable if n in arguments]
+    with fastctc.use_backend(backend):
+        results = getattr(fastctc, op)(**arguments)
+        results = differentiable(results[0] if options.get("return_stats") else results)
+        torch.autograd.grad(sum(result.sum() for result in results), leaves)
+    assert {launch.backend for launch in gate.admitted} == {backend}
+
+
+@release
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 0), (2, 750, 5_002, 200), (1, 9_000, 32, 3_000)])
+def test_an_alignment(gpu, backend, sizes):
+    batch, time, classes, size = sizes
+    make = Maker(gpu, BF16)
+    targets = make.labels(max(classes, 2), batch, size)
+    with fastctc.use_backend(backend):
+        fastctc.forced_align(make.normal(batch, time, classes), targets, from_logits=True)
+    assert {launch.backend for launch in gate.admitted} == {"triton"}
