@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,6 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks/ and gpu_check/
 for variable in ("FASTCTC_BACKEND", "FASTCTC_CPU_ISA", "FASTCTC_DEBUG"):
     os.environ.pop(variable, None)
-os.environ["FASTCTC_VERIFY"] = "0"  # so that the tests see the kernels as they are
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the processes that tests start
     torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
@@ -28,6 +28,7 @@ import fastctc  # noqa: E402
 from ctc_cases import INTERPRETED  # noqa: E402
 from fastctc import backends  # noqa: E402
 from fastctc._linear import head, layer, products  # noqa: E402
+from fastctc._verify import check  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
 from fastctc.backends.base import KERNELS  # noqa: E402
 from gpu_cases import forget_checks  # noqa: E402
@@ -67,6 +68,7 @@ def pytest_addoption(parser):
     parser.addoption("--only-backend", action="append", choices=BACKENDS, help=summary)
     summary = "the GPU's index; by default the one after the current device, if there is another"
     parser.addoption("--gpu", type=int, help=summary)
+    parser.addoption("--verify", action="store_true", help="leave the check on first use on")
     summary = "quick: the tests without the mark `release` (the default); release: those with it"
     parser.addoption("--tier", choices=["quick", "release", "all"], default="quick", help=summary)
 
@@ -93,6 +95,7 @@ def pytest_report_header():
 
 
 def pytest_configure(config):
+    os.environ["FASTCTC_VERIFY"] = str(int(config.option.verify))  # or it would hide a wrong kernel
     config.addinivalue_line("markers", "long: takes minutes under Triton's interpreter")
     config.addinivalue_line("markers", "release: too slow for every change; see --tier")
 
@@ -114,7 +117,7 @@ def _seed():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """(backend, function) for each call into a backend."""
+    """(backend, function) for each call into a backend, but for those of the check on first use."""
     seen = []
     for name in ("cpu", "cuda", "reference", *["triton"] * HAS_TRITON):
         backend = backends.load(name)
@@ -123,7 +126,8 @@ def calls(monkeypatch):
                 continue  # CUDA C++ leaves this kernel to Triton
 
             def spy(*args, key=(name, function), real=real):
-                seen.append(key)
+                if threading.current_thread().name != check.THREAD:
+                    seen.append(key)
                 return real(*args)
 
             monkeypatch.setitem(vars(backend), function, spy)

@@ -21,6 +21,7 @@ from fastctc.backends.base import Backend, KernelError
 # For float32 arithmetic. An error is relative to the element's size plus that of a typical one.
 _TOLERANCE = 2e-4
 _NOTHING = 1e-12  # what float64 leaves of a result that is zero
+THREAD = "fastctc's check"
 _lock = threading.Lock()
 
 
@@ -72,7 +73,7 @@ def _in_a_new_thread(work: Callable[[], set[Launch]]) -> set[Launch]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, name="fastctc's check")
+    thread = threading.Thread(target=run, name=THREAD)
     thread.start()
     thread.join()
     return outcome.result()
@@ -121,7 +122,8 @@ def _run(trial: Trial, call: Call, launch: Launch) -> None:
 
 
 def _have_equal_bits(first: Tensor, second: Tensor) -> bool:
-    return torch.equal(*(x.flatten().contiguous().view(torch.uint8) for x in (first, second)))
+    dense = (x.clone(memory_format=torch.contiguous_format) for x in (first, second))
+    return torch.equal(*(x.flatten().view(torch.uint8) for x in dense))
 
 
 def _count_errors(found: Tensor, right: Tensor) -> int:

@@ -93,7 +93,8 @@ def _strides(like: Tensor, shape: Sequence[int]) -> list[int]:
     """A dimension in which `like` has one element may have any stride, so it goes outermost."""
     strides, reach = list(like.stride()), 1
     for dim in sorted(range(like.dim()), key=lambda d: (like.shape[d] <= 1, strides[d], -d)):
-        if shape[dim] == 1 or (strides[dim] == 0 and like.shape[dim] > 1):
+        is_expanded = strides[dim] == 0 and like.shape[dim] > 1 and like.numel() > 0
+        if is_expanded or shape[dim] == 1:
             continue
         least = reach if strides[dim] == 1 else max(reach, 2)
         strides[dim] = _congruent(least, strides[dim])

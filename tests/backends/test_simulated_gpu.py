@@ -38,6 +38,13 @@ def passed(*arguments, may_skip=0, **settings):
     return counts["passed"]
 
 
+def checked_variants(cache, *arguments):
+    """How many pass their check on first use, while one test runs on the interpreted kernels."""
+    settings = dict(triton="interpret", FASTCTC_CACHE_DIR=str(cache))
+    assert passed(*arguments, "--tier=all", "-s", "--verify", **settings) == 1
+    return len(list(cache.glob("checked/*")))
+
+
 # The current device stays cuda:0, so on cuda:1 whatever forgets to name its device fails.
 @pytest.mark.parametrize("index", [1, pytest.param(0, marks=release)])
 def test_the_gpus_own_tests(index):
@@ -75,13 +82,22 @@ def test_the_direct_launch_on_the_stub_driver():
 
 
 @release
-def test_wav2vec2s_logits_with_tritons_own_values(request, data_folder):
+def test_wav2vec2s_logits_with_tritons_own_values(request, data_folder, tmp_path):
     clips = "all" if request.config.option.long else "shortest"
     test = f"tests/ops/test_real_speech.py::test_loss_and_gradient[triton-True-{clips}]"
-    assert passed(test, "--tier=all", "--long", "-s", triton="interpret") == 1
+    assert checked_variants(tmp_path, test, "--long") == 6
 
 
 @release
-def test_the_speech_trainer_with_tritons_own_values(data_folder):
+def test_the_speech_trainer_with_tritons_own_values(data_folder, tmp_path):
     test = "tests/train/gpu/test_speech.py::test_training_steps[triton]"
-    assert passed(test, "--tier=all", "-s", triton="interpret") == 1
+    assert checked_variants(tmp_path, test) > 15
+
+
+@release
+def test_the_trials_with_tritons_own_values():
+    """Those whose rows and targets the interpreter gets through in seconds."""
+    slow = "cuda or alignment or 2500 or 600 or 400 or 300001 or 70000 or 20000 or 280 or 376"
+    slow += " or 255 or 4096 or 3072 or 1024 or 768 or 128256"
+    test = "tests/backends/gpu/test_trials.py"
+    assert passed(test, "--tier=all", "-k", f"not ({slow})", triton="interpret") > 15

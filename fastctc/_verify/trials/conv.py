@@ -15,8 +15,8 @@ _FRAMES = 288  # three tiles, so that halos pass between them
 _NARROWEST_STRIP = 32  # channels; fewer make no fewer programs
 
 
-def _problem(make: Miniature, real: ConvProblem) -> ConvProblem:
-    channels = make.width(real.x.shape[2], trial.MOST_CHANNELS)
+def _problem(make: Miniature, real: ConvProblem, most_channels: int) -> ConvProblem:
+    channels = make.width(real.x.shape[2], most_channels)
     time = make.length(real.x.shape[1], _FRAMES)
     batch = make.batch(real.x, trial.ELEMENTS // (_FRAMES * max(channels, _NARROWEST_STRIP)) + 1)
     lengths = None
@@ -55,7 +55,7 @@ def conv_forward(make: Miniature, real: ConvProblem, real_out: ConvResults) -> I
             stats = stats[counts(problem.lengths, time)]
         return [out.out, stats, out.lengths]
 
-    problem = _problem(make, real)
+    problem = _problem(make, real, trial.MOST_CHANNELS)
     batch, time, channels = problem.x.shape
     out = ConvResults(
         out=make.strided_result(real_out.out, batch, time, channels),
@@ -68,7 +68,19 @@ def conv_forward(make: Miniature, real: ConvProblem, real_out: ConvResults) -> I
 def conv_backward(
     make: Miniature, real: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients
 ) -> Iterator[Trial]:
-    problem = _problem(make, real)
+    yield _backward(make, _problem(make, real, trial.MOST_CHANNELS), stats, upstream, grads)
+    if make.faithful:  # only few channels leave room for as many partial sums as a long input has
+        many_frames = _problem(Miniature(faithful=False), real, _NARROWEST_STRIP)
+        yield _backward(make, many_frames, stats, upstream, grads)
+
+
+def _backward(
+    make: Miniature,
+    problem: ConvProblem,
+    stats: Tensor | None,
+    upstream: Tensor,
+    grads: ConvGradients,
+) -> Trial:
     batch, _, channels = shape = problem.x.shape
     wanted = ConvGradients(
         x=make.strided_result(grads.x, *shape),
@@ -78,11 +90,11 @@ def conv_backward(
         weight=make.result(grads.weight, *problem.weight.shape),
         bias=make.result(grads.bias, channels),
         input_gate=make.strided_result(grads.input_gate, *shape),
-        initial_state=make.result(grads.initial_state, batch, real.left, channels),
+        initial_state=make.result(grads.initial_state, batch, problem.left, channels),
     )
     stats = None if stats is None else make.holding(stats, _norm_stats(problem))
     arguments = (problem, stats, make.normal(upstream, *shape), wanted)
-    yield Trial(arguments, lambda _, __, ___, grads, ____: grads)
+    return Trial(arguments, lambda _, __, ___, grads, ____: grads)
 
 
 def _norm_stats(problem: ConvProblem) -> Tensor:

@@ -150,7 +150,8 @@ def row_gradient(make: Miniature, real: RowGradient) -> Iterator[Trial]:
 
 def ctc_chunk(make: Miniature, real: CtcChunk) -> Iterator[Trial]:
     def results(chunk: CtcChunk, _: None) -> list[Tensor | None]:
-        excess = None if chunk.excess is None else chunk.excess.flatten()[numbers.tolist()]
+        # Where every class is a label, the excess is only rounding. So its error is absolute.
+        excess = None if chunk.excess is None else 1 + chunk.excess.flatten()[numbers.tolist()]
         return [None if chunk.mode == "loss" else chunk.logits, chunk.feedback, excess]
 
     logits = logits_like(make, real.logits)
@@ -214,7 +215,8 @@ def dead_frames(
     batch, time = 3 if fed is None else make.batch(fed, 3), 37
     if fed is not None:
         fed = make.normal(fed, batch, time, make.width(fed.shape[2], trial.MOST_CHANNELS))
-        fed[:, 1::2] = 0
+        if fed.stride(1):  # or all of its frames are one
+            fed[:, 1::2].zero_()
     lengths = make.holding(frames, make.lengths(batch, time // 2))
     arguments = (lengths, upstream_like(make, upstream, batch), fed, make.result(dead, batch, time))
     yield Trial(arguments, lambda _, __, ___, dead, ____: [dead])
