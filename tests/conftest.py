@@ -233,6 +233,15 @@ def half_products(request, monkeypatch):
 
 
 @pytest.fixture
+def matmul():
+    """torch's settings for a GPU's products, restored after the test."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision, settings.allow_fp16_accumulation
+    yield settings
+    settings.fp32_precision, settings.allow_fp16_accumulation = before
+
+
+@pytest.fixture
 def threads():
     """`torch.set_num_threads`, undone after the test."""
     before = torch.get_num_threads()

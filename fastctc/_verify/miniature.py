@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-_Optional = TypeVar("_Optional", Tensor, Tensor | None)
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 _ALIGNMENT = 16
 _WIDE_STRIDE = 1 << 30  # from here on, a kernel may be compiled for offsets of 64 bits
 _STEPS = 32  # to a unit. Every dtype holds these values exactly, so ties are ties in all of them.
@@ -50,7 +50,7 @@ class Miniature:
         lengths[0] = longest
         return lengths
 
-    def normal(self, like: _Optional, *shape: int) -> _Optional:
+    def normal(self, like: MaybeTensor, *shape: int) -> MaybeTensor:
         """Laid out as `like`. The mean is not zero, so that long sums do not cancel."""
         if like is None:
             return None
@@ -60,24 +60,24 @@ class Miniature:
         values.add_(0.25).mul_(_STEPS).round_().div_(_STEPS)
         return values.to(like.dtype).as_strided(shape, strides, _offset(like))
 
-    def factors(self, like: _Optional, *shape: int) -> _Optional:
+    def factors(self, like: MaybeTensor, *shape: int) -> MaybeTensor:
         """Contiguous, and between 1/2 and 3/2."""
         return self.holding(like, self.integers(_STEPS // 2, 3 * _STEPS // 2, *shape) / _STEPS)
 
-    def holding(self, like: _Optional, values: Tensor) -> _Optional:
+    def holding(self, like: MaybeTensor, values: Tensor) -> MaybeTensor:
         """Contiguous, with the dtype and the alignment of `like`."""
         if like is None:
             return None
         room = torch.zeros(values.numel() + _ALIGNMENT, dtype=like.dtype)
         return room.narrow(0, _offset(like), values.numel()).view(values.shape).copy_(values)
 
-    def result(self, like: _Optional, *shape: int) -> _Optional:
+    def result(self, like: MaybeTensor, *shape: int) -> MaybeTensor:
         """Contiguous, and full of values that show where a kernel has not written."""
         if like is None:
             return None
         return self.holding(like, torch.full(shape, nan if like.is_floating_point() else -7))
 
-    def strided_result(self, like: _Optional, *shape: int) -> _Optional:
+    def strided_result(self, like: MaybeTensor, *shape: int) -> MaybeTensor:
         return None if like is None else self.normal(like, *shape).fill_(nan)
 
 

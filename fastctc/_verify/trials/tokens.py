@@ -13,7 +13,7 @@ from fastctc._primitives.tokens import (
     Tokens,
     TokenStats,
 )
-from fastctc._verify.miniature import Miniature
+from fastctc._verify.miniature import MaybeTensor, Miniature
 from fastctc._verify.trials import trial
 from fastctc._verify.trials.trial import Trial
 
@@ -28,7 +28,7 @@ def logits_like(make: Miniature, x: Tensor) -> Tensor:
     return make.normal(x, batch, make.count(x.shape[1], rows // batch), classes)
 
 
-def upstream_like(make: Miniature, upstream: Tensor | None, count: int) -> Tensor | None:
+def upstream_like(make: Miniature, upstream: MaybeTensor, count: int) -> MaybeTensor:
     """One number, or one for each of `count`."""
     if upstream is None or upstream.dim() == 0:
         return make.factors(upstream)

@@ -1,14 +1,19 @@
 """The check on first use reaches the variants of real calls, and passes the kernels that are right.
 It warns of a variant that it misses, and a named backend raises for one that fails."""
 
+import threading
+import weakref
+
 import pytest
 import torch
 
 import fastctc
+import simulated_gpu
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
-from fastctc._verify import gate
+from fastctc._verify import check, gate
+from simulated_gpu.state import Watcher, is_gpu, state, tensors_in
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 release = pytest.mark.release
@@ -17,6 +22,32 @@ pytestmark = [
     pytest.mark.filterwarnings("error:.*fastctc"),
     pytest.mark.parametrize("backend", ["triton", pytest.param("cuda", marks=release)]),
 ]
+
+
+class Memory(Watcher):
+    """The most bytes that the check has had on a simulated device."""
+
+    def __init__(self):
+        self.storages, self.peak = weakref.WeakValueDictionary(), 0
+
+    def torch_op(self, op, run, args, kwargs):
+        out = run(*args, **kwargs)
+        if threading.current_thread().name == check.THREAD:
+            for storage in (x.untyped_storage() for x in tensors_in(out)):
+                self.storages[id(storage)] = storage
+            held = [
+                s for s in self.storages.values() if is_gpu(getattr(s, "simulated_place", None))
+            ]
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in held))
+        return out
+
+
+@pytest.fixture(autouse=True)
+def _within_its_memory(monkeypatch):
+    monkeypatch.setattr(state, "watcher", memory := Memory())
+    yield
+    print(f"the check's peak: {memory.peak / 2**20:.0f} MiB")
+    assert 0 < memory.peak <= 256 << 20 or not simulated_gpu.is_active()
 
 
 def misaligned(x):
@@ -66,6 +97,8 @@ CASES = [
     case("ctc_loss", (2, 300, 300, 130), F32, transposed, from_logits=False),
     case("ctc_loss", (2, 400, 500, 300), F16, sliced, exact_grad=True, from_logits=False),
     case("ctc_loss", (1, 2_500, 32, 2_000)),
+    case("ctc_loss", (1, 600, 5_002, 550)),
+    case("ctc_loss", (1, 600, 2, 550), zero_infinity=True),
     case("ctc_loss", (2, 30, 5, 600), zero_infinity=True),
     case("cross_entropy", (5, 50_257), BF16, slow=False),
     case("cross_entropy", (1, 2), F16, reduction="none"),

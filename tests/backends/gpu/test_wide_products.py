@@ -44,12 +44,12 @@ def test_wrong_ones_are_not_used(gpu, monkeypatch, chunk_rows, fault, dtype):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("after_a_call", [False, True])
-def test_allow_fp16_accumulation_keeps_them(gpu, monkeypatch, chunk_rows, after_a_call):
+def test_allow_fp16_accumulation_keeps_them(gpu, matmul, chunk_rows, after_a_call):
     chunk_rows(8)
     layer, target = make_layer((64,), 8, 30, torch.float16), torch.randint(30, (64,))
     if after_a_call:
         run_linear(layer, target, gpu)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    matmul.allow_fp16_accumulation = True
     assert_all_close(run_linear(layer, target, gpu), expected_linear(layer, target), 1e-2)
     assert products.method_for(gpu, torch.float16) is products.Method.WIDE
-    assert torch.backends.cuda.matmul.allow_fp16_accumulation
+    assert matmul.allow_fp16_accumulation

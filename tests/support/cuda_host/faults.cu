@@ -41,6 +41,8 @@ __global__ void pass_kernel(const Params p) {
 
 __global__ void __launch_bounds__(kWarp) one_warp_kernel(Params) {}
 
+void fastctc::cuda::admit(int, const char*, const void*, bool) {}
+
 int main(int, char** arguments) {
   const std::string fault = arguments[1];
   Shape shape{1, 2 * kWarp, 2 * kWarp * sizeof(float)};
