@@ -11,14 +11,14 @@ from fastctc._verify.miniature import Miniature
 from fastctc._verify.trials import trial
 from fastctc._verify.trials.trial import Trial
 
-_FRAMES = 288  # three tiles, so that halos pass between them
 _NARROWEST_STRIP = 32  # channels; fewer make no fewer programs
 
 
 def _problem(make: Miniature, real: ConvProblem, most_channels: int) -> ConvProblem:
     channels = make.width(real.x.shape[2], most_channels)
-    time = make.length(real.x.shape[1], _FRAMES)
-    batch = make.batch(real.x, trial.ELEMENTS // (_FRAMES * max(channels, _NARROWEST_STRIP)) + 1)
+    time = make.length(real.x.shape[1], trial.CONVOLVED_FRAMES)
+    sample_size = trial.CONVOLVED_FRAMES * max(channels, _NARROWEST_STRIP)
+    batch = make.batch(real.x, trial.ELEMENTS // sample_size + 1)
     lengths = None
     if real.lengths is not None or not (make.faithful or real.seq_idx is not None):
         lengths = make.lengths(batch, time)

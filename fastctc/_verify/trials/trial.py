@@ -10,6 +10,7 @@ MOST_ROWS = 5_000
 LEAST_ROWS = 9  # rows of an odd width then start at every offset modulo 8
 MOST_CLASSES = 1 << 18  # far more than a kernel keeps on the chip
 MOST_CHANNELS = 2_048
+CONVOLVED_FRAMES = 288  # three tiles, so that halos pass between them
 LONG_FRAMES = 2_100  # two segments of an alignment
 LONG_LABELS = 1_100  # two tiles of the widest sweep
 

@@ -35,11 +35,14 @@ class Memory(Watcher):
         if threading.current_thread().name == check.THREAD:
             for storage in (x.untyped_storage() for x in tensors_in(out)):
                 self.storages[id(storage)] = storage
-            held = [
-                s for s in self.storages.values() if is_gpu(getattr(s, "simulated_place", None))
-            ]
-            self.peak = max(self.peak, sum(storage.nbytes() for storage in held))
+            self.measure()
         return out
+
+    def measure(self, kernel=None):
+        places = ((s, getattr(s, "simulated_place", None)) for s in self.storages.values())
+        self.peak = max(self.peak, sum(s.nbytes() for s, place in places if is_gpu(place)))
+
+    triton_launch = measure
 
 
 @pytest.fixture(autouse=True)

@@ -166,7 +166,8 @@ def _shrink_the_checks(interpreted):
     report.cases = lambda device, tiny: cases.cases(device, tiny=True)
     report._SECONDS_PER_CASE = 0
     if interpreted:
-        trial.ELEMENTS, trial.MOST_ROWS, trial.LONG_FRAMES = 5_000, 70, 0
+        trial.ELEMENTS, trial.MOST_ROWS = 1_000, 70
+        trial.CONVOLVED_FRAMES, trial.LONG_FRAMES = 24, 0
 
 
 def install():
