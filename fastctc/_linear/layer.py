@@ -19,6 +19,12 @@ NO_GRADIENTS = (None, None, None)
 CPU_ROWS, GPU_ROWS = 1024, 2560
 CPU_BYTES, GPU_BYTES = 16 << 20, 256 << 20
 
+# To skip rows, the host waits for a GPU, which then idles until it gets the next launches. That is
+# taken to cost 0.1 ms, and a third of the rows to be skipped. So skipping pays from this many
+# multiply-adds on, which an H100 makes in about 0.3 ms in half precision.
+WORTH_A_WAIT = 10**11
+_SLOWER_IN_FULL_PRECISION = 8
+
 
 class Chunk(NamedTuple):
     span: slice  # of the rows that are not skipped
@@ -33,12 +39,12 @@ class Rows(NamedTuple):
     dead: Tensor | None = None  # bool (n, 1): those among them that are zeroed instead
 
 
-def rows_where(live: Tensor | None) -> Rows:
-    """Skips the rows that are not `live`. Finding them makes the host wait for a GPU, so during
-    graph capture they are zeroed."""
+def rows_where(live: Tensor | None, worth_a_wait: bool) -> Rows:
+    """Skips the rows that are not `live`. Finding them makes the host wait for a GPU, so they are
+    zeroed instead during graph capture, and where that is not `worth_a_wait`."""
     if live is None:
         return Rows()
-    if not can_skip(live.device):
+    if not can_skip(live.device, worth_a_wait):
         return Rows(None, ~live.reshape(-1, 1))
     picked, dead, total = live.flatten().nonzero()[:, 0], None, live.numel()
     if total and not (len(picked) or live.is_cpu):
@@ -47,8 +53,20 @@ def rows_where(live: Tensor | None) -> Rows:
     return Rows(picked if picked.shape[0] < total else None, dead)
 
 
-def can_skip(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type != "meta" and not is_capturing(device))
+def can_skip(device: torch.device, worth_a_wait: bool) -> bool:
+    if device.type == "cpu":
+        return True
+    return worth_a_wait and device.type != "meta" and not is_capturing(device)
+
+
+def is_worth_a_wait(products: Products, layer: Layer, dtypes: Wanted) -> bool:
+    """Whether the products that skipped rows would save can outweigh a wait for a GPU."""
+    x_dtype, weight_dtype, _ = dtypes
+    count = 1 + (x_dtype is not None) + (weight_dtype is not None)
+    multiply_adds = count * layer.input.numel() * layer.linear_weight.shape[0]
+    if products.working.itemsize > 2:
+        multiply_adds *= _SLOWER_IN_FULL_PRECISION
+    return multiply_adds >= WORTH_A_WAIT
 
 
 class OutputLayer:

@@ -128,7 +128,8 @@ def frame_rows(
     fed: Tensor | None = None,
     lengths: Tensor | None = None,
     only_padding: bool = False,
-    may_wait: bool = True,
+    *,
+    may_wait: bool,
 ) -> Rows:
     """The frames that get a gradient: those that count, and those that are `fed` one.
 
@@ -149,7 +150,7 @@ def frame_rows(
         frames, upstream, fed, dead := frames.new_empty(batch, time, dtype=torch.bool)
     )
     if frames.is_cpu or (may_wait and not known):
-        return rows_where(~dead)
+        return rows_where(~dead, may_wait)
     dead = dead.view(-1, 1)
     return Rows(picked, dead if picked is None else dead.index_select(0, picked))
 

@@ -13,10 +13,18 @@ from fastctc._core.modules import describe, settings
 from fastctc._core.op import entry
 from fastctc._linear.arguments import Layer, is_plain_linear
 from fastctc._linear.head import Early, chunk_unit, largest_size
-from fastctc._linear.layer import OutputLayer, Wanted, rows_where
+from fastctc._linear.layer import Wanted
 from fastctc._linear.products import Products
 from fastctc._ops.cross_entropy import cross_entropy, plain_cross_entropy
-from fastctc._ops.token_head import Inputs, Options, TokenHead, as_layer, counted, spread
+from fastctc._ops.token_head import (
+    Inputs,
+    Options,
+    TokenHead,
+    as_layer,
+    counted,
+    live_layer,
+    spread,
+)
 from fastctc._ops.tokens import as_options, as_settings, as_tokens
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats
 
@@ -43,7 +51,8 @@ def linear_cross_entropy(
     return_stats: bool = False,
 ) -> Any:
     """`cross_entropy(logit_scale * F.linear(input, linear_weight, linear_bias), target, dim=-1,
-    ...)`, holding one chunk of logits at a time. Tokens that do not count cost no products.
+    ...)`, holding one chunk of logits at a time. Tokens that do not count cost no products, except
+    in a small call on a GPU, which would lose more by waiting to learn which they are.
 
     Args:
         input: `(..., D)`.
@@ -180,7 +189,7 @@ class _Op(
             tokens = tokens._replace(mask=live.logical_and_(divisor))
         trains, bound = any(dtypes), (t.layer, tokens, o.logits, divisor)
         unit = chunk_unit(products, x, _largest_gradient, *bound) if trains else None
-        layer = OutputLayer(products, t.layer, dtypes, rows_where(tokens.mask))
+        layer = live_layer(products, t.layer, dtypes, tokens.mask)
         losses, stats = self.run(layer, tokens, o, trains if unit is None else unit, divisor)
         loss = products.backend.total(losses, divisor)
         return (

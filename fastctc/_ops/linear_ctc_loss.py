@@ -10,7 +10,7 @@ from fastctc._core.modules import describe, settings
 from fastctc._core.op import Maker, Needs, entry
 from fastctc._linear.arguments import Layer, is_plain_linear
 from fastctc._linear.head import Early, Head, chunk_unit, largest_size, own_dtypes
-from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted
+from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted, is_worth_a_wait
 from fastctc._linear.products import Products
 from fastctc._ops import ctc_head
 from fastctc._ops.ctc_head import Options, Saved, frame_rows, host_lengths, run_chunks, run_lattice
@@ -119,7 +119,10 @@ def _counting_layer(products: Products, t: Inputs, dtypes: Wanted, lattice: Latt
     # Without gradients, a frame that does not count can spoil nothing.
     plain = not any(dtypes) or (t.labels.sample_weight is None and t.labels.normalizer is None)
     lengths = host_lengths(t.layer.input, t.labels)
-    rows = frame_rows(products.backend, lattice, lengths=lengths, only_padding=plain)
+    may_wait = is_worth_a_wait(products, t.layer, dtypes)
+    rows = frame_rows(
+        products.backend, lattice, lengths=lengths, only_padding=plain, may_wait=may_wait
+    )
     return OutputLayer(products, t.layer, dtypes, rows, defer_bias=True)
 
 
@@ -158,7 +161,10 @@ class _Op(Head, of=linear_ctc_loss, plain=plain_linear_ctc_loss, named="LinearCT
 
     def recompute(self, products: Products, s: Any, o: Options, needs: Needs, upstream: Any) -> Any:
         lattice, dtypes = s.lattice(), own_dtypes(o.dtypes, needs)
-        rows = frame_rows(products.backend, lattice, upstream[0], lengths=s.host_lengths)
+        may_wait = is_worth_a_wait(products, s.layer(), dtypes)
+        rows = frame_rows(
+            products.backend, lattice, upstream[0], lengths=s.host_lengths, may_wait=may_wait
+        )
         layer = OutputLayer(products, s.layer(), dtypes, rows, defer_bias=True)
         run_chunks(layer, lattice, "gradient", upstream[0])
         return layer.gradients()

@@ -9,7 +9,7 @@ from fastctc._core.checks import require_tensor
 from fastctc._core.op import Backend, Maker, Needs
 from fastctc._linear.arguments import Dtypes, Layer, check_layer
 from fastctc._linear.head import Head, own_dtypes
-from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, rows_where
+from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted, is_worth_a_wait, rows_where
 from fastctc._linear.products import WHOLE, Products
 from fastctc._ops.tokens import check_labels, empty_stats, flat_on, shaped
 from fastctc._primitives import result_dtype
@@ -58,6 +58,14 @@ def counted(backend: Backend, t: Any, o: Any, total_as: Any) -> tuple[Tokens, An
     if not valid:
         check_labels(t.tokens, o.ignore_index, classes, "linear_weight")
     return tokens if live is tokens.mask else tokens._replace(mask=live), total
+
+
+def live_layer(
+    products: Products, layer: Layer, dtypes: Wanted, live: Tensor | None
+) -> OutputLayer:
+    """The layer, with the rows that are not `live` skipped or zeroed."""
+    worth_a_wait = live is not None and is_worth_a_wait(products, layer, dtypes)
+    return OutputLayer(products, layer, dtypes, rows_where(live, worth_a_wait))
 
 
 def spread(layer: OutputLayer, found: Any, shape: torch.Size) -> list[Tensor]:
@@ -119,7 +127,7 @@ class TokenHead(Head):
 
     def late(self, products: Products, t: Any, o: Any, needs: Needs) -> Any:
         tokens, _ = counted(products.backend, t, o, None)
-        layer = OutputLayer(products, t.layer, NO_GRADIENTS, rows_where(tokens.mask))
+        layer = live_layer(products, t.layer, NO_GRADIENTS, tokens.mask)
         found = self.by_token(*self.run(layer, tokens, o, False))
         return spread(layer, found, t.tokens.target.shape), (*t.layer, None, *t.tokens)
 
@@ -141,6 +149,6 @@ class TokenHead(Head):
         matters = factor if pulls is None else pulls.any(1)
         live = tokens.counting(o.ignore_index).logical_and_(matters)
         given = Layer(s.input, s.linear_weight, s.linear_bias)
-        layer = OutputLayer(products, given, own_dtypes(o.dtypes, needs), rows_where(live))
+        layer = live_layer(products, given, own_dtypes(o.dtypes, needs), live)
         self.run(layer, tokens._replace(mask=live), o, factor, None, pulls, again=True)
         return layer.gradients()
