@@ -7,9 +7,9 @@ A token that does not count is never read.
 import triton
 import triton.language as tl
 
-from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, TokenStats
+from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults
 from fastctc.kernels.launch import launch
-from fastctc.kernels.row_math import DEEPEST, exp, log1p, transform
+from fastctc.kernels.row_math import transform
 from fastctc.kernels.row_scan import scan
 from fastctc.kernels.row_tools import (
     VARYING,
@@ -22,15 +22,18 @@ from fastctc.kernels.row_tools import (
     tiling,
     weights_at,
 )
+from fastctc.kernels.token_math import (
+    BY_TOKEN,
+    NO_STATS,
+    by_logit,
+    loss_and_terms,
+    read_token,
+    store_stats,
+    upstream_factor,
+)
 
-# A chunk's part of these starts anywhere, depending on how many rows count. A graph capture would
-# meet variants of the kernels that its warm-up had not loaded.
-_BY_TOKEN = ["target", "mask", "token_weight", "loss_out", "weight_out", "labels", "terms"]
-_BY_TOKEN += ["pulls", *TokenStats._fields]
-_NO_STATS = (None,) * len(TokenStats._fields)
 
-
-@triton.jit(do_not_specialize=[*VARYING, "ignore_index"], do_not_specialize_on_alignment=_BY_TOKEN)
+@triton.jit(do_not_specialize=[*VARYING, "ignore_index"], do_not_specialize_on_alignment=BY_TOKEN)
 def _token_loss_kernel(
     x: tl.tensor,
     target: tl.tensor,
@@ -67,74 +70,33 @@ def _token_loss_kernel(
 ) -> None:
     row, b, t = locate(time, ROWS)
     exists = b < batch
-    label, weight = (
-        tl.load(target + row, mask=exists, other=0),
-        weights_at(token_weight, row, exists),
-    )
-    counts = exists & (label != ignore_index) & (weight != 0)
-    if mask is not None:
-        counts &= tl.load(mask + row, mask=exists, other=0) != 0
-    live = counts & (label >= 0) & (label < width)
+    token = read_token(target, mask, token_weight, row, exists, ignore_index, width)
     start = b * stride_b + t * stride_t
-    at_label = read(x + start + label * stride_v, live)
-    z_label, slope = transform(at_label, scale, softcap, SCALED, CAPPED)
-    top, rest, spread, weights, depth, mean, best = scan(
-        x, start, stride_v, width, live, CONTIGUOUS, BLOCK, scale, softcap, SCALED, CAPPED, SMOOTH,
-        class_weight, pulls is not None or argmax is not None,
+    x_label = read(x + start + token.label * stride_v, token.live)
+    label_weight = weights_at(class_weight, token.label, token.live)
+    sums = scan(
+        x, start, stride_v, width, token.live, CONTIGUOUS, BLOCK, scale, softcap, SCALED, CAPPED,
+        SMOOTH, class_weight, pulls is not None or argmax is not None,
     )  # fmt: skip
 
-    w = weights_at(class_weight, label, live)
-    log_sum, share, each = log1p(rest), 1 / (1 + rest), smoothing / width
-    nll, lse = (top - z_label) + log_sum, top + log_sum
-    hard, pull = (1 - smoothing) * w, z_loss * lse
-    loss, soft = hard * nll + pull * lse, 2 * pull
-    if SMOOTH:
-        if class_weight is None:
-            weights = width
-        loss += each * (weights * log_sum + spread)
-        soft += each * weights
-    # This is exactly 1 for a confident model, so that softmax - 1 keeps its digits.
-    term = exp(z_label - top)
-    smooth, at_label = each, -each * w
-    if pulls is not None:
-        hard = -tl.load(pulls + 3 * row, mask=live, other=0.0)
-        tilt = -tl.load(pulls + 3 * row + 2, mask=live, other=0.0)
-        soft = tl.load(pulls + 3 * row + 1, mask=live, other=0.0) + tilt * depth
-        smooth = tilt * share
-        at_label = smooth * term * tl.maximum(z_label - top, -DEEPEST)
-    label_term = ((hard * ((term - 1) - rest) + soft * term) * share + at_label) * slope
-
-    factor = tl.where(live, weight, float("nan"))  # NaN for a label that is out of range
-    tl.store(loss_out + row, tl.where(counts, factor * loss, 0.0), mask=exists)
-    tl.store(weight_out + row, tl.where(counts, weight * w, 0.0), mask=exists)
-    tl.store(labels + row, tl.where(live, label, tl.where(counts, 0, -1)), mask=exists)
-    tl.store(terms + 4 * row, top, mask=exists)
-    tl.store(terms + 4 * row + 1, factor * (hard + soft) * share, mask=exists)
-    tl.store(terms + 4 * row + 2, factor * smooth, mask=exists)
-    tl.store(terms + 4 * row + 3, factor * label_term, mask=exists)
+    z_label, label_slope = transform(x_label, scale, softcap, SCALED, CAPPED)
+    loss, found = loss_and_terms(
+        token, sums, z_label, label_slope, label_weight, pulls, width, smoothing, z_loss, SMOOTH
+    )
+    weight = tl.where(token.counts, token.weight * label_weight, 0.0)
+    label = tl.where(token.live, token.label, tl.where(token.counts, 0, -1))
+    tl.store(loss_out + row, loss, mask=exists)
+    tl.store(weight_out + row, weight, mask=exists)
+    tl.store(labels + row, label, mask=exists)
+    for k in tl.static_range(4):
+        tl.store(terms + 4 * row + k, found[k], mask=exists)
     if argmax is not None:
-        unused = tl.where(counts, float("nan"), 0.0)
-        tl.store(log_probs + row, tl.where(live, -nll, unused), mask=exists)
-        tl.store(entropy + row, tl.where(live, log_sum + depth, unused), mask=exists)
-        tl.store(argmax + row, tl.where(live, best, -1), mask=exists)
-        tl.store(logsumexp + row, tl.where(live, lse, unused), mask=exists)
-        tl.store(mean_logit + row, tl.where(live, mean, unused), mask=exists)
-
-
-@triton.jit
-def _by_logit(
-    gap: tl.tensor, dense: tl.tensor, smooth: tl.tensor, w: tl.tensor, TILTED: tl.constexpr
-) -> tl.tensor:
-    if TILTED:
-        grad = exp(gap) * (dense + smooth * tl.maximum(gap, -DEEPEST))
-    else:
-        grad = exp(gap) * dense - smooth * w
-    return grad
+        store_stats(log_probs, entropy, argmax, logsumexp, mean_logit, token, sums, z_label, width)
 
 
 @triton.jit(
     do_not_specialize=[*VARYING, "grad_b", "grad_t", "upstream_stride"],
-    do_not_specialize_on_alignment=[*_BY_TOKEN, "upstream"],
+    do_not_specialize_on_alignment=BY_TOKEN,
 )
 def _token_gradient_kernel(
     x: tl.tensor,
@@ -167,13 +129,7 @@ def _token_gradient_kernel(
     row, b, t = locate(time, ROWS)
     exists = b < batch
     label = tl.load(labels + row, mask=exists, other=-1).to(tl.int64)
-    if upstream is None:
-        g = tl.where(label >= 0, 1.0, 0.0)
-    else:
-        g = tl.load(upstream + row * upstream_stride, mask=label >= 0, other=0.0)
-    if divisor is not None:
-        total = tl.load(divisor)
-        g = tl.where(g != 0, tl.where(total != 0, g / total, 0.0), 0.0)
+    g = upstream_factor(upstream, upstream_stride, divisor, row, label >= 0)
     live = g != 0
     top = tl.load(terms + 4 * row, mask=live, other=0.0)
     dense = g * tl.load(terms + 4 * row + 1, mask=live, other=0.0)
@@ -184,7 +140,7 @@ def _token_gradient_kernel(
     x_edge = read(x + source + edge * stride_v, live & on_edge)
     z_edge, edge_slope = transform(x_edge, scale, softcap, SCALED, CAPPED)
     edge_w = weights_at(class_weight, edge, live & on_edge)
-    ends = _by_logit(z_edge - top, dense, smooth, edge_w, TILTED)
+    ends = by_logit(z_edge, top, dense, smooth, edge_w, TILTED)
     x_body = x + aligned(source + head.to(tl.int64) * stride_v, ALIGNED)
     grad_body = grad + aligned(sink + head.to(tl.int64) * grad_v, GRAD_ALIGNED)
     for first in range(0, width, BLOCK):
@@ -192,9 +148,8 @@ def _token_gradient_kernel(
         wanted = live & (v < body)
         block = read(x_body + v.to(tl.int64) * stride_v, wanted)
         z, slope = transform(block, scale, softcap, SCALED, CAPPED)
-        block = _by_logit(
-            z - top, dense, smooth, weights_at(class_weight, head + v, wanted), TILTED
-        )
+        w = weights_at(class_weight, head + v, wanted)
+        block = by_logit(z, top, dense, smooth, w, TILTED)
         block = tl.where(live, block * slope, 0.0)
         tl.store(grad_body + v.to(tl.int64) * grad_v, block, mask=exists & (v < body))
 
@@ -209,15 +164,14 @@ def _token_gradient_kernel(
 
 
 def token_loss(p: TokenProblem, out: TokenResults) -> None:
-    # Left alone, ptxas spills with an address for each element, or with all the options at once.
-    everything = p.options.softcap and p.options.smoothing
-    extras = p.stats is not None or p.pulls is not None
-    registers = 255 if extras or p.x.stride(2) != 1 else 168 if everything else None
+    # Left alone, ptxas spills to fit more programs on an SM. Strided elements each need an address.
+    plain = p.stats is None and p.pulls is None and not (p.options.softcap and p.options.smoothing)
+    registers = 255 if p.x.stride(2) != 1 else None if plain else 128
     grid, tile = tiling(*p.x.shape)
     launch(
         _token_loss_kernel,
         grid,
-        *(p.x, *p.tokens, *out, p.pulls, *(p.stats or _NO_STATS)),
+        *(p.x, *p.tokens, *out, p.pulls, *(p.stats or NO_STATS)),
         *(*p.x.shape, *p.x.stride(), p.ignore_index, *p.options),
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,

@@ -8,7 +8,7 @@ row's sum is that of the other classes alone, and nothing in the loss cancels.
 
 Bound by memory. A row of up to 128 KiB stays in registers between its one read and its one write.
 With d, which is read twice, that is 32 KiB. A wider row is read twice. A chunk's rows are aligned
-and padded.
+and padded. A row that stays in registers has all its loads issued before the first is needed.
 """
 
 import torch
@@ -17,10 +17,8 @@ import triton.language as tl
 
 from fastctc._primitives.chunks import CtcChunk
 from fastctc.kernels.launch import launch
-from fastctc.kernels.row_math import LOWEST, exp, log1p
-from fastctc.kernels.row_tools import by_pack, read, row_sum, step_of, tiling
-
-_MOST_HELD = 128 << 10  # bytes, which are half of an SM's registers
+from fastctc.kernels.row_math import LOWEST, exp, log1p, widen
+from fastctc.kernels.row_tools import MOST_HELD, by_pack, disguised, read, row_sum, step_of, tiling
 
 
 @triton.jit
@@ -29,15 +27,6 @@ def _labels(
 ) -> tuple[tl.tensor, ...]:
     label = tl.load(columns + u, mask=live & (u < max_columns), other=-1)
     return label, label >= 0
-
-
-@triton.jit
-def _again(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
-    """x, in a form that the compiler cannot recognise. Otherwise it would keep the float32 values
-    that it made of x before, which need twice the registers."""
-    if x.dtype != tl.float32:
-        x = (x.to(tl.int16, bitcast=True) ^ zero.to(tl.int16)).to(x.dtype, bitcast=True)
-    return x
 
 
 @triton.jit
@@ -53,17 +42,34 @@ def _beside(
 
 
 @triton.jit
+def _beside_group(
+    bias: tl.tensor,
+    d: tl.tensor,
+    FIRST: tl.constexpr,
+    HELD: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """The same for the held blocks from FIRST on, of which it takes up to GROUP."""
+    found = ()
+    for k in tl.static_range(FIRST, min(FIRST + GROUP, HELD)):
+        v = k * BLOCK + tl.arange(0, BLOCK)[None, :]
+        found += (_beside(bias, d, v),)  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
 def _add(
     state: tl.tuple, x: tl.tensor, beside: tl.tuple, MODE: tl.constexpr, real: tl.tensor = None
 ) -> tuple[tl.tensor, ...]:
     """Each pack keeps its maximum, and its sums of exp(z - that) and of that times d."""
     tops, sums, weighed = state
-    z = x.to(tl.float32) + beside[0].to(tl.float32)
+    z = widen(x) + widen(beside[0])
     packs = by_pack(z if real is None else tl.where(real, z, float("-inf")))
     higher = tl.maximum(tl.max(packs, 2), tops)
     terms, shrink = exp(packs - higher[:, :, None]), exp(tops - higher)
     if MODE == "feedback":
-        ds = beside[1].to(tl.float32)
+        ds = widen(beside[1])
         ds = ds if real is None else tl.where(real, ds, 0.0)
         weighed = weighed * shrink + tl.sum(terms * by_pack(ds), 2)
     return higher, sums * shrink + tl.sum(terms, 2), weighed
@@ -81,9 +87,9 @@ def _write(
     stored: tl.tensor = None,
 ) -> None:
     top, factor, g, mean = found
-    p = exp(x.to(tl.float32) + beside[0].to(tl.float32) - top) * factor
+    p = exp(widen(x) + widen(beside[0]) - top) * factor
     if MODE == "feedback":
-        tl.store(d + v, p * (beside[1].to(tl.float32) + (g - mean)), mask=stored)
+        tl.store(d + v, p * (widen(beside[1]) + (g - mean)), mask=stored)
     tl.store(row + v, tl.where(g != 0, p, 0.0) if MODE == "gradient" else p, mask=stored)
 
 
@@ -165,8 +171,14 @@ def _ctc_chunk_kernel(
 
     zeros = tl.zeros((ROWS, BLOCK // 8), tl.float32)
     state = (zeros + label_top, zeros, zeros)
-    for k in tl.static_range(HELD):
-        state = _add(state, held[k], _beside(bias, d, k * BLOCK + within), MODE)
+    for group in tl.static_range(0, HELD, GROUP):
+        beside = _beside_group(bias, d, group, HELD, GROUP, BLOCK)
+        # ptxas would delay each load until it is nearly needed. No load can sink past a barrier,
+        # and no arithmetic rises out of a branch, although this one is always taken.
+        tl.debug_barrier()
+        if width > group * BLOCK:
+            for k in tl.static_range(len(beside)):
+                state = _add(state, held[group + k], beside[k], MODE)
     for first in range(HELD * BLOCK, last, BLOCK):
         state = _add(state, tl.load(x + first + within), _beside(bias, d, first + within), MODE)
     tops, sums, weighed = _add(state, last_x, last_beside, MODE, real)
@@ -190,11 +202,11 @@ def _ctc_chunk_kernel(
         _write(x, d, last + within, found, last_x, last_beside, MODE, stored)
         # No load can pass a store, so a group's loads all come first.
         for group in tl.static_range(0, HELD, GROUP):
-            beside = ()
-            for k in tl.static_range(group, min(group + GROUP, HELD)):
-                beside += (_beside(bias, d, k * BLOCK + within),)  # type: ignore[assignment]
+            beside = _beside_group(bias, d, group, HELD, GROUP, BLOCK)
             for k in tl.static_range(len(beside)):
-                again = _again(held[group + k], top != top)
+                again = held[group + k]
+                if again.dtype != tl.float32:
+                    again = disguised(again, top != top)
                 _write(x, d, (group + k) * BLOCK + within, found, again, beside[k], MODE)
         for first in range(HELD * BLOCK, last, BLOCK):
             v = first + within
@@ -223,7 +235,7 @@ def ctc_chunk(p: CtcChunk) -> None:
     grid, tile = tiling(1, count, width)
     size = width * p.logits.itemsize
     # d needs registers too, and ROCm's compiler spills sooner.
-    streams = size > _MOST_HELD // (4 if p.feedback is not None else 2 if torch.version.hip else 1)
+    streams = size > MOST_HELD // (4 if p.feedback is not None else 2 if torch.version.hip else 1)
     heavy = p.feedback is not None and p.logits.itemsize == 4
     launch(
         _ctc_chunk_kernel,
@@ -237,6 +249,6 @@ def ctc_chunk(p: CtcChunk) -> None:
         STREAMS=streams,
         COLUMNS=max(32, 256 // tile["ROWS"]),
         # Left alone, ptxas spills to fit more programs on an SM.
-        maxnreg=128 if (streams or size <= _MOST_HELD // 8) and not heavy else 255,
+        maxnreg=128 if (streams or size <= MOST_HELD // 8) and not heavy else 255,
         **tile,
     )

@@ -15,6 +15,19 @@ DEEPEST = tl.constexpr(1e4)  # kDeepest in csrc/token.h
 _INF = tl.constexpr(math.inf)
 _LOG2E = tl.constexpr(math.log2(math.e))
 _COMPILED = tl.constexpr(not INTERPRETED)
+_WIDEN_PAIR = tl.constexpr(
+    "{ .reg .b32 pair; mov.b32 pair, $2; shl.b32 $0, pair, 16; and.b32 $1, pair, 0xffff0000; }"
+)
+
+
+@triton.jit
+def widen(block: tl.tensor) -> tl.tensor:
+    """As float32. A pair of bfloat16 takes two instructions, where a conversion takes three."""
+    if _COMPILED and is_cuda() and block.dtype == tl.bfloat16:
+        wide = tl.inline_asm_elementwise(_WIDEN_PAIR, "=r,=r,r", [block], tl.float32, True, 2)
+    else:
+        wide = block.to(tl.float32)
+    return wide
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from fastctc.kernels.launch import block_size
 
 _TILE = 4096  # elements that a program holds at a time
 _WARPS = 8
+MOST_HELD = 128 << 10  # bytes of a row that may stay in registers, which are half of an SM's
 VARYING = ["batch", "time", "stride_b", "stride_t"]
 
 
@@ -46,6 +47,14 @@ def aligned(offset: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
 @triton.jit
 def read(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(at, mask=mask, other=float("-inf")).to(tl.float32)
+
+
+@triton.jit
+def disguised(x: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    """x, in a form that the compiler cannot recognise. Otherwise it would keep the float32 values
+    that it made of x before, which need more registers."""
+    BITS: tl.constexpr = tl.int32 if x.dtype == tl.float32 else tl.int16
+    return (x.to(BITS, bitcast=True) ^ zero.to(BITS)).to(x.dtype, bitcast=True)
 
 
 @triton.jit

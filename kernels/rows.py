@@ -13,7 +13,7 @@ from torch import Tensor
 from fastctc._primitives.rows import RowGradient
 from fastctc.kernels.launch import launch
 from fastctc.kernels.row_math import exp, log1p
-from fastctc.kernels.row_scan import scan
+from fastctc.kernels.row_scan import rest_of, scan
 from fastctc.kernels.row_tools import VARYING, aligned, cut, in_step, locate, read, step_of, tiling
 
 
@@ -35,9 +35,9 @@ def _stats_kernel(
     row, b, t = locate(time, ROWS)
     live = t < tl.load(frames + b, mask=b < batch, other=0)
     start = b * stride_b + t * stride_t
-    top, rest, _, _, _, _, _ = scan(x, start, stride_v, width, live, CONTIGUOUS, BLOCK)
-    tl.store(stats + 2 * row, top, mask=live)
-    tl.store(stats + 2 * row + 1, log1p(rest), mask=live)
+    sums = scan(x, start, stride_v, width, live, CONTIGUOUS, BLOCK)
+    tl.store(stats + 2 * row, sums.top, mask=live)
+    tl.store(stats + 2 * row + 1, log1p(rest_of(sums)), mask=live)
 
 
 @triton.jit

@@ -30,11 +30,11 @@ from fastctc import backends  # noqa: E402
 from fastctc._linear import head, layer, products  # noqa: E402
 from fastctc._verify import check  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
-from fastctc.backends.base import KERNELS  # noqa: E402
+from fastctc.backends.base import COMPOSITES, KERNELS  # noqa: E402
 from gpu_cases import forget_checks  # noqa: E402
 from train_cases import make_inputs  # noqa: E402
 
-_FUSED_ON_THE_CPU = ["token_total", "token_chunk", "label_columns"]
+_FUSED = {"cpu": ["token_total", "token_chunk", "label_columns"], "triton": COMPOSITES}
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 BACKENDS = [
     # Among these, avx2x16 is the AVX-512 build's 16-lane source, compiled for AVX2.
@@ -121,7 +121,7 @@ def calls(monkeypatch):
     seen = []
     for name in ("cpu", "cuda", "reference", *["triton"] * HAS_TRITON):
         backend = backends.load(name)
-        for function in {*KERNELS, *_FUSED_ON_THE_CPU * (name == "cpu")}:
+        for function in {*KERNELS, *_FUSED.get(name, ())}:
             if (real := getattr(backend, function, None)) is None:
                 continue  # CUDA C++ leaves this kernel to Triton
 

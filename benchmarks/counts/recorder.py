@@ -22,7 +22,7 @@ from benchmarks.counts.sass.code import read_kernel
 from benchmarks.counts.sass.machine import Execution, Launch, execute
 from fastctc import backends
 from fastctc._linear import products
-from fastctc.backends.base import KERNELS
+from fastctc.backends.base import COMPOSITES, KERNELS
 from simulated_gpu.state import Watcher, enqueue, is_gpu, place_of, state, tensors_in
 
 GPU = torch.device("cuda", 0)
@@ -50,6 +50,7 @@ class Event:
     reads: list[Access] = field(default_factory=list)
     writes: list[Access] = field(default_factory=list)
     execution: Execution | None = None
+    cubin: bytes = b""  # of a Triton kernel that was executed
 
 
 @dataclass
@@ -169,6 +170,8 @@ class _Recorder(Watcher):
             return Launch(code, *(made[k] for k in ("grid", "block", "shared_bytes", "arguments")))
 
         self._launched(kernel.name, launch)
+        if self.executes:
+            self.found.launches[-1].cubin = kernel.asm["cubin"]
 
     def cuda_launch(self, name: str, *rest: Any) -> None:
         self._launched(_short(name), lambda: Launch(cuda_code.kernel_named(name), *rest))
@@ -222,7 +225,7 @@ def _kernels_of(name: str, executes: bool) -> dict[str, Callable[..., object]]:
 
         return with_values if kernel in _STEERING and not executes else launches
 
-    return {kernel: own(kernel) for kernel in KERNELS if hasattr(backend, kernel)}
+    return {kernel: own(kernel) for kernel in KERNELS + COMPOSITES if hasattr(backend, kernel)}
 
 
 @contextlib.contextmanager

@@ -46,15 +46,21 @@ class Backend:
         self, p: TokenProblem, normalizer: Tensor | None, reduction: str
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, bool]:
         """`token_loss`, reduced: the loss, its divisor if it has one, the labels and the terms."""
-        count, real = p.tokens.target.shape[0], result_dtype(p.x)
-        loss, weights = p.x.new_empty(count, dtype=real), p.x.new_empty(count, dtype=real)
-        labels, terms = torch.empty_like(loss, dtype=torch.int32), loss.new_empty(count, 4)
-        self.token_loss(p, TokenResults(loss, weights, labels, terms))
+        losses, weights, labels, terms = self._by_token(p)
         # torch's sums are in a fixed order and use the whole device, for millions of tokens too.
         divisor = weights.sum() if reduction == "mean" and normalizer is None else None
         divisor = divisor if normalizer is None else normalizer.clone()
-        loss = loss if reduction == "none" else self.total(loss, divisor)
+        loss = losses if reduction == "none" else self.total(losses, divisor)
         return loss, divisor, labels, terms, self is SHAPES_ONLY
+
+    def _by_token(self, p: TokenProblem) -> TokenResults:
+        """`token_loss`, into new tensors."""
+        count = p.tokens.target.shape[0]
+        losses = p.x.new_empty(count, dtype=result_dtype(p.x))
+        labels = torch.empty_like(losses, dtype=torch.int32)
+        out = TokenResults(losses, torch.empty_like(losses), labels, losses.new_empty(count, 4))
+        self.token_loss(p, out)
+        return out
 
     def total(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
         """Their sum over the divisor, or zero where that is."""
@@ -63,7 +69,8 @@ class Backend:
 
     def token_chunk(self, p: TokenProblem, losses: Tensor, upstream: Any, divisor: Any) -> None:
         """Fills the losses of `(n, V)` logits. These then become their gradient, unless `upstream`
-        is False. True stands for 1."""
+        is False. True stands for 1. Their rows are aligned and padded to 16 elements, and the
+        padding may become zeros."""
         x, labels = p.x[None], torch.empty_like(losses, dtype=torch.int32)
         out = TokenResults(losses, torch.empty_like(losses), labels, losses.new_empty(len(p.x), 4))
         self.token_loss(p._replace(x=x), out)
@@ -96,6 +103,7 @@ class Backend:
 
 
 KERNELS = tuple(Backend.__annotations__)
+# The methods that a GPU's backend may replace with kernels of its own.
 COMPOSITES = ("token_total", "total", "token_chunk")
 
 # An op on this backend only allocates, which gives the shapes of its results.

@@ -2,7 +2,9 @@
 
 import torch
 import triton
+from torch import Tensor
 
+from fastctc._primitives.tokens import TokenProblem
 from fastctc.backends.base import Backend, KernelError
 from fastctc.kernels import (
     align,
@@ -15,6 +17,8 @@ from fastctc.kernels import (
     launch,
     rescale,
     rows,
+    token_chunk,
+    token_total,
 )
 
 _OLDEST = (3, 6)
@@ -33,6 +37,28 @@ class Triton(Backend):
     token_loss = staticmethod(cross_entropy.token_loss)
     token_gradient = staticmethod(cross_entropy.token_gradient)
     rescale = staticmethod(rescale.rescale)
+
+    def token_total(
+        self, p: TokenProblem, normalizer: Tensor | None, reduction: str
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, bool]:
+        if reduction == "none":
+            return super().token_total(p, normalizer, reduction)
+        found = self._by_token(p)
+        weights = found.weight if reduction == "mean" and normalizer is None else None
+        divisor = None if weights is None and normalizer is None else found.loss.new_empty(())
+        loss = token_total.total(found.loss, weights, normalizer, divisor)
+        return loss, divisor, found.labels, found.terms, False
+
+    def total(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
+        return token_total.total(losses, None, divisor, None)
+
+    def token_chunk(
+        self, p: TokenProblem, losses: Tensor, upstream: Tensor | bool, divisor: Tensor | None
+    ) -> None:
+        if upstream is False:  # one read, for which no row has to be held
+            super().token_chunk(p, losses, upstream, divisor)
+        else:
+            token_chunk.token_chunk(p, losses, None if upstream is True else upstream, divisor)
 
 
 backend = Triton()

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 import fastctc
 from conv_cases import depthwise_case, gate_case, glu_case, run
 from fastctc import backends
+from fastctc._linear.products import padded_stride
 from fastctc._primitives import empty_gradient
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
@@ -36,7 +37,6 @@ from fastctc._primitives.tokens import (
     TokenGradient,
     TokenOptions,
     TokenProblem,
-    TokenResults,
     Tokens,
     TokenStats,
 )
@@ -91,26 +91,43 @@ def call_tokens(shape, dtype, *, options=(1.0, 0.0, 0.0, 0.0), weighted=False, t
     x = torch.empty(shape, dtype=dtype)
     x = x.transpose(1, 2) if transposed else x
     real, options = torch.empty(x.shape[0] * x.shape[1]), TokenOptions(*options)
-    out = TokenResults(real, real, real.int(), torch.empty(len(real), 4))
     weights = (real.bool(), real, torch.empty(x.shape[2])) if weighted else [None] * 3
-    backend.token_loss(TokenProblem(x, Tokens(real.long(), *weights), -100, options), out)
-    grad, divisor = x if transposed else empty_gradient(x), None if weighted else torch.empty(())
+    problem = TokenProblem(x, Tokens(real.long(), *weights), -100, options)
+    reduction = "sum" if weighted else "mean"
+    _, divisor, labels, terms, _ = backend.token_total(problem, None, reduction)
+    grad = x if transposed else empty_gradient(x)
     for upstream in (real, None):
-        saved = (out.labels, out.terms, weights[2], upstream, divisor)
+        saved = (labels, terms, weights[2], upstream, divisor)
         backend.token_gradient(TokenGradient(x, grad, *saved, options))
 
 
-def call_stats(shape, dtype, options=(1.0, 0.0, 0.0, 0.0)):
+def empty_chunk(width, dtype):
+    return torch.empty(3, padded_stride(width), dtype=dtype)[:, :width]
+
+
+def call_chunk(width, dtype, *, options=(1.0, 0.0, 0.0, 0.0), weighted=False, stats=False):
+    """As `linear_cross_entropy` does."""
+    x, real = empty_chunk(width, dtype), torch.empty(3)
+    weights = (real, torch.empty(width)) if weighted else (None, None)
+    found = TokenStats(real, real, real.long(), real, real) if stats else None
+    tokens = Tokens(real.long(), real.bool(), *weights)
+    problem = TokenProblem(x, tokens, -100, TokenOptions(*options), found)
+    backend.token_chunk(problem, real, real if weighted else True, torch.empty(()))
+    backend.total(real, torch.empty(()))
+
+
+def call_stats(width, dtype, options=(1.0, 0.0, 0.0, 0.0)):
     """With the statistics in forward, and with their gradients in backward."""
-    x, real = torch.empty(shape, dtype=dtype), torch.empty(shape[0])
-    problem = TokenProblem(x, Tokens(real.long(), None, None, None), -100, TokenOptions(*options))
+    x, real = empty_chunk(width, dtype), torch.empty(3)
+    tokens = Tokens(real.long(), real.bool(), None, None)
+    problem = TokenProblem(x, tokens, -100, TokenOptions(*options))
     stats = TokenStats(real, real, real.long(), real, real)
     backend.token_chunk(problem._replace(stats=stats), real, False, None)
     backend.token_chunk(problem._replace(pulls=torch.empty(len(x), 3)), real, True, None)
 
 
 def call_head(width, dtype, modes):
-    logits = torch.empty(3, width + -width % 32, dtype=dtype)[:, :width]
+    logits = empty_chunk(width, dtype)
     real, columns = torch.empty(2, 5, 4), torch.empty(2, 4, dtype=torch.int32)
     for mode in modes:
         feedback, scratch = (logits, real) if mode == "feedback" else (None, None)
@@ -144,9 +161,16 @@ HEAD_CASES = {
     "capped": lambda: call_tokens((2, 3, 50_257), BF16, **EVERYTHING),
     "pixels": lambda: call_tokens((2, 21, 64), F32, transposed=True, **EVERYTHING),
     "one token": lambda: call_tokens((1, 1, 1), F16, options=(2.0, 0.0, 0.1, 0.0)),
-    "stats": lambda: call_stats((9, 128_256), BF16),
-    "capped stats": lambda: call_stats((9, 50_257), F32, (0.5, 30.0, 0.1, 0.0)),
-    "narrow stats": lambda: call_stats((9, 20), F16),
+    "stats": lambda: call_stats(128_256, BF16),
+    "capped stats": lambda: call_stats(50_257, F32, (0.5, 30.0, 0.1, 0.0)),
+    "narrow stats": lambda: call_stats(20, F16),
+    "gpt head": lambda: call_chunk(50_257, BF16),
+    "llama head": lambda: call_chunk(128_256, BF16),
+    "widest token head": lambda: call_chunk(65_536, F16, stats=True, **EVERYTHING),
+    "gemma head": lambda: call_chunk(256_000, BF16, stats=True, **EVERYTHING),
+    "float32 token head": lambda: call_chunk(32_000, F32, options=(1.0, 30.0, 0.0, 0.0)),
+    "narrow token head": lambda: call_chunk(300, BF16, **EVERYTHING),
+    "one token class": lambda: call_chunk(1, F32),
     "owsm head": lambda: call_head(50_002, BF16, CHUNK_MODES),
     "widest held": lambda: call_head(65_536, F16, ["gradient", "feedback"]),
     "wide head": lambda: call_head(128_256, F16, ["gradient", "feedback"]),

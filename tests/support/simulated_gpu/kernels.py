@@ -82,10 +82,15 @@ def _on_one_device(primitive):
 def _with_values(primitive, on_cpu):
     """The C++ kernels fill in what Triton's launches would have."""
 
+    def fill(out, args):
+        values = on_cpu(*args)
+        for sink, source in zip(tensors_in(out), tensors_in(values), strict=True):
+            sink.copy_(source)
+
     @functools.wraps(primitive)
     def both(*args):
         out = primitive(*args)
-        enqueue(lambda: on_cpu(*args))
+        enqueue(lambda: fill(out, args))
         return out
 
     return both
@@ -174,7 +179,7 @@ def install():
     driver.stub()
     from fastctc._core import internals
     from fastctc.backends import cuda, load, triton
-    from fastctc.backends.base import KERNELS
+    from fastctc.backends.base import COMPOSITES, KERNELS
 
     with contextlib.suppress(ImportError):  # the interpreter needs no compiled module
         importlib.import_module("fastctc._cpu").why_no_cuda = ""
@@ -183,7 +188,7 @@ def install():
     interpreted = state.triton == "interpret"
     _shrink_the_checks(interpreted)
     _watch_the_interpreter() if interpreted else _watch_the_launcher()
-    for name in KERNELS:
+    for name in KERNELS + COMPOSITES:
         if not interpreted:
             both = _with_values(getattr(triton.backend, name), getattr(load("cpu"), name))
             setattr(triton.backend, name, both)
