@@ -111,7 +111,13 @@ def passes(backend: str) -> Counts:
     with the bias, which the product reads back."""
     batch, time = 2, 32
     launches = executed(backend, call_of("linear_ctc_loss", True, B=batch, T=time, D=16, L=10))
-    size = 2 * batch * time * OWSM["V"]
+    count, lines = chunk_passes(launches, batch * time * OWSM["V"])
+    return Counts({"passes over a CTC head's chunk": count}, lines)
+
+
+def chunk_passes(launches: list[Event], elements: int) -> tuple[float, list[str]]:
+    """Over a chunk of so many bfloat16 elements, beyond the three products."""
+    size = 2 * elements
     chunks = {
         a.buffer for e in launches if e.kind == PRODUCT for a in e.writes if 4 * a.elements > size
     }
@@ -126,5 +132,5 @@ def passes(backend: str) -> Counts:
         total += read + written
         if read + written > 0.005:
             lines.append(f"{event.name}: reads it {read:.2f} times, writes it {written:.2f}")
-    lines += _per_element(launches, size // 2)[1]
-    return Counts({"passes over a CTC head's chunk": round(total - _BARE_PRODUCTS, 1)}, lines)
+    lines += _per_element(launches, elements)[1]
+    return round(total - _BARE_PRODUCTS, 1), lines

@@ -31,6 +31,35 @@ def launches(backend: str) -> Counts:
     return Counts(values, lines)
 
 
+def token_launches(backend: str) -> Counts:
+    """Those of `cross_entropy` as in the row `launches`, and with 4 million tokens of 4 classes."""
+    values: dict[str, float] = {}
+    lines = []
+    for suffix, sizes in [("", {}), (", 4 million tokens", dict(B=1, T=4_000_000, V=4, C=1, D=1))]:
+        events = _watched(backend, "cross_entropy", **sizes).launches
+        values[f"launches of cross_entropy{suffix}"] = len(events)
+        lines.append(", ".join(event.name for event in events))
+    return Counts(values, lines)
+
+
+def token_waits(backend: str) -> Counts:
+    """Times that the host waits for the device in both passes of `linear_cross_entropy`, reduced
+    and not, with 256 tokens, V 50,002 and D 1,024. A call of the row `launches`' size is large
+    enough to wait, so that it can skip masked tokens."""
+    small = call_of("linear_cross_entropy", B=1, T=256)
+    options = small.options | dict(reduction="none")
+    unreduced = small._replace(options=options, upstream=[small.upstream[0].expand(1, 256)])
+    with recording(backend) as found:
+        small()
+        unreduced()
+    large = _watched(backend, "linear_cross_entropy").waits
+    values: dict[str, float] = {
+        "host waits in small token heads": len(found.waits),
+        "host waits in a large token head": len(large),
+    }
+    return Counts(values, [f"in {found.waits} and {large}"])
+
+
 def waits(backend: str) -> Counts:
     """Times that the host waits for the device in both passes, at the shape of the row `launches`.
     The larger of two counts: without padding, and with every sample of another length."""

@@ -19,6 +19,7 @@ class Counts(NamedTuple):
 
 
 AHEAD = "frames that loads are issued ahead"
+STARVED = "wide rows' kernels that are starved of loads"
 _CONVOLUTIONS = ("conv_gate", "depthwise_conv1d")
 ROWS = {
     "host-time": Row(
@@ -30,8 +31,28 @@ ROWS = {
         "steps.launches",
         {"ctc_loss": (8, 6), "linear_ctc_loss": (28, 20), "self_conditioned_ctc": (42, 30)},
     ),
+    "token-launches": Row(
+        "steps.token_launches",
+        {
+            "launches of cross_entropy": (4, 3),
+            "launches of cross_entropy, 4 million tokens": (4, None),
+        },
+        judged=("triton",),
+    ),
     "waits": Row("steps.waits", {"host waits in linear_ctc_loss": (0, None)}),
     "passes": Row("kernels.passes", {"passes over a CTC head's chunk": (3, 2)}),
+    "token-waits": Row("steps.token_waits", {"host waits in small token heads": (0, None)}),
+    "token-passes": Row(
+        "wide_rows.token_passes",
+        {
+            "passes over a token head's chunk": (2, None),
+            "passes over the chunk of linear_log_probs' backward": (2, None),
+        },
+        judged=("triton",),
+    ),
+    "occupancy": Row(
+        "wide_rows.occupancy", {STARVED: (0, None)}, backends=("triton",), judged=("triton",)
+    ),
     "weight-copies": Row("steps.weight_copies", {"weight-sized copies a step": (10, 3)}),
     "sweep-barriers": Row(
         "sweeps.barriers",

@@ -11,7 +11,7 @@ from numpy import uint32
 
 from benchmarks.counts.sass import floats  # noqa: F401 (it fills the table)
 from benchmarks.counts.sass.code import INSTRUCTION_BYTES, Instruction, Kernel
-from benchmarks.counts.sass.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic
+from benchmarks.counts.sass.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic, _size
 from benchmarks.counts.sass.registers import LANES, PREDICATE, WARP, ZERO, Array
 from benchmarks.counts.sass.table import OPCODES
 
@@ -45,6 +45,8 @@ class Execution:
     first_visits: Array  # and by the first warp
     # Each global load of the first warp: its place, and the instructions until it is waited for.
     leads: list[tuple[int, int]] = field(default_factory=list)
+    # The bytes that it has in flight each time that it stalls. A stall lets all of them arrive.
+    flights: list[int] = field(default_factory=list)
 
     def opcodes(self) -> Counter[str]:
         found: Counter[str] = Counter()
@@ -56,15 +58,23 @@ class Execution:
 class _Scoreboards:
     """Follows the first warp's global loads. A wait on a scoreboard is for all that it counts."""
 
-    def __init__(self, leads: list[tuple[int, int]]) -> None:
-        self._leads, self._clock = leads, 0
+    def __init__(self, found: Execution) -> None:
+        self._leads, self._clock = found.leads, 0
+        self._flights = found.flights
+        self._in_flight = 0  # bytes, of the loads since the last stall
+        self._last_stall = 0
         # Places and times. Loads arrive in order, so it may be only the last of a run that signals.
         self._latest: list[tuple[int, int]] = []
         self._open: dict[int, list[list[tuple[int, int]]]] = defaultdict(list)
 
     def _wait(self, board: int, left: int = 0) -> None:
         while len(self._open[board]) > left:
-            self._leads += [(place, self._clock - then) for place, then in self._open[board].pop(0)]
+            loads = self._open[board].pop(0)
+            self._leads += [(place, self._clock - then) for place, then in loads]
+            if any(then >= self._last_stall for _, then in loads):
+                self._flights.append(self._in_flight)
+                self._in_flight = 0
+                self._last_stall = self._clock
 
     def step(self, place: int, now: Instruction, r: Threads) -> None:
         self._clock += 1
@@ -76,6 +86,7 @@ class _Scoreboards:
         elif now.opcode in ("LD", "LDG", "LDGSTS", "LDGDEPBAR"):
             if now.opcode != "LDGDEPBAR" and r.active()[0].any():
                 self._latest.append((place, self._clock))
+                self._in_flight += _size(now.modifiers) * int(r.active()[0].sum())
             if now.signals is not None and now.opcode != "LDGSTS":
                 self._open[now.signals].append(self._latest)
                 self._latest = []
@@ -109,7 +120,7 @@ class _Blocks:
         # By register, the place of the BSSY that each thread is within, or 0. Two arms of a branch
         # may use the same register.
         self._within: dict[str, Array] = defaultdict(lambda: np.zeros(thread.shape, np.int32))
-        self._scoreboards = _Scoreboards(found.leads) if first == 0 else None
+        self._scoreboards = _Scoreboards(found) if first == 0 else None
 
     def run(self) -> None:
         while self._ready or self._waiting:
