@@ -3,7 +3,13 @@
 Bound by memory. A row of up to 128 KiB stays in registers between its one read and its one write,
 and all its loads are issued before the first is needed. Of a wider row, the start is kept and the
 rest is read twice. A chunk's rows are aligned and padded.
+
+Left alone, ptxas delays each load until it is nearly needed, and mixes the arithmetic of so many
+blocks that it spills. So a barrier, which no load can sink past, ends each run of loads, and each
+block's arithmetic is in a branch of its own.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -62,6 +68,7 @@ def _load_run(
         v = _classes(first + k * BLOCK, BLOCK)
         block = tl.load(x + v, mask=_within(v, exists, _padded(width), k < WHOLE))
         run += (block,)  # type: ignore[assignment]
+    tl.debug_barrier()
     return run
 
 
@@ -83,11 +90,12 @@ def _add_run(
 ) -> Sums:
     BLOCK: tl.constexpr = run[0].shape[1]
     for k in tl.static_range(len(run)):
-        v = _classes(first + k * BLOCK, BLOCK)
-        present = _within(v, exists, width, k < WHOLE)
-        z = transform(widen(run[k]), scale, softcap, SCALED, CAPPED)[0]
-        z = tl.where(present, z, float("-inf"))
-        sums = add(sums, z, v, present, class_weight, width, SMOOTH, EXTRAS)
+        if first + k * BLOCK < width:
+            v = _classes(first + k * BLOCK, BLOCK)
+            present = _within(v, exists, width, k < WHOLE)
+            z = transform(widen(run[k]), scale, softcap, SCALED, CAPPED)[0]
+            z = tl.where(present, z, float("-inf"))
+            sums = add(sums, z, v, present, class_weight, width, SMOOTH, EXTRAS)
     return sums
 
 
@@ -113,13 +121,14 @@ def _write_run(
     if exists.shape[0] == 1:  # as columns, their layout would send the run through shared memory
         top, dense, smooth, factor = tl.sum(top), tl.sum(dense), tl.sum(smooth), tl.sum(factor)
     for k in tl.static_range(len(run)):
-        v = _classes(first + k * BLOCK, BLOCK)
-        present = _within(v, exists, width, k < WHOLE)
-        block = widen(disguised(run[k], top != top))
-        z, slope = transform(block, scale, softcap, SCALED, CAPPED)
-        grad = by_logit(z, top, dense, smooth, weights_at(class_weight, v, present), TILTED)
-        grad = tl.where(present, tl.where(factor != 0, grad * slope, 0.0), 0.0)
-        tl.store(x + v, grad, mask=_within(v, exists, _padded(width), k < WHOLE))
+        if first + k * BLOCK < width:
+            v = _classes(first + k * BLOCK, BLOCK)
+            present = _within(v, exists, width, k < WHOLE)
+            block = widen(disguised(run[k], top != top))
+            z, slope = transform(block, scale, softcap, SCALED, CAPPED)
+            grad = by_logit(z, top, dense, smooth, weights_at(class_weight, v, present), TILTED)
+            grad = tl.where(present, tl.where(factor != 0, grad * slope, 0.0), 0.0)
+            tl.store(x + v, grad, mask=_within(v, exists, _padded(width), k < WHOLE))
 
 
 @triton.jit(
@@ -170,20 +179,18 @@ def _token_chunk_kernel(
     label_weight = weights_at(class_weight, token.label, token.live)
     factor = upstream_factor(upstream, upstream_stride, divisor, row, token.counts)
 
-    # The branch also keeps ptxas from delaying each load above until it is nearly needed.
     sums = no_sums(ROWS, BLOCK, pack_size(logits.dtype.element_ty))
-    if ROWS > 1 or tl.max(token.live.to(tl.int32)) > 0:
-        sums = _add_run(
-            sums, held, 0, exists, width, class_weight,
-            scale, softcap, SCALED, CAPPED, SMOOTH, EXTRAS, WHOLE,
-        )  # fmt: skip
-        if STREAMED > 0:
-            for first in range(HELD * BLOCK, width, STREAMED * BLOCK):
-                run = _load_run(x, first, exists, width, STREAMED, 0, BLOCK)
-                sums = _add_run(
-                    sums, run, first, exists, width, class_weight,
-                    scale, softcap, SCALED, CAPPED, SMOOTH, EXTRAS, 0,
-                )  # fmt: skip
+    sums = _add_run(
+        sums, held, 0, exists, width, class_weight,
+        scale, softcap, SCALED, CAPPED, SMOOTH, EXTRAS, WHOLE,
+    )  # fmt: skip
+    if STREAMED > 0:
+        for first in range(HELD * BLOCK, width, STREAMED * BLOCK):
+            run = _load_run(x, first, exists, width, STREAMED, 0, BLOCK)
+            sums = _add_run(
+                sums, run, first, exists, width, class_weight,
+                scale, softcap, SCALED, CAPPED, SMOOTH, EXTRAS, 0,
+            )  # fmt: skip
     sums = merged(sums, tl.max(sums.top, 1, keep_dims=True), SMOOTH, EXTRAS)
     tl.debug_barrier()  # every thread has read the label's logit before any overwrites it
 
@@ -210,17 +217,30 @@ def _token_chunk_kernel(
     tl.store(x + token.label, factor * terms.at_label, mask=token.live & (factor != 0))
 
 
+class _Plan(NamedTuple):
+    held: int  # blocks
+    streamed: int
+    registers: int  # for each thread. Left alone, ptxas spills to fit more programs on an SM.
+
+
+def _plan(p: TokenProblem, block: int) -> _Plan:
+    blocks = ceil_div(p.x.shape[1], block)
+    block_bytes = block * p.x.itemsize
+    room = MOST_HELD // 2 if torch.version.hip else MOST_HELD  # ROCm's compiler spills sooner
+    if blocks * block_bytes > room:
+        return _Plan((room - _STREAMED) // block_bytes, _STREAMED // block_bytes, 255)
+    plain = not (p.options.softcap or p.options.smoothing)
+    two_fit = plain and blocks * block_bytes <= MOST_HELD // 4
+    return _Plan(blocks, 0, 128 if two_fit else 255)
+
+
 def token_chunk(
     p: TokenProblem, losses: Tensor, upstream: Tensor | None, divisor: Tensor | None
 ) -> None:
     """An `upstream` of None is 1."""
     count, width = p.x.shape
     grid, tile = tiling(1, count, width)
-    block_bytes = tile["BLOCK"] * p.x.itemsize
-    room = MOST_HELD // (2 if torch.version.hip else 1)
-    held, streamed = ceil_div(width, tile["BLOCK"]), 0
-    if held * block_bytes > room:
-        held, streamed = (room - _STREAMED) // block_bytes, _STREAMED // block_bytes
+    plan = _plan(p, tile["BLOCK"])
     launch(
         _token_chunk_kernel,
         grid,
@@ -229,8 +249,8 @@ def token_chunk(
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,
         SMOOTH=p.options.smoothing != 0,
-        HELD=held,
-        STREAMED=streamed,
-        maxnreg=255,  # left alone, ptxas spills to fit more programs on an SM
+        HELD=plan.held,
+        STREAMED=plan.streamed,
+        maxnreg=plan.registers,
         **tile,
     )

@@ -20,10 +20,19 @@ from fastctc.kernels import ctc_lattice, launch
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
-KERNELS |= {"short_forward", "short_backward", "checkpoint", "path", "scores"}
+KERNELS |= {
+    "short_forward",
+    "short_backward",
+    "checkpoint",
+    "path",
+    "scores",
+    "token_chunk",
+    "total",
+}
 TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2")
-WIDE_ROWS = ("gpt", "capped", "stats", "owsm head")
+WIDE_ROWS = ("gpt", "capped", "stats", "owsm head", "gpt head", "llama head")
 OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}
+OF_ROWS |= {"_token_chunk_kernel"}
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -64,7 +73,8 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         for record in records:
             if record["case"] in WIDE_ROWS and record["kernel"] in OF_ROWS:
                 assert record["wide_loads"], record
-                assert record["wide_stores"] or "gradient" not in record["kernel"], record
+                writes = record["kernel"] in ("_token_gradient_kernel", "_token_chunk_kernel")
+                assert record["wide_stores"] or not writes, record
             if record["case"] in TUNED:
                 assert record["wide_loads"], record
                 assert record["wide_stores"] or "ward" not in record["kernel"], record

@@ -14,7 +14,15 @@ REASON = simulated_gpu.why_unavailable()
 pytestmark = pytest.mark.skipif(REASON is not None, reason=str(REASON))
 
 ROOM = 1.1  # for the instructions that another release of a compiler chooses
-QUICK = ["launches", "waits", "weight-copies", "scratch", "compiled"]
+QUICK = [
+    "launches",
+    "token-launches",
+    "waits",
+    "token-waits",
+    "weight-copies",
+    "scratch",
+    "compiled",
+]
 # The ops that have no target keep the launches that they have.
 LAUNCHES = {"cross_entropy": 7, "linear_cross_entropy": 19, "depthwise_conv1d": 3, "conv_gate": 6}
 LAUNCHES |= {"glu_conv1d": 3}
@@ -50,6 +58,9 @@ def held(rows, backend):
 def test_the_counts_of_a_step(backend):
     values = held(QUICK, backend)
     assert all(2 <= values[op] <= most for op, most in LAUNCHES.items()), values
+    assert values["host waits in a large token head"] == 1
+    if backend == "triton":
+        assert values["linear_cross_entropy"] <= 15
 
 
 def is_slow(row, backend):

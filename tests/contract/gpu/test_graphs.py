@@ -1,14 +1,12 @@
 """The ops do not make the host wait, and CUDA graphs can capture them."""
 
-import itertools
-
 import pytest
 import torch
 
 import fastctc
-from ce_cases import assert_all_close, differentiate
+from ce_cases import assert_all_close, differentiate, expected_linear, make_layer, run_linear
 from ctc_cases import assert_matches, expected, make_case
-from fastctc._core.op import TABLE
+from fastctc._linear import layer
 from gpu_cases import (
     assert_matches_plain,
     capture,
@@ -20,17 +18,7 @@ from gpu_cases import (
     small_tensors,
     step_of,
 )
-from head_cases import make_call
-
-# Outside a capture, these wait to learn which rows they can skip. The flag says whether the
-# labels and lengths are on the host.
-SKIPPING = {
-    ("linear_cross_entropy", False),
-    ("linear_cross_entropy", True),
-    ("linear_ctc_loss", False),
-    ("linear_log_probs", False),
-    ("linear_log_probs", True),
-}
+from head_cases import Watcher, make_call
 
 
 @for_every_op
@@ -39,11 +27,11 @@ def test_triton_is_the_automatic_choice(gpu, calls, op):
     assert {backend for backend, _ in calls} == {"triton"}
 
 
-@pytest.mark.parametrize(
-    ("op", "on_host"), sorted(set(itertools.product(TABLE, [False, True])) - SKIPPING)
-)
+@pytest.mark.parametrize("on_host", [False, True])
+@for_every_op
 @on_both_backends
 def test_no_synchronisation(device, op, on_host):
+    """The heads wait only in calls that are far larger than these."""
     call = example(op)
     step = step_of(moved(call, device, small_tensors(call) if on_host else ()))
     step()
@@ -137,3 +125,21 @@ def test_a_captured_head_follows_its_masks(device, kind):
     graph.replay()
     wanted = differentiate(call, call.inputs, device)
     assert_all_close([result.cpu() for result in results], wanted, 1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("large", [False, True], ids=["zeroed", "skipped"])
+@on_both_backends
+def test_only_a_large_head_waits_to_skip_its_masked_rows(device, monkeypatch, large, reduction):
+    x, weight, bias = make_layer((20,), 4, 9)
+    mask = torch.arange(20) % 4 == 1
+    options = dict(target=torch.randint(9, (20,)), mask=mask, reduction=reduction)
+    wanted = expected_linear((x, weight, bias), **options)
+    if large:
+        monkeypatch.setattr(layer, "WORTH_A_WAIT", 20 * 4 * 9)
+    poisoned = x.masked_fill(~mask[:, None], torch.nan)
+    with Watcher() as watcher:
+        actual = run_linear((poisoned, weight, bias), device=device, **options)
+    assert_all_close(actual, wanted, 1e-5)
+    products = 4 if reduction == "none" else 3
+    assert watcher.multiplications == products * (5 if large else 20) * 4 * 9

@@ -6,6 +6,7 @@ import torch
 import fastctc
 from ce_cases import assert_all_close, differentiate, make_layer, torch_linear_ce
 from ctc_cases import make_case, torch_ctc
+from fastctc._linear import layer as driver
 from gpu_cases import (
     assert_matches_plain,
     capture,
@@ -22,6 +23,13 @@ from head_cases import NAMES, Call, fused, linear_ce, make_head, unfused
 pytestmark = on_both_backends
 
 
+@pytest.fixture(params=["zeroed", "skipped"])
+def unused_rows(request, monkeypatch):
+    """What a head's warm-up does with the rows that do not count. Only a large one skips them."""
+    if request.param == "skipped":
+        monkeypatch.setattr(driver, "WORTH_A_WAIT", 0)
+
+
 def check(call, plain, device, **later):
     """Captures `call`, and replays it with the options in `later`, beside `plain` in float64."""
     unload_kernels()
@@ -35,6 +43,7 @@ def check(call, plain, device, **later):
 
 
 @for_every_op
+@pytest.mark.usefixtures("unused_rows")
 def test_lengths_and_labels_that_are_all_zero(device, op):
     call = example(op)
     blank = {name: torch.zeros_like(value) for name, value in small_tensors(call).items()}
@@ -105,6 +114,7 @@ def plain_linear_ce(x, matrix, bias, **options):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize(("counted", "rows"), [(0, 100), (3, 5)], ids=["ignored", "odd chunks"])
+@pytest.mark.usefixtures("unused_rows")
 def test_few_labels_that_count(device, chunk_rows, reduction, counted, rows):
     chunk_rows(rows)
     target = torch.randint(9, (20,))
@@ -115,6 +125,7 @@ def test_few_labels_that_count(device, chunk_rows, reduction, counted, rows):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize(("weights", "rows"), [([0, 0, 0], 100), ([0, 1, 0], 7)])
+@pytest.mark.usefixtures("unused_rows")
 def test_few_samples_that_count(device, chunk_rows, reduction, weights, rows):
     chunk_rows(rows)
     head, labels = make_head(3, 6, 4, 9, 2, reduction=reduction)
@@ -123,6 +134,7 @@ def test_few_samples_that_count(device, chunk_rows, reduction, weights, rows):
 
 
 @pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.usefixtures("unused_rows")
 def test_the_row_that_only_loads_kernels_leaves_no_trace(device, tokens):
     layer = [torch.full_like(tensor, torch.nan) for tensor in make_layer((tokens,), 4, 9)]
     results = differentiate(linear_ce, layer, device, target=torch.full((tokens,), -100))

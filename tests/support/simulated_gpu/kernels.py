@@ -82,15 +82,15 @@ def _on_one_device(primitive):
 def _with_values(primitive, on_cpu):
     """The C++ kernels fill in what Triton's launches would have."""
 
-    def fill(out, args):
-        values = on_cpu(*args)
-        for sink, source in zip(tensors_in(out), tensors_in(values), strict=True):
+    def fill(results, args):
+        for sink, source in zip(results, tensors_in(on_cpu(*args)), strict=True):
             sink.copy_(source)
 
     @functools.wraps(primitive)
     def both(*args):
         out = primitive(*args)
-        enqueue(lambda: fill(out, args))
+        results = [result.data for result in tensors_in(out)]  # the caller may resize its own
+        enqueue(lambda: fill(results, args))
         return out
 
     return both
