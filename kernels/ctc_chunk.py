@@ -204,7 +204,7 @@ def _ctc_chunk_kernel(
         for group in tl.static_range(0, HELD, GROUP):
             beside = _beside_group(bias, d, group, HELD, GROUP, BLOCK)
             for k in tl.static_range(len(beside)):
-                again = held[group + k]
+                again = held[group + k]  # type: ignore[var-annotated]
                 if again.dtype != tl.float32:
                     again = disguised(again, top != top)
                 _write(x, d, (group + k) * BLOCK + within, found, again, beside[k], MODE)

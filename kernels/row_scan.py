@@ -177,4 +177,6 @@ def scan(
     ends = add(ends, z_edge, edge, on_edge, class_weight, width, SMOOTH, EXTRAS)
 
     top = tl.maximum(tl.max(sums.top, 1, keep_dims=True), tl.max(ends.top, 1, keep_dims=True))
-    return _joined(merged(sums, top, SMOOTH, EXTRAS), merged(ends, top, SMOOTH, EXTRAS))
+    sums = merged(sums, top, SMOOTH, EXTRAS)
+    ends = merged(ends, top, SMOOTH, EXTRAS)
+    return _joined(sums, ends)  # type: ignore[no-any-return]

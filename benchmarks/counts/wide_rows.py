@@ -41,9 +41,9 @@ class _LogProbs(Call):
 
     def __call__(self) -> list[Tensor]:
         stats = getattr(fastctc, self.op)(**self.leaves, **self.options, entropy=True)
-        results = [stats.log_probs, stats.entropy]
-        total = sum(result.sum() for result in results)
-        return [*results, *torch.autograd.grad(total, [*self.leaves.values()])]
+        total = (stats.log_probs + stats.entropy).sum()
+        grads = torch.autograd.grad(total, [*self.leaves.values()])
+        return [stats.log_probs, stats.entropy, *grads]
 
     def on_host(self) -> Call:
         return _LogProbs(*super().on_host())

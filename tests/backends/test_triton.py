@@ -19,16 +19,9 @@ from fastctc.kernels import ctc_lattice, launch
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
+KERNELS |= {"token_chunk", "total"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
-KERNELS |= {
-    "short_forward",
-    "short_backward",
-    "checkpoint",
-    "path",
-    "scores",
-    "token_chunk",
-    "total",
-}
+KERNELS |= {"short_forward", "short_backward", "checkpoint", "path", "scores"}
 TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2")
 WIDE_ROWS = ("gpt", "capped", "stats", "owsm head", "gpt head", "llama head")
 OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}

@@ -14,15 +14,8 @@ REASON = simulated_gpu.why_unavailable()
 pytestmark = pytest.mark.skipif(REASON is not None, reason=str(REASON))
 
 ROOM = 1.1  # for the instructions that another release of a compiler chooses
-QUICK = [
-    "launches",
-    "token-launches",
-    "waits",
-    "token-waits",
-    "weight-copies",
-    "scratch",
-    "compiled",
-]
+QUICK = ["launches", "waits", "weight-copies", "scratch", "compiled"]
+QUICK += ["token-launches", "token-waits"]
 # The ops that have no target keep the launches that they have.
 LAUNCHES = {"cross_entropy": 7, "linear_cross_entropy": 19, "depthwise_conv1d": 3, "conv_gate": 6}
 LAUNCHES |= {"glu_conv1d": 3}
