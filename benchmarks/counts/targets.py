@@ -48,6 +48,7 @@ ROWS = {
             "passes over a token head's chunk": (2, None),
             "passes over the chunk of linear_log_probs' backward": (2, None),
         },
+        backends=("triton",),
         judged=("triton",),
     ),
     "occupancy": Row(
