@@ -32,6 +32,7 @@ from fastctc.kernels.token_math import (
     upstream_factor,
 )
 
+_MOST_HELD_WITH_OPTIONS = 112 << 10  # bytes, since a softcap or smoothing needs registers too
 _STREAMED = 32 << 10  # bytes that are loaded together, of those that are read twice
 
 
@@ -226,10 +227,12 @@ class _Plan(NamedTuple):
 def _plan(p: TokenProblem, block: int) -> _Plan:
     blocks = ceil_div(p.x.shape[1], block)
     block_bytes = block * p.x.itemsize
-    room = MOST_HELD // 2 if torch.version.hip else MOST_HELD  # ROCm's compiler spills sooner
+    plain = not (p.options.softcap or p.options.smoothing)
+    room = MOST_HELD if plain else _MOST_HELD_WITH_OPTIONS
+    if torch.version.hip:  # whose compiler spills sooner
+        room = MOST_HELD // 2
     if blocks * block_bytes > room:
         return _Plan((room - _STREAMED) // block_bytes, _STREAMED // block_bytes, 255)
-    plain = not (p.options.softcap or p.options.smoothing)
     two_fit = plain and blocks * block_bytes <= MOST_HELD // 4
     return _Plan(blocks, 0, 128 if two_fit else 255)
 
