@@ -17,10 +17,12 @@ from fastctc._verify.miniature import MaybeTensor, Miniature
 from fastctc._verify.trials import trial
 from fastctc._verify.trials.trial import Trial
 
+_FEW_CLASSES = 16
 
-def logits_like(make: Miniature, x: Tensor) -> Tensor:
+
+def logits_like(make: Miniature, x: Tensor, most_classes: int = trial.MOST_CLASSES) -> Tensor:
     """`(B, T, V)`, or a chunk's `(n, V)`."""
-    classes = make.width(x.shape[-1], trial.MOST_CLASSES)
+    classes = make.width(x.shape[-1], most_classes)
     rows = trial.rows_for(classes)
     if x.dim() == 2:
         return make.normal(x, make.count(len(x), rows), classes)
@@ -45,8 +47,10 @@ def _options(real: TokenOptions) -> TokenOptions:
     )
 
 
-def _problem(make: Miniature, real: TokenProblem) -> TokenProblem:
-    x = logits_like(make, real.x)
+def _problem(
+    make: Miniature, real: TokenProblem, most_classes: int = trial.MOST_CLASSES
+) -> TokenProblem:
+    x = logits_like(make, real.x, most_classes)
     count, classes = prod(x.shape[:-1]), x.shape[-1]
     target = make.integers(0, classes, count)
     target[1::7] = real.ignore_index
@@ -90,6 +94,9 @@ def token_total(
         return [loss, divisor, *_found(problem, labels, terms)]
 
     yield Trial((_problem(make, real), make.factors(normalizer), reduction), results)
+    if reduction != "none" and real.x.shape[-1] >= 2 * _FEW_CLASSES:
+        many_tokens = _problem(make, real, _FEW_CLASSES)  # for the long sums
+        yield Trial((many_tokens, make.factors(normalizer), reduction), results)
 
 
 def total(make: Miniature, losses: Tensor, divisor: Tensor | None) -> Iterator[Trial]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 ELEMENTS = 1_100_000  # of a trial's largest tensor; enough for a program to take several tiles
-MOST_ROWS = 5_000
+MOST_ROWS = 40_000  # more than one program adds up
 LEAST_ROWS = 9  # rows of an odd width then start at every offset modulo 8
 MOST_CLASSES = 1 << 18  # far more than a kernel keeps on the chip
 MOST_CHANNELS = 2_048

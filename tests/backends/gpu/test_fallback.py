@@ -39,7 +39,7 @@ def test_triton_launches_without_a_warning(gpu, stub, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     launches = stub.launches
     assert warnings_of_two_steps(gpu) == []
-    assert stub.launches == launches + 4
+    assert stub.launches == launches + 6
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["at once", "after the choice"])
