@@ -9,7 +9,8 @@ memory does. The residual is 1 more in w[left].
 
 A program takes a strip of channels through a range of tiles of frames. It stages each frame of n
 and dy once (conv_stage.py), in windows that slide along with it (conv_window.py). This file plans
-those launches. Short kernels without a norm need no windows, and go to conv_short.py.
+those launches. Short kernels without a norm need no windows, and go to conv_short.py, or to
+conv_time.py if their results have adjacent frames.
 
 conv_gates.py has the input gate and the activation of y. That activation's slope is needed in the
 halo of dy too, so backward first has the forward kernel write dy.
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor
 
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
-from fastctc.kernels import conv_short
+from fastctc.kernels import conv_short, conv_time
 from fastctc.kernels.conv_backward import _conv_backward_kernel
 from fastctc.kernels.conv_forward import _conv_forward_kernel
 from fastctc.kernels.conv_math import as_lengths, as_rows, is_wide
@@ -100,6 +101,8 @@ def _forward(
 def conv_forward(p: ConvProblem, out: ConvResults) -> None:
     if p.x.numel() == 0:
         return
+    if conv_time.serves(p, out.out):
+        return conv_time.forward(p, out)
     if conv_short.serves(p):
         return conv_short.forward(p, out)
     if out.stats is not None:
@@ -113,6 +116,8 @@ def conv_backward(
     batch, time, width = p.x.shape
     if width == 0:
         return
+    if conv_time.serves(p, grads.x):
+        return conv_time.backward(p, upstream, grads)
     if conv_short.serves(p):
         return conv_short.backward(p, upstream, grads)
     if p.output_activation is not None or not (p.gate is None or p.input_gate is None):

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastctc._primitives.conv import has_adjacent_frames
 from fastctc.kernels.conv_gates import gate_input, read_gate
 from fastctc.kernels.conv_io import read_state, within
 from fastctc.kernels.conv_math import address, as_rows, widen
@@ -19,18 +20,18 @@ from fastctc.kernels.conv_math import address, as_rows, widen
 def as_steps(x: Tensor | None) -> tuple[Any, ...] | None:
     """`as_rows`, with a sixth field if it is the frames that are adjacent in memory."""
     rows = as_rows(x)
-    return (*rows, 1) if rows and rows[2] == 1 and rows[3] > 1 else rows
+    return (*rows, 1) if rows and has_adjacent_frames(rows[0]) else rows
 
 
 @triton.jit
-def _split(block: tl.tensor) -> tl.tuple:
+def split_steps(block: tl.tensor) -> tl.tuple:
     """Along the last dimension."""
     if block.shape[2] == 1:
         parts: tl.tuple = (tl.reshape(block, (block.shape[0], block.shape[1])),)
     else:
         halves = tl.reshape(block, (block.shape[0], block.shape[1], 2, block.shape[2] // 2))
         early, late = tl.split(tl.permute(halves, (0, 1, 3, 2)))
-        parts = _split(early) + _split(late)
+        parts = split_steps(early) + split_steps(late)
     return parts
 
 
@@ -41,12 +42,21 @@ def read_steps(rows: tl.tuple, place: tl.tuple, t: tl.tensor, STEPS: tl.constexp
     if len(() if rows is None else rows) == 6:
         ts = t[:, :, None] + tl.arange(0, STEPS)
         at = address(rows, place[0], ts, place[1][:, :, None])
-        steps = _split(tl.load(at, mask=within(ts, place[4][:, :, None]), other=0.0))
+        steps = split_steps(tl.load(at, mask=within(ts, place[4][:, :, None]), other=0.0))
     else:
         steps = ()
         for i in tl.static_range(STEPS):
             steps += (read_gate(rows, place, t + i),)
     return steps
+
+
+@triton.jit
+def read_index(seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor) -> tl.tensor:
+    """Zero throughout a row that is not packed."""
+    index = tl.zeros((), tl.int32)
+    if seq_idx is not None:
+        index = tl.load(seq_idx + place[0] * place[3] + t, mask=within(t, place[2]), other=-1)
+    return index
 
 
 @triton.jit
@@ -62,11 +72,7 @@ def fetch(
     xs, gates = read_steps(x, place, t, STEPS), read_steps(input_gate, place, t, STEPS)
     fetched: tl.tuple = ()
     for i in tl.static_range(STEPS):
-        index = tl.zeros((), tl.int32)
-        if seq_idx is not None:
-            at = seq_idx + place[0] * place[3] + t + i
-            index = tl.load(at, mask=within(t + i, place[2]), other=-1)
-        fetched += ((xs[i], gates[i], index),)
+        fetched += ((xs[i], gates[i], read_index(seq_idx, place, t + i)),)
     return fetched
 
 
@@ -86,6 +92,12 @@ def slide(held: tl.tuple, fetched: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def empty_window(TAPS: tl.constexpr) -> tl.tuple:
+    """Frames of padding."""
+    return ((0, 0, 0, 0, -1, 1),) * TAPS
+
+
+@triton.jit
 def first_window(
     x: tl.tuple,
     input_gate: tl.tuple,
@@ -98,7 +110,7 @@ def first_window(
     TAPS: tl.constexpr,
 ) -> tl.tuple:
     """The frames that are held before the step for t. That step drops the first of them."""
-    held: tl.tuple = ((0, 0, 0, 0, -1, 1),) * TAPS
+    held = empty_window(TAPS)
     for k in tl.static_range(TAPS):
         fetched = fetch(x, input_gate, seq_idx, place, t - LEFT - 1 + k, 1)
         held = slide(held, fetched[0], KIND)
@@ -110,5 +122,10 @@ def first_window(
 
 
 @triton.jit
+def is_padding(frame: tl.tuple) -> tl.tensor:
+    return frame[5] & 1 != 0
+
+
+@triton.jit
 def is_live(frame: tl.tuple, t: tl.tensor, frames: tl.tensor) -> tl.tensor:
-    return within(t, frames) & (frame[5] & 1 == 0)
+    return within(t, frames) & ~is_padding(frame)

@@ -46,11 +46,18 @@ def _long(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def address(rows: tl.tuple, b: tl.tensor, t: tl.tensor, c: tl.tensor) -> tl.tensor:
-    """`b` and `c` are int64."""
+def strides_of(rows: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As they were before `as_rows`."""
     stride_b, stride_t, stride_c = rows[1], rows[2], rows[3]
     if len(rows) > 4:
         stride_b, stride_t, stride_c = (rows[1] >> 1) + 1, (rows[2] >> 1) + 1, (rows[3] >> 1) + 1
+    return stride_b, stride_t, stride_c
+
+
+@triton.jit
+def address(rows: tl.tuple, b: tl.tensor, t: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """`b` and `c` are int64."""
+    stride_b, stride_t, stride_c = strides_of(rows)
     return rows[0] + b * stride_b + c * stride_c + _long(t) * _long(stride_t)
 
 

@@ -27,7 +27,7 @@ def own_tiles(
 
 
 @triton.jit
-def _own_frames(tiles: tl.tuple, b: tl.tensor, time: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def own_frames(tiles: tl.tuple, b: tl.tensor, time: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The range of frames that `tiles` cover in sample b."""
     return tl.where(b == tiles[0], tiles[2], 0), tl.where(
         b == tiles[1] - 1, tl.minimum(tiles[3], time), time
@@ -41,7 +41,7 @@ def count_parts(tiles: tl.tuple, seq_idx: tl.tensor, time: tl.tensor) -> tuple[t
     end = tiles[1]
     if seq_idx is not None:
         for b in range(tiles[0], tiles[1]):
-            first, last = _own_frames(tiles, b, time)
+            first, last = own_frames(tiles, b, time)
             for start in range(first + 1, last, _SCAN):
                 t = start + tl.arange(0, _SCAN)
                 at = seq_idx + b * time + t
@@ -81,11 +81,11 @@ def next_part(
     end; what `sample` gives; and where the next part begins."""
     if seq_idx is None:
         b, origin = part, 0
-        first, end = _own_frames(tiles, b, time)
+        first, end = own_frames(tiles, b, time)
         frames, factor = sample(lengths, ragged, b, time)
     else:
         b, at = cursor
-        last = _own_frames(tiles, b, time)[1]
+        last = own_frames(tiles, b, time)[1]
         index, origin, high = _document(seq_idx + b * time, at, tl.minimum(last + SPAN, time), SPAN)
         # Where the document goes on in another program, its tiles must end with this one's.
         first = tl.where(high > last, at // TILE * TILE, at) - origin

@@ -1,10 +1,11 @@
 """Adds up the partial sums of all the parameters' gradients, in a fixed order and in one launch."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc._primitives.conv import ConvGradients
+from fastctc._primitives.conv import ConvGradients, ConvProblem
 from fastctc.kernels.launch import block_size, ceil_div, launch
 
 _BLOCK = tl.constexpr(32)  # channels
@@ -61,6 +62,13 @@ def _partials_kernel(
     if norm_bias is not None:  # noqa: SIM102
         if which == 3:
             _add_lines(norm_bias, partials, groups, width, 1, 1, TAPS + 3, 1)
+
+
+def new_partials(p: ConvProblem, grads: ConvGradients, groups: int) -> Tensor | None:
+    """For a problem without a norm. None if no parameter needs a gradient."""
+    if grads.weight is grads.bias is None:
+        return None
+    return p.x.new_empty(groups, 3 + p.weight.shape[2], p.x.shape[2], dtype=torch.float32)
 
 
 def add_partials(partials: Tensor, grads: ConvGradients) -> None:

@@ -5,15 +5,12 @@ A row of a program's block walks along a run of frames, and holds its last K fra
 registers (conv_frames.py). A step reads n[t + right] and computes y[t]. In backward it goes on to
 dy[t] and adds that to the K frames of dn that it reaches, which completes dn[t - left]. So there is
 no scratch, and each tensor is read or written once, but for K - 1 frames at either end of a run.
-
-A tap counts only if its frame is in t's document. That is a condition and not a factor of zero, so
-NaN stays in its document.
+conv_taps.py has a step's arithmetic.
 """
 
 import functools
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,7 +28,8 @@ from fastctc.kernels.conv_frames import (
 from fastctc.kernels.conv_gates import logistic, through_output
 from fastctc.kernels.conv_io import copy_length, parameter, place_of, write_state
 from fastctc.kernels.conv_math import address, as_lengths, as_rows, is_wide, sample, widen
-from fastctc.kernels.conv_reduce import add_partials
+from fastctc.kernels.conv_reduce import add_partials, new_partials
+from fastctc.kernels.conv_taps import convolve, own_taps, spread, write_partials
 from fastctc.kernels.launch import ceil_div, launch
 
 MAX_TAPS = 4
@@ -44,45 +42,11 @@ _VARYING = ["lengths", "ragged", "seq_idx", "batch", "time", "run"]
 
 
 @triton.jit
-def _begin(
-    weight: tl.tensor,
-    width: tl.tensor,
-    ONE_MORE: tl.constexpr,
-    LEFT: tl.constexpr,
-    TAPS: tl.constexpr,
-    STRIP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tuple]:
-    """This program's channels, and their taps."""
-    c = (tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :]).to(tl.int64)
-    taps: tl.tuple = ()
-    for k in tl.static_range(TAPS):
-        tap = widen(tl.load(weight + c * TAPS + k, mask=c < width, other=0.0))
-        taps += (tap + 1 if ONE_MORE and k == LEFT else tap,)
-    return c, taps
-
-
-@triton.jit
 def _runs(tile: tl.tensor, time: tl.tensor, run: tl.tensor) -> tuple[tl.tensor, ...]:
     """The tile's sample, and each row's range of frames. A row without any ends at 0."""
     per_sample = tl.cdiv(time, _RUNS * run)
     first = ((tile % per_sample).to(tl.int32) * _RUNS + tl.arange(0, _RUNS)[:, None]) * run
     return tile // per_sample, first, tl.where(first < time, tl.minimum(first + run, time), 0)
-
-
-@triton.jit
-def _add_if(condition: tl.tensor, a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.where(condition, a * b + total, total)
-
-
-@triton.jit
-def _convolve(
-    held: tl.tuple, taps: tl.tuple, bias: tl.tensor, ADD_X: tl.constexpr, LEFT: tl.constexpr
-) -> tl.tensor:
-    y = taps[LEFT] * held[LEFT][0] + (bias + held[LEFT][1] if ADD_X else bias)
-    for k in tl.static_range(len(taps)):
-        if k != LEFT:
-            y = _add_if(held[k][5] == held[LEFT][5], taps[k], held[k][0], y)
-    return y
 
 
 @triton.jit
@@ -129,7 +93,7 @@ def _short_forward_kernel(
 ) -> None:
     RIGHT: tl.constexpr = TAPS - 1 - LEFT
     ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
-    c, taps = _begin(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
+    c, taps = own_taps(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), disable_licm=True):
         b, first, end = _runs(tile, time, run)
@@ -147,7 +111,7 @@ def _short_forward_kernel(
             for i in tl.static_range(STEPS):
                 t = first + step + i
                 held = slide(held, fetched[i], INPUT_ACTIVATION)
-                y = logistic(_convolve(held, taps, shift, ADD_X, LEFT), OUTPUT_ACTIVATION)[0]
+                y = logistic(convolve(held, taps, shift, ADD_X, LEFT), OUTPUT_ACTIVATION)[0]
                 counts = is_live(held[LEFT], t, time if FULL_OUTPUT else frames)
                 _put(out, place, t, y * widen(gates[i]), t < end, counts)
 
@@ -184,7 +148,7 @@ def _short_backward_kernel(
 ) -> None:
     RIGHT: tl.constexpr = TAPS - 1 - LEFT
     ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
-    c, taps = _begin(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
+    c, taps = own_taps(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
     zero = tl.zeros((_RUNS, STRIP), tl.float32)
     bias_sums, tap_sums = zero, (zero,) * TAPS
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
@@ -206,17 +170,15 @@ def _short_backward_kernel(
             for i in tl.static_range(STEPS):
                 t = start + step + i
                 held = slide(held, fetched[i], INPUT_ACTIVATION)
-                y = _convolve(held, taps, shift, ADD_X, LEFT)
+                y = convolve(held, taps, shift, ADD_X, LEFT)
                 dy, d_gate = through_output(widen(d[i]) * factor, y, gates[i], OUTPUT_ACTIVATION)
                 own, counts = (t >= first) & (t < end), is_live(held[LEFT], t, results)
                 _put(grad_gate, place, t, d_gate, own, counts)
 
-                bias_sums = tl.where(own & counts, bias_sums + dy, bias_sums)
-                dn, dys = push(dn, zero), push(dys, dy)
-                for k in tl.static_range(TAPS):  # the sums go round, so that tap k's come first
-                    linked = counts & (held[k][5] == held[LEFT][5])
-                    tap_sums = push(tap_sums, _add_if(own & linked, dy, held[k][0], tap_sums[0]))
-                    dn = push(dn, _add_if(linked, taps[k], dy, dn[0]))
+                dn, bias_sums, tap_sums = spread(
+                    dy, held, taps, dn, bias_sums, tap_sums, own, counts, LEFT
+                )
+                dys = push(dys, dy)
 
                 t -= LEFT
                 own, counts = (t >= first) & (t < end), is_live(held[0], t, frames)
@@ -226,12 +188,7 @@ def _short_backward_kernel(
                 if grad_state is not None:
                     write_state(grad_state, place, tl.where(first == 0, t, 0), LEFT, dn[0])
 
-    if partials is not None:
-        at = partials + (tl.program_id(1).to(tl.int64) * (3 + TAPS) + 2) * width + c
-        tl.store(at, tl.sum(bias_sums, 0, keep_dims=True), mask=c < width)
-        for k in tl.static_range(TAPS):
-            at += width
-            tl.store(at, tl.sum(tap_sums[k], 0, keep_dims=True), mask=c < width)
+    write_partials(partials, bias_sums, tap_sums, c, width)
 
 
 def serves(p: ConvProblem) -> bool:
@@ -282,9 +239,7 @@ def forward(p: ConvProblem, out: ConvResults) -> None:
 
 def backward(p: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
     grid, first, last, settings = _plan(p, upstream)
-    partials = None
-    if not (grads.weight is grads.bias is None):
-        partials = p.x.new_empty(grid[1], 3 + p.weight.shape[2], p.x.shape[2], dtype=torch.float32)
+    partials = new_partials(p, grads, grid[1])
     results = map(as_rows, (grads.x, grads.gate, grads.input_gate, grads.initial_state))
     launch(_short_backward_kernel, grid, *first, *results, partials, *last, **settings)
     if partials is not None:

@@ -1,12 +1,20 @@
 """`causal_conv1d_fn`: `depthwise_conv1d` with the causal-conv1d package's arguments and layout."""
 
+import inspect
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core.checks import as_flag, require_floats
+from fastctc._core.internals import is_jit_tracing
+from fastctc._core.op import entry
+from fastctc._ops import depthwise_conv1d as depthwise
 from fastctc._ops.conv_arguments import as_choice, check_kernel_size, require_shape
-from fastctc._ops.depthwise_conv1d import depthwise_conv1d
+from fastctc._ops.convolution import Options, keeps_frames_adjacent
+
+_check_depthwise = inspect.unwrap(depthwise.depthwise_conv1d)
 
 
 def causal_conv1d_fn(
@@ -22,7 +30,7 @@ def causal_conv1d_fn(
     """`activation(F.conv1d(F.pad(x, (K - 1, 0)), weight[:, None], bias, groups=C))`.
 
     Args:
-        x: `(B, C, T)`, with any strides. It is fastest with its channels adjacent in memory.
+        x: `(B, C, T)`, with any strides. On a CPU it is fastest with its channels adjacent.
         weight: `(C, K)`. K is at most 255. Its dtype, and the bias's, need not be that of `x`.
         bias: `(C,)`.
         seq_idx: `(B, T)` integers that name each frame's document, as in `depthwise_conv1d`.
@@ -32,7 +40,8 @@ def causal_conv1d_fn(
         activation: `None`, or `"silu"` or its other name `"swish"`.
 
     Returns:
-        `(B, C, T)` in the dtype of `x`, under autocast too, with its channels adjacent in memory.
+        `(B, C, T)` in the dtype of `x`, under autocast too. On a GPU its frames are adjacent in
+        memory if those of `x` are. Otherwise its channels are.
     """
     if require_floats("x", x).dim() != 3:
         raise ValueError(f"x must have shape (B, C, T), not {tuple(x.shape)}")
@@ -61,12 +70,21 @@ def causal_conv1d_fn(
     if state is not None and return_final_states and final_states_out is not None:
         state = state.clone()  # backward needs it, and the two may be one buffer
     out = _in_dtype_of_x(x.mT, weight[:, None], bias, activation, seq_idx, state).mT
+    if is_jit_tracing() and keeps_frames_adjacent(x.mT):  # it records the public op instead
+        out = out.contiguous()
     if not return_final_states:
         return out
     last = x.mT[:, max(x.shape[2] - halo, 0) :]
     frames = F.pad(last, (0, 0, halo, 0)) if state is None else torch.cat([state, last], 1)
     final = frames[:, last.shape[1] :].mT
     return out, final.clone() if final_states_out is None else final_states_out.copy_(final)
+
+
+@entry(Tensor)
+def depthwise_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, **keywords: Any) -> Any:
+    """The op of this name, but its results follow the layout of `x`."""
+    inputs, options = _check_depthwise(x, weight, bias, **keywords)
+    return inputs, Options(*options[:-1], follows_layout=True)
 
 
 def _in_dtype_of_x(

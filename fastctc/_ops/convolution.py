@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from fastctc._core.checks import as_flag, as_integer
 from fastctc._core.devices import check_lengths, debugging, to_device
+from fastctc._core.internals import allocator
 from fastctc._core.op import SHAPES_ONLY, Backend, Needs, Op, Tensors
 from fastctc._ops.conv_arguments import Padding, check_kernel_size, left_padding
 from fastctc._primitives import contiguous, empty_gradient, result_dtype
-from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
+from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults, has_adjacent_frames
 
 _dense_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 _zeros_like = partial(torch.zeros_like, memory_format=torch.contiguous_format)
@@ -48,6 +49,7 @@ class Options(NamedTuple):
     input_activation: str | None = None
     output_activation: str | None = None
     full_output: bool = False
+    follows_layout: bool = False  # see `keeps_frames_adjacent`; it is no part of the problem
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,6 +65,25 @@ def _in_one_dtype(t: Inputs) -> Inputs:
     return t
 
 
+def _is_on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def keeps_frames_adjacent(x: Tensor) -> bool:
+    """Whether, with `follows_layout`, the result and the gradient of `x` have adjacent frames. This
+    must not depend on the backend, which may change in the middle of a run, or be only traced."""
+    return _is_on_gpu(x) and x.shape[1] > 1 and has_adjacent_frames(x)
+
+
+def _empty_with_adjacent_frames(x: Tensor) -> Tensor:
+    """Dense, with its samples and channels in the order of `x`'s."""
+    batch, time, width = x.shape
+    channels_outermost = x.stride(0) < x.stride(2)
+    strides = (time, 1, batch * time) if channels_outermost else (width * time, 1, time)
+    empty: Tensor = allocator(x)((batch, time, width), strides, x.dtype)
+    return empty
+
+
 def _halves(x: Tensor) -> Sequence[Tensor]:
     return x.split_with_sizes([x.shape[2] // 2] * 2, 2)
 
@@ -76,7 +97,7 @@ def _problem(t: Inputs, o: Options) -> ConvProblem:
     lengths = None if lengths is None else to_device("lengths", lengths, x.device)
     seq_idx = None if seq_idx is None else to_device("seq_idx", seq_idx, x.device)
     tensors = (x, gate, scale, shift, weight.contiguous(), contiguous(bias), lengths, seed)
-    return ConvProblem(*tensors, input_gate, state if o.left else None, seq_idx, *o)
+    return ConvProblem(*tensors, input_gate, state if o.left else None, seq_idx, *o[:-1])
 
 
 class Convolution(Op):
@@ -92,16 +113,21 @@ class Convolution(Op):
             lengths = x.new_empty(batch, dtype=torch.int64)
         if t.norm_weight is not None:
             stats = x.new_empty(batch, time, 2, dtype=result_dtype(x))
-        out, p = x.new_empty(batch, time, t.weight.shape[0]), _problem(t, o)
+        if o.follows_layout and keeps_frames_adjacent(x):
+            out = _empty_with_adjacent_frames(x)
+        else:
+            out = x.new_empty(batch, time, t.weight.shape[0])
+        p = _problem(t, o)
         backend.conv_forward(p, ConvResults(out, stats, lengths))
         return (out,), (*t[:_GRADIENTS], lengths, t.seed, p.seq_idx, stats)
 
     def backward(
         self, backend: Backend, s: Inputs, o: Options, needs: Needs, upstream: Any, owned: bool
     ) -> Tensors:
-        grads = [
-            new(x) if on else None for new, x, on in zip(_NEW_GRADIENT, s, needs, strict=False)
-        ]
+        makers = _NEW_GRADIENT
+        if o.follows_layout and keeps_frames_adjacent(s.x):
+            makers = [_empty_with_adjacent_frames, *makers[1:]]
+        grads = [new(x) if on else None for new, x, on in zip(makers, s, needs, strict=False)]
         x, gate, scale, shift, weight, bias, *others = grads
         input_gate, state = others or (None, None)
         if x is not None and s.norm_weight is not None:

@@ -16,7 +16,8 @@ Only these combinations occur, each with a bias or not, and with `lengths` or no
                        and `seq_idx`, but the last never with `lengths` or `initial_state`
 
 `(B, T, C)` tensors and the state share one dtype. Inputs among them have any strides, and results
-contiguous rows. All other tensors are contiguous, and each parameter has a dtype of its own.
+contiguous rows. But on a GPU, `causal_conv1d_fn` gives `out` and the gradient of x adjacent frames
+if x has them. All other tensors are contiguous, and each parameter has a dtype of its own.
 
 Every backend drops the same elements, since a checkpoint may be computed again on another.
 dropout.py defines which.
@@ -84,6 +85,12 @@ class ConvGradients(NamedTuple):
     bias: Tensor | None
     input_gate: Tensor | None
     initial_state: Tensor | None  # contiguous, and already zero for the samples with no frames
+
+
+def has_adjacent_frames(x: Tensor) -> bool:
+    """Whether a `(B, T, C)` tensor lies in memory as a contiguous `(B, C, T)` one does."""
+    _, stride_t, stride_c = x.stride()
+    return stride_t == 1 and stride_c > 1
 
 
 def _activate(x: Tensor, activation: str | None) -> tuple[Tensor, Tensor | float]:

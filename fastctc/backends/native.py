@@ -40,19 +40,31 @@ def _conv_fields(p: ConvProblem, stats: Tensor | None) -> Any:
     return *tensors, *options, *p.dropout(), *more
 
 
+def _with_contiguous_rows(result: Tensor) -> Tensor:
+    """The convolution's kernels write no other layout, so that gets a temporary."""
+    return result if result.stride()[2] == 1 else result.new_empty(result.shape)
+
+
 class Native(Backend):
     def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
         """Runs the module's function of that name, on the device of `like`."""
         raise NotImplementedError
 
     def conv_forward(self, p: ConvProblem, out: ConvResults) -> None:
-        fields = (_conv_fields(p, out.stats), out.out, out.lengths)
+        rows = _with_contiguous_rows(out.out)
+        fields = (_conv_fields(p, out.stats), rows, out.lengths)
         self.call("conv_forward", p.x, fields, allocator(p.x))
+        if rows is not out.out:
+            out.out.copy_(rows)
 
     def conv_backward(
         self, p: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients
     ) -> None:
-        self.call("conv_backward", p.x, (_conv_fields(p, stats), upstream, *grads), allocator(p.x))
+        rows = None if grads.x is None else _with_contiguous_rows(grads.x)
+        fields = (_conv_fields(p, stats), upstream, rows, *grads[1:])
+        self.call("conv_backward", p.x, fields, allocator(p.x))
+        if rows is not None and grads.x is not None and rows is not grads.x:
+            grads.x.copy_(rows)
 
     def ctc_forward(self, p: CtcProblem, out: CtcResults) -> Any:
         return self.call("ctc_forward", p.x, ctc_fields(p.x, p, out, out.columns), allocator(p.x))

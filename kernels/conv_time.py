@@ -1,0 +1,262 @@
+"""`causal_conv1d_fn` for K up to 4, where the input and the results have their frames adjacent in
+memory. conv.py has the derivation, and the arithmetic is that of conv_short.py.
+
+A thread takes a pack of one channel's frames (conv_packs.py), and its neighbours take the next
+packs. It also reads the K - 1 frames before its pack. In backward it reads those after it too, and
+computes their dy again, since they reach its own frames of dn. Its neighbours read the same frames
+at the same time, so they come from the cache, and no thread waits for another.
+"""
+
+import functools
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults, has_adjacent_frames
+from fastctc.kernels import conv_short
+from fastctc.kernels.conv_frames import (
+    as_steps,
+    empty_window,
+    is_live,
+    is_padding,
+    read_index,
+    slide,
+)
+from fastctc.kernels.conv_gates import logistic, read_gate, through_output
+from fastctc.kernels.conv_io import parameter, place_of, read_state, write_state
+from fastctc.kernels.conv_math import as_rows, widen
+from fastctc.kernels.conv_packs import aligned, read_packs, write_packs
+from fastctc.kernels.conv_parts import own_frames, own_tiles
+from fastctc.kernels.conv_reduce import add_partials, new_partials
+from fastctc.kernels.conv_taps import convolve, own_taps, spread, write_partials
+from fastctc.kernels.launch import ceil_div, launch
+
+_PACK_BYTES = 16
+_HALO = tl.constexpr(conv_short.MAX_TAPS)  # the frames that are loaded beside a pack
+_PROGRAMS = 2048  # shares are cut shorter until there are this many
+_SHORTEST_SHARE, _LONGEST_SHARE = 3, 16  # tiles; a program's start and end cost almost one
+_MAX_GROUPS = 256  # which bounds the partial sums
+_VARYING = ["seq_idx", "batch", "time", "share"]
+
+
+@triton.jit
+def _first_window(
+    before: tl.tuple,
+    state: tl.tuple,
+    seq_idx: tl.tensor,
+    place: tl.tuple,
+    t: tl.tensor,
+    LEFT: tl.constexpr,
+) -> tl.tuple:
+    """The frames that are held before the step for t, from the halo `before` it."""
+    held = empty_window(LEFT + 1)
+    for i in tl.static_range(-LEFT, 0):
+        n = widen(before[_HALO + i])
+        if state is not None:
+            n += read_state(state, place, t + i, LEFT)
+        held = _take(held, n, seq_idx, place, t + i)
+    return held
+
+
+@triton.jit
+def _take(
+    held: tl.tuple, x: tl.tensor, seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor
+) -> tl.tuple:
+    """Moves the window on to frame t, whose input is x."""
+    return slide(held, (x, read_gate(None, place, t), read_index(seq_idx, place, t)), None)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _time_forward_kernel(
+    weight: tl.tensor,
+    bias: tl.tensor,
+    x: tl.tuple,
+    state: tl.tuple,
+    out: tl.tuple,
+    seq_idx: tl.tensor,
+    batch: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    share: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    TAPS: tl.constexpr,
+    STRIP: tl.constexpr,
+    PACK: tl.constexpr,
+    PACKS: tl.constexpr,
+    STEPS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> None:
+    LEFT: tl.constexpr = TAPS - 1
+    STEP: tl.constexpr = PACKS * PACK
+    c, taps = own_taps(weight, width, False, LEFT, TAPS, STRIP)
+    time = aligned(time, ALIGNMENT)
+    tiles = own_tiles(batch, time, share, STEPS * STEP)
+    for b in range(tiles[0], tiles[1]):
+        first, end = own_frames(tiles, b, time)
+        place = place_of(b, c, time, time, width)
+        shift = parameter(bias, place)
+        for tile in range(first, end, STEPS * STEP):
+            fetched: tl.tuple = ()  # a load cannot pass a store, so all of them come first
+            for step in tl.static_range(STEPS):
+                start = tile + step * STEP
+                before = read_packs(x, place, start - _HALO, _HALO, PACK, PACKS, ALIGNMENT)
+                fetched += ((before, read_packs(x, place, start, PACK, PACK, PACKS, ALIGNMENT)),)
+            for step in tl.static_range(STEPS):
+                start = tile + step * STEP
+                t = start + tl.arange(0, PACKS)[:, None] * PACK
+                before, xs = fetched[step]
+                held = _first_window(before, state, seq_idx, place, t, LEFT)
+                results: tl.tuple = ()
+                for i in tl.static_range(PACK):
+                    held = _take(held, xs[i], seq_idx, place, t + i)
+                    y = logistic(convolve(held, taps, shift, False, LEFT), ACTIVATION)[0]
+                    results += (tl.where(is_padding(held[LEFT]), 0.0, y),)
+                write_packs(out, place, start, results, ALIGNMENT)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def _time_backward_kernel(
+    weight: tl.tensor,
+    bias: tl.tensor,
+    x: tl.tuple,
+    state: tl.tuple,
+    upstream: tl.tuple,
+    grad_x: tl.tuple,
+    grad_state: tl.tuple,
+    partials: tl.tensor,
+    seq_idx: tl.tensor,
+    batch: tl.tensor,
+    time: tl.tensor,
+    width: tl.tensor,
+    share: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    TAPS: tl.constexpr,
+    STRIP: tl.constexpr,
+    PACK: tl.constexpr,
+    PACKS: tl.constexpr,
+    STEPS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> None:
+    LEFT: tl.constexpr = TAPS - 1
+    STEP: tl.constexpr = PACKS * PACK
+    c, taps = own_taps(weight, width, False, LEFT, TAPS, STRIP)
+    zero = tl.zeros((PACKS, STRIP), tl.float32)
+    bias_sums, tap_sums = zero, (zero,) * TAPS
+    time = aligned(time, ALIGNMENT)
+    tiles = own_tiles(batch, time, share, STEPS * STEP)
+    for b in range(tiles[0], tiles[1]):
+        first, end = own_frames(tiles, b, time)
+        place = place_of(b, c, time, time, width)
+        shift = parameter(bias, place)
+        for tile in range(first, end, STEPS * STEP):
+            fetched: tl.tuple = ()
+            for step in tl.static_range(STEPS):
+                start = tile + step * STEP
+                before = read_packs(x, place, start - _HALO, _HALO, PACK, PACKS, ALIGNMENT)
+                xs = _read_onwards(x, place, start, PACK, PACKS, ALIGNMENT)
+                d = _read_onwards(upstream, place, start, PACK, PACKS, ALIGNMENT)
+                fetched += ((before, xs, d),)
+            for step in tl.static_range(STEPS):
+                start = tile + step * STEP
+                t = start + tl.arange(0, PACKS)[:, None] * PACK
+                before, xs, d = fetched[step]
+                held = _first_window(before, state, seq_idx, place, t, LEFT)
+                dn = (zero,) * TAPS
+                results: tl.tuple = ()
+                for i in tl.static_range(PACK + LEFT):
+                    held = _take(held, xs[i], seq_idx, place, t + i)
+                    y = convolve(held, taps, shift, False, LEFT)
+                    dy = through_output(widen(d[i]), y, read_gate(None, place, t), ACTIVATION)[0]
+                    # Frames that are accessed together exist together, and share one comparison.
+                    counts = is_live(held[LEFT], t + i // ALIGNMENT * ALIGNMENT, time)
+                    dn, bias_sums, tap_sums = spread(
+                        dy, held, taps, dn, bias_sums, tap_sums, i < PACK, counts, LEFT
+                    )
+                    if i < LEFT:
+                        write_state(grad_state, place, t + i - LEFT, LEFT, dn[0])
+                    else:
+                        results += (dn[0],)
+                write_packs(grad_x, place, start, results, ALIGNMENT)
+    write_partials(partials, bias_sums, tap_sums, c, width)
+
+
+@triton.jit
+def _read_onwards(
+    rows: tl.tuple,
+    place: tl.tuple,
+    start: tl.tensor,
+    PACK: tl.constexpr,
+    PACKS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> tl.tuple:
+    """Each pack, and the halo after it."""
+    own = read_packs(rows, place, start, PACK, PACK, PACKS, ALIGNMENT)
+    return own + read_packs(rows, place, start + PACK, _HALO, PACK, PACKS, ALIGNMENT)
+
+
+def serves(p: ConvProblem, result: Tensor | None) -> bool:
+    """`result` is the output, or the gradient of x. Only `causal_conv1d_fn` gives those adjacent
+    frames, so these kernels have only its options."""
+    if not has_adjacent_frames(p.x) or not (result is None or has_adjacent_frames(result)):
+        return False
+    causal = p.left == p.weight.shape[2] - 1
+    plain = p.gate is p.input_gate is p.lengths is None and not p.residual
+    return causal and plain and conv_short.serves(p)
+
+
+def _alignment(tensors: list[Tensor]) -> int:
+    """The most frames, up to a pack, that can be accessed at once in each of these."""
+    frames = _PACK_BYTES // tensors[0].element_size()
+    for x in tensors:
+        if x.data_ptr() % _PACK_BYTES:  # Triton knows of no lesser alignment
+            return 1
+        stride_b, _, stride_c = x.stride()
+        frames = math.gcd(frames, x.shape[1], stride_b, stride_c)
+    return frames
+
+
+@functools.lru_cache(256)
+def _settings(
+    taps: int, activation: str | None, itemsize: int, alignment: int, transposes: bool
+) -> dict[str, Any]:
+    """Each thread has STEPS packs of a tile. A kernel that `transposes` the upstream gradient needs
+    more channels, to read whole sectors of it."""
+    strip, packs = (16, 8) if transposes else (8, 16)
+    tile = dict(STRIP=strip, PACK=_PACK_BYTES // itemsize, PACKS=packs, STEPS=2)
+    return dict(tile, ACTIVATION=activation, TAPS=taps, ALIGNMENT=alignment, num_warps=4)
+
+
+def _plan(
+    p: ConvProblem, upstream: Tensor | None, result: Tensor | None
+) -> tuple[tuple[int, int], tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
+    """The grid of strips and groups, the arguments that both kernels begin and end with, and the
+    settings."""
+    batch, time, width = p.x.shape
+    given = [x for x in (p.x, upstream, result) if x is not None]
+    along_time = [x for x in given if has_adjacent_frames(x)]
+    layout = p.x.element_size(), _alignment(along_time), len(along_time) < len(given)
+    settings = _settings(p.weight.shape[2], p.output_activation, *layout)
+    strips = ceil_div(width, settings["STRIP"])
+    tiles = batch * ceil_div(time, settings["STEPS"] * settings["PACKS"] * settings["PACK"])
+    share = min(max(tiles * strips // _PROGRAMS, _SHORTEST_SHARE), _LONGEST_SHARE)
+    share = max(share, ceil_div(tiles, _MAX_GROUPS))
+    first = p.weight, p.bias, as_steps(p.x), as_rows(p.initial_state)
+    last = p.seq_idx, batch, time, width, share
+    return (strips, ceil_div(tiles, share)), first, last, settings
+
+
+def forward(p: ConvProblem, out: ConvResults) -> None:
+    grid, first, last, settings = _plan(p, None, out.out)
+    launch(_time_forward_kernel, grid, *first, as_steps(out.out), *last, **settings)
+
+
+def backward(p: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
+    grid, first, last, settings = _plan(p, upstream, grads.x)
+    partials = new_partials(p, grads, grid[1])
+    results = as_steps(grads.x), as_rows(grads.initial_state), partials
+    launch(_time_backward_kernel, grid, *first, as_steps(upstream), *results, *last, **settings)
+    if partials is not None:
+        add_partials(partials, grads)
