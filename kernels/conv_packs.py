@@ -1,9 +1,8 @@
-"""Loads and stores for tensors whose frames are adjacent in memory.
+"""Loads and stores for kernels whose threads lie along time.
 
-A pack is the frames of one channel that take 16 bytes. `t` has the first frame of a pack for each
-row of the block, and those packs lie end to end from `start` on. Memory is accessed in blocks of
-frames by channels, so that Triton coalesces any layout. Where the frames are adjacent and aligned,
-each thread gets exactly its own pack, and taking the block apart costs nothing.
+A block is channels by packs. A pack is PACK frames of one channel, which one thread holds, and a
+block's packs lie end to end from frame `start` on. In a tensor with adjacent frames, ALIGNMENT of
+them can be accessed at once. Where that is a whole pack, nothing moves between threads.
 """
 
 import triton
@@ -21,14 +20,13 @@ def aligned(count: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _at(rows: tl.tuple, place: tl.tuple, t: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
-    b, c = place[0], place[1]
-    if len(rows) == 6:  # see `as_steps`
-        stride_b, _, stride_c = strides_of(rows)
-        at = rows[0] + b * aligned(stride_b, ALIGNMENT) + c * aligned(stride_c, ALIGNMENT) + t
-    else:
-        at = address(rows, b, t, c)
-    return at
+def _along_time(
+    rows: tl.tuple, place: tl.tuple, t: tl.tensor, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
+    """`address`, for a tensor with adjacent frames."""
+    stride_b, _, stride_c = strides_of(rows)
+    row = place[0] * aligned(stride_b, ALIGNMENT) + place[1] * aligned(stride_c, ALIGNMENT)
+    return rows[0] + row + t
 
 
 @triton.jit
@@ -41,23 +39,35 @@ def read_packs(
     PACKS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> tl.tuple:
-    """The first COUNT frames of each of the PACKS packs. Zero in the frames that do not exist."""
-    index = tl.arange(0, PACKS * COUNT)[:, None]
-    t = start + index // COUNT * PACK + index % COUNT
-    block = tl.load(_at(rows, place, t, ALIGNMENT), mask=within(t, place[4]), other=0.0)
-    packs = tl.reshape(block, (PACKS, COUNT, block.shape[1]))
-    return split_steps(tl.permute(packs, (0, 2, 1)))
+    """The first COUNT frames of each pack, which are zero if they do not exist.
+
+    Adjacent frames come in pieces that are as long as one load. Triton would spread a longer piece
+    over several threads, and gather it through shared memory, as it does for any other layout.
+    """
+    ADJACENT: tl.constexpr = len(rows) == 6  # see `as_steps`
+    PIECE: tl.constexpr = ALIGNMENT if ADJACENT and ALIGNMENT < COUNT else COUNT
+    index = tl.arange(0, PACKS * PIECE)[None, :]
+    first = start + index // PIECE * PACK + index % PIECE
+    frames: tl.tuple = ()
+    for offset in tl.static_range(0, COUNT, PIECE):
+        if ADJACENT:
+            at = _along_time(rows, place, first, ALIGNMENT) + offset
+        else:
+            at = address(rows, place[0], first + offset, place[1])
+        block = tl.load(at, mask=within(first + offset, place[4]), other=0.0)
+        frames += split_steps(tl.reshape(block, (block.shape[0], PACKS, PIECE)))
+    return frames
 
 
 @triton.jit
 def _interleave(frames: tl.tuple, FIRST: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
-    """Every STRIDE-th frame from the FIRST on, along a new last dimension."""
+    """A block with every STRIDE-th frame of each pack, from the FIRST on."""
     if len(frames) == STRIDE:
-        block = frames[FIRST][:, :, None]
+        block = frames[FIRST]
     else:
         even = _interleave(frames, FIRST, 2 * STRIDE)
         odd = _interleave(frames, FIRST + STRIDE, 2 * STRIDE)
-        block = tl.reshape(tl.join(even, odd), (even.shape[0], even.shape[1], 2 * even.shape[2]))
+        block = tl.interleave(even, odd)
     return block
 
 
@@ -65,9 +75,8 @@ def _interleave(frames: tl.tuple, FIRST: tl.constexpr, STRIDE: tl.constexpr) -> 
 def write_packs(
     rows: tl.tuple, place: tl.tuple, start: tl.tensor, frames: tl.tuple, ALIGNMENT: tl.constexpr
 ) -> None:
-    """Only in the frames that exist."""
+    """To a tensor with adjacent frames. It is one block, so that narrow stores coalesce too."""
     if rows is not None:
-        packs = tl.permute(_interleave(frames, 0, 1), (0, 2, 1))
-        block = tl.reshape(packs, (packs.shape[0] * packs.shape[1], packs.shape[2]))
-        t = start + tl.arange(0, block.shape[0])[:, None]
-        tl.store(_at(rows, place, t, ALIGNMENT), block, mask=within(t, place[4]))
+        block = _interleave(frames, 0, 1)
+        t = start + tl.arange(0, block.shape[1])[None, :]
+        tl.store(_along_time(rows, place, t, ALIGNMENT), block, mask=within(t, place[4]))

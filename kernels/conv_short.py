@@ -29,7 +29,7 @@ from fastctc.kernels.conv_gates import logistic, through_output
 from fastctc.kernels.conv_io import copy_length, parameter, place_of, write_state
 from fastctc.kernels.conv_math import address, as_lengths, as_rows, is_wide, sample, widen
 from fastctc.kernels.conv_reduce import add_partials, new_partials
-from fastctc.kernels.conv_taps import convolve, own_taps, spread, write_partials
+from fastctc.kernels.conv_taps import convolve, own_channels, read_taps, spread, write_partials
 from fastctc.kernels.launch import ceil_div, launch
 
 MAX_TAPS = 4
@@ -93,7 +93,8 @@ def _short_forward_kernel(
 ) -> None:
     RIGHT: tl.constexpr = TAPS - 1 - LEFT
     ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
-    c, taps = own_taps(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
+    c = own_channels(STRIP)[None, :]
+    taps = read_taps(weight, c, width, RESIDUAL and not ADD_X, LEFT, TAPS)
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
     for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), disable_licm=True):
         b, first, end = _runs(tile, time, run)
@@ -148,7 +149,8 @@ def _short_backward_kernel(
 ) -> None:
     RIGHT: tl.constexpr = TAPS - 1 - LEFT
     ADD_X: tl.constexpr = RESIDUAL and input_gate is not None
-    c, taps = own_taps(weight, width, RESIDUAL and not ADD_X, LEFT, TAPS, STRIP)
+    c = own_channels(STRIP)[None, :]
+    taps = read_taps(weight, c, width, RESIDUAL and not ADD_X, LEFT, TAPS)
     zero = tl.zeros((_RUNS, STRIP), tl.float32)
     bias_sums, tap_sums = zero, (zero,) * TAPS
     tiles = batch.to(tl.int64) * tl.cdiv(time, _RUNS * run)
@@ -188,7 +190,7 @@ def _short_backward_kernel(
                 if grad_state is not None:
                     write_state(grad_state, place, tl.where(first == 0, t, 0), LEFT, dn[0])
 
-    write_partials(partials, bias_sums, tap_sums, c, width)
+    write_partials(partials, bias_sums, tap_sums, c, width, TIME_AXIS=0)
 
 
 def serves(p: ConvProblem) -> bool:

@@ -12,21 +12,24 @@ from fastctc.kernels.conv_math import widen
 
 
 @triton.jit
-def own_taps(
+def own_channels(STRIP: tl.constexpr) -> tl.tensor:
+    return (tl.program_id(0) * STRIP + tl.arange(0, STRIP)).to(tl.int64)
+
+
+@triton.jit
+def read_taps(
     weight: tl.tensor,
+    c: tl.tensor,
     width: tl.tensor,
     ONE_MORE: tl.constexpr,
     LEFT: tl.constexpr,
     TAPS: tl.constexpr,
-    STRIP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tuple]:
-    """This program's channels, and their taps."""
-    c = (tl.program_id(0) * STRIP + tl.arange(0, STRIP)[None, :]).to(tl.int64)
+) -> tl.tuple:
     taps: tl.tuple = ()
     for k in tl.static_range(TAPS):
         tap = widen(tl.load(weight + c * TAPS + k, mask=c < width, other=0.0))
         taps += (tap + 1 if ONE_MORE and k == LEFT else tap,)
-    return c, taps
+    return taps
 
 
 @triton.jit
@@ -72,12 +75,17 @@ def spread(
 
 @triton.jit
 def write_partials(
-    partials: tl.tensor, bias_sums: tl.tensor, tap_sums: tl.tuple, c: tl.tensor, width: tl.tensor
+    partials: tl.tensor,
+    bias_sums: tl.tensor,
+    tap_sums: tl.tuple,
+    c: tl.tensor,
+    width: tl.tensor,
+    TIME_AXIS: tl.constexpr,
 ) -> None:
     """This program's lines, as conv_reduce.py takes them."""
     if partials is not None:
         at = partials + (tl.program_id(1).to(tl.int64) * (3 + len(tap_sums)) + 2) * width + c
-        tl.store(at, tl.sum(bias_sums, 0, keep_dims=True), mask=c < width)
+        tl.store(at, tl.sum(bias_sums, TIME_AXIS, keep_dims=True), mask=c < width)
         for k in tl.static_range(len(tap_sums)):
             at += width
-            tl.store(at, tl.sum(tap_sums[k], 0, keep_dims=True), mask=c < width)
+            tl.store(at, tl.sum(tap_sums[k], TIME_AXIS, keep_dims=True), mask=c < width)

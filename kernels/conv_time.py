@@ -25,13 +25,13 @@ from fastctc.kernels.conv_frames import (
     read_index,
     slide,
 )
-from fastctc.kernels.conv_gates import logistic, read_gate, through_output
+from fastctc.kernels.conv_gates import logistic, read_gate
 from fastctc.kernels.conv_io import parameter, place_of, read_state, write_state
 from fastctc.kernels.conv_math import as_rows, widen
 from fastctc.kernels.conv_packs import aligned, read_packs, write_packs
 from fastctc.kernels.conv_parts import own_frames, own_tiles
 from fastctc.kernels.conv_reduce import add_partials, new_partials
-from fastctc.kernels.conv_taps import convolve, own_taps, spread, write_partials
+from fastctc.kernels.conv_taps import convolve, own_channels, read_taps, spread, write_partials
 from fastctc.kernels.launch import ceil_div, launch
 
 _PACK_BYTES = 16
@@ -86,35 +86,28 @@ def _time_forward_kernel(
     STRIP: tl.constexpr,
     PACK: tl.constexpr,
     PACKS: tl.constexpr,
-    STEPS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
     LEFT: tl.constexpr = TAPS - 1
-    STEP: tl.constexpr = PACKS * PACK
-    c, taps = own_taps(weight, width, False, LEFT, TAPS, STRIP)
+    c = own_channels(STRIP)[:, None]
+    taps = read_taps(weight, c, width, False, LEFT, TAPS)
     time = aligned(time, ALIGNMENT)
-    tiles = own_tiles(batch, time, share, STEPS * STEP)
+    tiles = own_tiles(batch, time, share, PACKS * PACK)
     for b in range(tiles[0], tiles[1]):
         first, end = own_frames(tiles, b, time)
         place = place_of(b, c, time, time, width)
         shift = parameter(bias, place)
-        for tile in range(first, end, STEPS * STEP):
-            fetched: tl.tuple = ()  # a load cannot pass a store, so all of them come first
-            for step in tl.static_range(STEPS):
-                start = tile + step * STEP
-                before = read_packs(x, place, start - _HALO, _HALO, PACK, PACKS, ALIGNMENT)
-                fetched += ((before, read_packs(x, place, start, PACK, PACK, PACKS, ALIGNMENT)),)
-            for step in tl.static_range(STEPS):
-                start = tile + step * STEP
-                t = start + tl.arange(0, PACKS)[:, None] * PACK
-                before, xs = fetched[step]
-                held = _first_window(before, state, seq_idx, place, t, LEFT)
-                results: tl.tuple = ()
-                for i in tl.static_range(PACK):
-                    held = _take(held, xs[i], seq_idx, place, t + i)
-                    y = logistic(convolve(held, taps, shift, False, LEFT), ACTIVATION)[0]
-                    results += (tl.where(is_padding(held[LEFT]), 0.0, y),)
-                write_packs(out, place, start, results, ALIGNMENT)
+        for start in range(first, end, PACKS * PACK):
+            t = start + tl.arange(0, PACKS)[None, :] * PACK
+            before = read_packs(x, place, start - _HALO, _HALO, PACK, PACKS, ALIGNMENT)
+            xs = read_packs(x, place, start, PACK, PACK, PACKS, ALIGNMENT)
+            held = _first_window(before, state, seq_idx, place, t, LEFT)
+            results: tl.tuple = ()
+            for i in tl.static_range(PACK):
+                held = _take(held, xs[i], seq_idx, place, t + i)
+                y = logistic(convolve(held, taps, shift, False, LEFT), ACTIVATION)[0]
+                results += (tl.where(is_padding(held[LEFT]), 0.0, y),)
+            write_packs(out, place, start, results, ALIGNMENT)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -137,50 +130,42 @@ def _time_backward_kernel(
     STRIP: tl.constexpr,
     PACK: tl.constexpr,
     PACKS: tl.constexpr,
-    STEPS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
 ) -> None:
     LEFT: tl.constexpr = TAPS - 1
-    STEP: tl.constexpr = PACKS * PACK
-    c, taps = own_taps(weight, width, False, LEFT, TAPS, STRIP)
-    zero = tl.zeros((PACKS, STRIP), tl.float32)
+    c = own_channels(STRIP)[:, None]
+    taps = read_taps(weight, c, width, False, LEFT, TAPS)
+    zero = tl.zeros((STRIP, PACKS), tl.float32)
     bias_sums, tap_sums = zero, (zero,) * TAPS
     time = aligned(time, ALIGNMENT)
-    tiles = own_tiles(batch, time, share, STEPS * STEP)
+    tiles = own_tiles(batch, time, share, PACKS * PACK)
     for b in range(tiles[0], tiles[1]):
         first, end = own_frames(tiles, b, time)
         place = place_of(b, c, time, time, width)
         shift = parameter(bias, place)
-        for tile in range(first, end, STEPS * STEP):
-            fetched: tl.tuple = ()
-            for step in tl.static_range(STEPS):
-                start = tile + step * STEP
-                before = read_packs(x, place, start - _HALO, _HALO, PACK, PACKS, ALIGNMENT)
-                xs = _read_onwards(x, place, start, PACK, PACKS, ALIGNMENT)
-                d = _read_onwards(upstream, place, start, PACK, PACKS, ALIGNMENT)
-                fetched += ((before, xs, d),)
-            for step in tl.static_range(STEPS):
-                start = tile + step * STEP
-                t = start + tl.arange(0, PACKS)[:, None] * PACK
-                before, xs, d = fetched[step]
-                held = _first_window(before, state, seq_idx, place, t, LEFT)
-                dn = (zero,) * TAPS
-                results: tl.tuple = ()
-                for i in tl.static_range(PACK + LEFT):
-                    held = _take(held, xs[i], seq_idx, place, t + i)
-                    y = convolve(held, taps, shift, False, LEFT)
-                    dy = through_output(widen(d[i]), y, read_gate(None, place, t), ACTIVATION)[0]
-                    # Frames that are accessed together exist together, and share one comparison.
-                    counts = is_live(held[LEFT], t + i // ALIGNMENT * ALIGNMENT, time)
-                    dn, bias_sums, tap_sums = spread(
-                        dy, held, taps, dn, bias_sums, tap_sums, i < PACK, counts, LEFT
-                    )
-                    if i < LEFT:
-                        write_state(grad_state, place, t + i - LEFT, LEFT, dn[0])
-                    else:
-                        results += (dn[0],)
-                write_packs(grad_x, place, start, results, ALIGNMENT)
-    write_partials(partials, bias_sums, tap_sums, c, width)
+        for start in range(first, end, PACKS * PACK):
+            t = start + tl.arange(0, PACKS)[None, :] * PACK
+            before = read_packs(x, place, start - _HALO, _HALO, PACK, PACKS, ALIGNMENT)
+            xs = _read_onwards(x, place, start, PACK, PACKS, ALIGNMENT)
+            d = _read_onwards(upstream, place, start, PACK, PACKS, ALIGNMENT)
+            held = _first_window(before, state, seq_idx, place, t, LEFT)
+            dn = (zero,) * TAPS
+            results: tl.tuple = ()
+            for i in tl.static_range(PACK + LEFT):
+                held = _take(held, xs[i], seq_idx, place, t + i)
+                y = convolve(held, taps, shift, False, LEFT)
+                dy = widen(d[i]) * logistic(y, ACTIVATION)[1]
+                # Frames that are accessed together exist together, and share one comparison.
+                counts = is_live(held[LEFT], t + i // ALIGNMENT * ALIGNMENT, time)
+                dn, bias_sums, tap_sums = spread(
+                    dy, held, taps, dn, bias_sums, tap_sums, i < PACK, counts, LEFT
+                )
+                if i < LEFT:
+                    write_state(grad_state, place, t + i - LEFT, LEFT, dn[0])
+                else:
+                    results += (dn[0],)
+            write_packs(grad_x, place, start, results, ALIGNMENT)
+    write_partials(partials, bias_sums, tap_sums, c, width, TIME_AXIS=1)
 
 
 @triton.jit
@@ -224,8 +209,8 @@ def _settings(
 ) -> dict[str, Any]:
     """Each thread has STEPS packs of a tile. A kernel that `transposes` the upstream gradient needs
     more channels, to read whole sectors of it."""
-    strip, packs = (16, 8) if transposes else (8, 16)
-    tile = dict(STRIP=strip, PACK=_PACK_BYTES // itemsize, PACKS=packs, STEPS=2)
+    strip, packs = (16, 16) if transposes else (8, 32)
+    tile = dict(STRIP=strip, PACK=_PACK_BYTES // itemsize, PACKS=packs)
     return dict(tile, ACTIVATION=activation, TAPS=taps, ALIGNMENT=alignment, num_warps=4)
 
 
@@ -240,7 +225,7 @@ def _plan(
     layout = p.x.element_size(), _alignment(along_time), len(along_time) < len(given)
     settings = _settings(p.weight.shape[2], p.output_activation, *layout)
     strips = ceil_div(width, settings["STRIP"])
-    tiles = batch * ceil_div(time, settings["STEPS"] * settings["PACKS"] * settings["PACK"])
+    tiles = batch * ceil_div(time, settings["PACKS"] * settings["PACK"])
     share = min(max(tiles * strips // _PROGRAMS, _SHORTEST_SHARE), _LONGEST_SHARE)
     share = max(share, ceil_div(tiles, _MAX_GROUPS))
     first = p.weight, p.bias, as_steps(p.x), as_rows(p.initial_state)

@@ -22,7 +22,8 @@ KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer
 KERNELS |= {"token_chunk", "total"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
 KERNELS |= {"short_forward", "short_backward", "checkpoint", "path", "scores"}
-TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2")
+KERNELS |= {"time_forward", "time_backward"}
+TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2", "along-time")
 WIDE_ROWS = ("gpt", "capped", "stats", "owsm head", "gpt head", "llama head")
 OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}
 OF_ROWS |= {"_token_chunk_kernel"}
@@ -54,7 +55,8 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert record["threads"] <= 1024, record
         assert record["shared"] <= 48 << 10, record
     # Neither B, T nor the absence of lengths makes the convolution compile again.
-    for cases in [("conv-gate", "conv-shapes"), ("causal", "causal-shapes")]:
+    pairs = [("conv-gate", "conv-shapes"), ("causal", "causal-shapes")]
+    for cases in [*pairs, ("along-time", "along-time-shapes")]:
         first, later = ({r["hash"] for r in records if r["case"] == case} for case in cases)
         assert later <= first
     if target.startswith("cuda"):

@@ -12,13 +12,14 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import fastctc
-from conv_cases import depthwise_case, gate_case, glu_case, run
+from conv_cases import causal, depthwise_case, gate_case, glu_case, run
 from fastctc import backends
 from fastctc._linear.products import padded_stride
 from fastctc._primitives import empty_gradient
@@ -199,6 +200,15 @@ def with_everything(channels, size, dtype):
         run(case, residual=True, **MAMBA, **options)
 
 
+def along_time(batch, time, size, dtype, *, state=None, is_packed=False, mixed=False):
+    """`causal_conv1d_fn` on a contiguous input. If `mixed`, the upstream gradient is not."""
+    case = channels_first(depthwise_case(batch, time, 2048, size, dtype=dtype, state=state))
+    upstream = case["x"].contiguous() if mixed else case["x"]
+    seq_idx = torch.zeros(batch, time, dtype=torch.int64) if is_packed else None
+    with mock.patch("fastctc._ops.convolution._is_on_gpu", return_value=True):
+        run(case, op=causal, upstream=upstream, seq_idx=seq_idx, activation="silu")
+
+
 CONV_CASES = {
     "conv-gate": lambda: run(gate_case(2, 9, 2048, 31, dtype=BF16), lengths=[9, 4], **GELU),
     "conv-shapes": lambda: [
@@ -219,12 +229,19 @@ CONV_CASES = {
     "causal-transposed": lambda: run(
         channels_first(depthwise_case(2, 9, 2048, 4, dtype=BF16)), **MAMBA
     ),
+    "along-time": lambda: along_time(2, 16, 4, BF16),
+    "along-time-shapes": lambda: [along_time(*shape, 4, BF16) for shape in [(1, 8), (16, 704)]],
+    "along-time-float32": lambda: along_time(2, 16, 4, F32, state=3),
+    "along-time-packed": lambda: along_time(2, 16, 4, BF16, is_packed=True),
+    "along-time-odd": lambda: along_time(2, 9, 4, F16, is_packed=True),
+    "along-time-mixed": lambda: along_time(2, 10, 4, BF16, state=3, mixed=True),
+    "along-time-long": lambda: along_time(2, 16, 31, BF16, state=30),
     "lfm2": lambda: run(depthwise_case(2, 9, 2048, 3, dtype=BF16, **GATES), padding="causal"),
     "short-everything": lambda: with_everything(2048, 4, F16),
     "short-unaligned": lambda: with_everything(77, 4, F32),
     "long-everything": lambda: with_everything(2048, 31, BF16),
 }
-EVERYWHERE = ["conv-gate", "glu", "causal", "causal-packed"]
+EVERYWHERE = ["conv-gate", "glu", "causal", "causal-packed", "along-time"]
 
 
 def describe(kernel):

@@ -92,6 +92,12 @@ def ours(**arguments):
     return getattr(fastctc, op_name(arguments))(**arguments)
 
 
+def causal(x, weight, bias=None, initial_state=None, **options):
+    """`causal_conv1d_fn`, with the arguments and the result of `depthwise_conv1d`."""
+    states = None if initial_state is None else initial_state.mT
+    return fastctc.causal_conv1d_fn(x.mT, weight[:, 0], bias, initial_states=states, **options).mT
+
+
 def _documents(lengths, seq_idx):
     """The row and the frames of each."""
     if seq_idx is None:
