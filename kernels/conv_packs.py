@@ -5,12 +5,24 @@ block's packs lie end to end from frame `start` on. In a tensor with adjacent fr
 them can be accessed at once. Where that is a whole pack, nothing moves between threads.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fastctc.kernels.conv_frames import split_steps
 from fastctc.kernels.conv_io import within
 from fastctc.kernels.conv_math import address, strides_of
+
+
+def as_state(state: Tensor | None) -> tuple[Any, ...] | None:
+    """`as_rows` in its marked form, but a channel stride of 1 is passed as 0, which `strides_of`
+    also reads as 1. If Triton saw adjacent channels, it would lay its threads along them."""
+    if state is None:
+        return None
+    stride_b, stride_t, stride_c = (2 * stride - 1 for stride in state.stride())
+    return state, stride_b, stride_t, 0 if stride_c == 1 else stride_c, 1
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """`causal_conv1d_fn` for K up to 4, where the input and the results have their frames adjacent in
 memory. conv.py has the derivation, and the arithmetic is that of conv_short.py.
 
-A thread takes a pack of one channel's frames (conv_packs.py), and its neighbours take the next
+A thread takes a pack of frames (conv_packs.py), which is 16 bytes, and its neighbours take the next
 packs. It also reads the K - 1 frames before its pack. In backward it reads those after it too, and
 computes their dy again, since they reach its own frames of dn. Its neighbours read the same frames
 at the same time, so they come from the cache, and no thread waits for another.
@@ -27,8 +27,8 @@ from fastctc.kernels.conv_frames import (
 )
 from fastctc.kernels.conv_gates import logistic, read_gate
 from fastctc.kernels.conv_io import parameter, place_of, read_state, write_state
-from fastctc.kernels.conv_math import as_rows, widen
-from fastctc.kernels.conv_packs import aligned, read_packs, write_packs
+from fastctc.kernels.conv_math import widen
+from fastctc.kernels.conv_packs import aligned, as_state, read_packs, write_packs
 from fastctc.kernels.conv_parts import own_frames, own_tiles
 from fastctc.kernels.conv_reduce import add_partials, new_partials
 from fastctc.kernels.conv_taps import convolve, own_channels, read_taps, spread, write_partials
@@ -40,6 +40,28 @@ _PROGRAMS = 2048  # shares are cut shorter until there are this many
 _SHORTEST_SHARE, _LONGEST_SHARE = 3, 16  # tiles; a program's start and end cost almost one
 _MAX_GROUPS = 256  # which bounds the partial sums
 _VARYING = ["seq_idx", "batch", "time", "share"]
+
+
+@triton.jit
+def _read_onwards(
+    rows: tl.tuple,
+    place: tl.tuple,
+    start: tl.tensor,
+    PACK: tl.constexpr,
+    PACKS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+) -> tl.tuple:
+    """Each pack, and the halo after it."""
+    own = read_packs(rows, place, start, PACK, PACK, PACKS, ALIGNMENT)
+    return own + read_packs(rows, place, start + PACK, _HALO, PACK, PACKS, ALIGNMENT)
+
+
+@triton.jit
+def _take(
+    held: tl.tuple, x: tl.tensor, seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor
+) -> tl.tuple:
+    """Moves the window on to frame t, whose input is x."""
+    return slide(held, (x, read_gate(None, place, t), read_index(seq_idx, place, t)), None)
 
 
 @triton.jit
@@ -59,14 +81,6 @@ def _first_window(
             n += read_state(state, place, t + i, LEFT)
         held = _take(held, n, seq_idx, place, t + i)
     return held
-
-
-@triton.jit
-def _take(
-    held: tl.tuple, x: tl.tensor, seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor
-) -> tl.tuple:
-    """Moves the window on to frame t, whose input is x."""
-    return slide(held, (x, read_gate(None, place, t), read_index(seq_idx, place, t)), None)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -168,20 +182,6 @@ def _time_backward_kernel(
     write_partials(partials, bias_sums, tap_sums, c, width, TIME_AXIS=1)
 
 
-@triton.jit
-def _read_onwards(
-    rows: tl.tuple,
-    place: tl.tuple,
-    start: tl.tensor,
-    PACK: tl.constexpr,
-    PACKS: tl.constexpr,
-    ALIGNMENT: tl.constexpr,
-) -> tl.tuple:
-    """Each pack, and the halo after it."""
-    own = read_packs(rows, place, start, PACK, PACK, PACKS, ALIGNMENT)
-    return own + read_packs(rows, place, start + PACK, _HALO, PACK, PACKS, ALIGNMENT)
-
-
 def serves(p: ConvProblem, result: Tensor | None) -> bool:
     """`result` is the output, or the gradient of x. Only `causal_conv1d_fn` gives those adjacent
     frames, so these kernels have only its options."""
@@ -207,8 +207,8 @@ def _alignment(tensors: list[Tensor]) -> int:
 def _settings(
     taps: int, activation: str | None, itemsize: int, alignment: int, transposes: bool
 ) -> dict[str, Any]:
-    """Each thread has STEPS packs of a tile. A kernel that `transposes` the upstream gradient needs
-    more channels, to read whole sectors of it."""
+    """A thread has a pack in each of two channels. A kernel that `transposes` the upstream gradient
+    needs a wider strip, to read whole sectors of it."""
     strip, packs = (16, 16) if transposes else (8, 32)
     tile = dict(STRIP=strip, PACK=_PACK_BYTES // itemsize, PACKS=packs)
     return dict(tile, ACTIVATION=activation, TAPS=taps, ALIGNMENT=alignment, num_warps=4)
@@ -222,13 +222,19 @@ def _plan(
     batch, time, width = p.x.shape
     given = [x for x in (p.x, upstream, result) if x is not None]
     along_time = [x for x in given if has_adjacent_frames(x)]
-    layout = p.x.element_size(), _alignment(along_time), len(along_time) < len(given)
-    settings = _settings(p.weight.shape[2], p.output_activation, *layout)
+    transposes = len(along_time) < len(given)
+    settings = _settings(
+        p.weight.shape[2],
+        p.output_activation,
+        p.x.element_size(),
+        _alignment(along_time),
+        transposes,
+    )
     strips = ceil_div(width, settings["STRIP"])
     tiles = batch * ceil_div(time, settings["PACKS"] * settings["PACK"])
     share = min(max(tiles * strips // _PROGRAMS, _SHORTEST_SHARE), _LONGEST_SHARE)
     share = max(share, ceil_div(tiles, _MAX_GROUPS))
-    first = p.weight, p.bias, as_steps(p.x), as_rows(p.initial_state)
+    first = p.weight, p.bias, as_steps(p.x), as_state(p.initial_state)
     last = p.seq_idx, batch, time, width, share
     return (strips, ceil_div(tiles, share)), first, last, settings
 
@@ -241,7 +247,7 @@ def forward(p: ConvProblem, out: ConvResults) -> None:
 def backward(p: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
     grid, first, last, settings = _plan(p, upstream, grads.x)
     partials = new_partials(p, grads, grid[1])
-    results = as_steps(grads.x), as_rows(grads.initial_state), partials
+    results = as_steps(grads.x), as_state(grads.initial_state), partials
     launch(_time_backward_kernel, grid, *first, as_steps(upstream), *results, *last, **settings)
     if partials is not None:
         add_partials(partials, grads)
