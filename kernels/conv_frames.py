@@ -51,11 +51,14 @@ def read_steps(rows: tl.tuple, place: tl.tuple, t: tl.tensor, STEPS: tl.constexp
 
 
 @triton.jit
-def read_index(seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor) -> tl.tensor:
-    """Zero throughout a row that is not packed."""
+def read_index(
+    seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor, OFFSET: tl.constexpr
+) -> tl.tensor:
+    """Of frame t + OFFSET, or zero if the row is not packed. Loads from one t share an address."""
     index = tl.zeros((), tl.int32)
     if seq_idx is not None:
-        index = tl.load(seq_idx + place[0] * place[3] + t, mask=within(t, place[2]), other=-1)
+        at = seq_idx + place[0] * place[3] + t + OFFSET
+        index = tl.load(at, mask=within(t + OFFSET, place[2]), other=-1)
     return index
 
 
@@ -72,7 +75,7 @@ def fetch(
     xs, gates = read_steps(x, place, t, STEPS), read_steps(input_gate, place, t, STEPS)
     fetched: tl.tuple = ()
     for i in tl.static_range(STEPS):
-        fetched += ((xs[i], gates[i], read_index(seq_idx, place, t + i)),)
+        fetched += ((xs[i], gates[i], read_index(seq_idx, place, t, i)),)
     return fetched
 
 

@@ -7,7 +7,6 @@ computes their dy again, since they reach its own frames of dn. Its neighbours r
 at the same time, so they come from the cache, and no thread waits for another.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -35,6 +34,8 @@ from fastctc.kernels.conv_taps import convolve, own_channels, read_taps, spread,
 from fastctc.kernels.launch import ceil_div, launch
 
 _PACK_BYTES = 16
+# A tile. Its strip is a whole sector of an upstream gradient that has adjacent channels.
+_STRIP, _PACKS = 16, 16
 _HALO = tl.constexpr(conv_short.MAX_TAPS)  # the frames that are loaded beside a pack
 _PROGRAMS = 2048  # shares are cut shorter until there are this many
 _SHORTEST_SHARE, _LONGEST_SHARE = 3, 16  # tiles; a program's start and end cost almost one
@@ -58,10 +59,16 @@ def _read_onwards(
 
 @triton.jit
 def _take(
-    held: tl.tuple, x: tl.tensor, seq_idx: tl.tensor, place: tl.tuple, t: tl.tensor
+    held: tl.tuple,
+    x: tl.tensor,
+    seq_idx: tl.tensor,
+    place: tl.tuple,
+    t: tl.tensor,
+    OFFSET: tl.constexpr,
 ) -> tl.tuple:
-    """Moves the window on to frame t, whose input is x."""
-    return slide(held, (x, read_gate(None, place, t), read_index(seq_idx, place, t)), None)
+    """Moves the window on to frame t + OFFSET, whose input is x."""
+    no_gate = read_gate(None, place, t)
+    return slide(held, (x, no_gate, read_index(seq_idx, place, t, OFFSET)), None)
 
 
 @triton.jit
@@ -79,7 +86,7 @@ def _first_window(
         n = widen(before[_HALO + i])
         if state is not None:
             n += read_state(state, place, t + i, LEFT)
-        held = _take(held, n, seq_idx, place, t + i)
+        held = _take(held, n, seq_idx, place, t, i)
     return held
 
 
@@ -118,7 +125,7 @@ def _time_forward_kernel(
             held = _first_window(before, state, seq_idx, place, t, LEFT)
             results: tl.tuple = ()
             for i in tl.static_range(PACK):
-                held = _take(held, xs[i], seq_idx, place, t + i)
+                held = _take(held, xs[i], seq_idx, place, t, i)
                 y = logistic(convolve(held, taps, shift, False, LEFT), ACTIVATION)[0]
                 results += (tl.where(is_padding(held[LEFT]), 0.0, y),)
             write_packs(out, place, start, results, ALIGNMENT)
@@ -166,7 +173,7 @@ def _time_backward_kernel(
             dn = (zero,) * TAPS
             results: tl.tuple = ()
             for i in tl.static_range(PACK + LEFT):
-                held = _take(held, xs[i], seq_idx, place, t + i)
+                held = _take(held, xs[i], seq_idx, place, t, i)
                 y = convolve(held, taps, shift, False, LEFT)
                 dy = widen(d[i]) * logistic(y, ACTIVATION)[1]
                 # Frames that are accessed together exist together, and share one comparison.
@@ -192,26 +199,16 @@ def serves(p: ConvProblem, result: Tensor | None) -> bool:
     return causal and plain and conv_short.serves(p)
 
 
-def _alignment(tensors: list[Tensor]) -> int:
-    """The most frames, up to a pack, that can be accessed at once in each of these."""
-    frames = _PACK_BYTES // tensors[0].element_size()
+def _alignment(frames: int, *tensors: Tensor | None) -> int:
+    """The most of these `frames` that can be accessed at once, wherever frames are adjacent."""
     for x in tensors:
+        if x is None or not has_adjacent_frames(x):
+            continue
         if x.data_ptr() % _PACK_BYTES:  # Triton knows of no lesser alignment
             return 1
         stride_b, _, stride_c = x.stride()
         frames = math.gcd(frames, x.shape[1], stride_b, stride_c)
     return frames
-
-
-@functools.lru_cache(256)
-def _settings(
-    taps: int, activation: str | None, itemsize: int, alignment: int, transposes: bool
-) -> dict[str, Any]:
-    """A thread has a pack in each of two channels. A kernel that `transposes` the upstream gradient
-    needs a wider strip, to read whole sectors of it."""
-    strip, packs = (16, 16) if transposes else (8, 32)
-    tile = dict(STRIP=strip, PACK=_PACK_BYTES // itemsize, PACKS=packs)
-    return dict(tile, ACTIVATION=activation, TAPS=taps, ALIGNMENT=alignment, num_warps=4)
 
 
 def _plan(
@@ -220,18 +217,18 @@ def _plan(
     """The grid of strips and groups, the arguments that both kernels begin and end with, and the
     settings."""
     batch, time, width = p.x.shape
-    given = [x for x in (p.x, upstream, result) if x is not None]
-    along_time = [x for x in given if has_adjacent_frames(x)]
-    transposes = len(along_time) < len(given)
-    settings = _settings(
-        p.weight.shape[2],
-        p.output_activation,
-        p.x.element_size(),
-        _alignment(along_time),
-        transposes,
+    pack = _PACK_BYTES // p.x.element_size()
+    settings = dict(
+        ACTIVATION=p.output_activation,
+        TAPS=p.weight.shape[2],
+        STRIP=_STRIP,
+        PACK=pack,
+        PACKS=_PACKS,
+        ALIGNMENT=_alignment(pack, p.x, upstream, result),
+        num_warps=4,
     )
-    strips = ceil_div(width, settings["STRIP"])
-    tiles = batch * ceil_div(time, settings["PACKS"] * settings["PACK"])
+    strips = ceil_div(width, _STRIP)
+    tiles = batch * ceil_div(time, _PACKS * pack)
     share = min(max(tiles * strips // _PROGRAMS, _SHORTEST_SHARE), _LONGEST_SHARE)
     share = max(share, ceil_div(tiles, _MAX_GROUPS))
     first = p.weight, p.bias, as_steps(p.x), as_state(p.initial_state)

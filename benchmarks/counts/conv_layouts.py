@@ -24,7 +24,8 @@ def _call(contiguous: bool) -> Call:
 
 
 def _narrow_share(launches: list[Event], opcode: str) -> float:
-    """Of the bytes that these instructions ask for, the percentage in accesses below 16 bytes."""
+    """Of the bytes that these instructions ask for, the percentage in accesses below 16 bytes.
+    Lanes that are masked off count too."""
     narrow = total = 0
     for _, done in ours(launches):
         for instruction, visits in zip(done.launch.kernel.instructions, done.visits, strict=True):

@@ -12,7 +12,7 @@ from fastctc._core.internals import is_jit_tracing
 from fastctc._core.op import entry
 from fastctc._ops import depthwise_conv1d as depthwise
 from fastctc._ops.conv_arguments import as_choice, check_kernel_size, require_shape
-from fastctc._ops.convolution import Options, keeps_frames_adjacent
+from fastctc._ops.convolution import keeps_frames_adjacent
 
 _check_depthwise = inspect.unwrap(depthwise.depthwise_conv1d)
 
@@ -84,7 +84,7 @@ def causal_conv1d_fn(
 def depthwise_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, **keywords: Any) -> Any:
     """The op of this name, but its results follow the layout of `x`."""
     inputs, options = _check_depthwise(x, weight, bias, **keywords)
-    return inputs, Options(*options[:-1], follows_layout=True)
+    return inputs, options._replace(follows_layout=True)
 
 
 def _in_dtype_of_x(

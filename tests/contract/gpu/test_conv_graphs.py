@@ -8,6 +8,7 @@ import simulated_gpu
 from conv_cases import (
     assert_matches,
     assert_same_bits,
+    causal,
     depthwise_case,
     expected,
     gate_case,
@@ -72,6 +73,26 @@ def test_no_synchronisation_for_packed_rows_with_float32_parameters(device, on_h
         results = causal_step()
     actual = {name: result.cpu() for name, result in zip(["out", *case], results, strict=True)}
     assert_matches(actual, expected(case, seq_idx=seq_idx, padding="causal", activation="silu"))
+
+
+@on_both_backends
+def test_a_captured_graph_keeps_frames_adjacent(device):
+    case = depthwise_case(2, 600, 24, 4, dtype=torch.bfloat16)
+    tensors = leaves(case | {"x": case["x"].mT.contiguous().mT}, device)
+    upstream = upstream_for(case).mT.contiguous().mT.to(device)
+
+    def causal_step():
+        out = causal(**tensors, activation="silu")
+        return out.detach(), *torch.autograd.grad(out, list(tensors.values()), upstream)
+
+    graph, results = capture(causal_step, device)
+    second = depthwise_case(2, 600, 24, 4, dtype=torch.bfloat16, seed=1)
+    for name, value in second.items():
+        tensors[name].detach().copy_(value)
+    graph.replay()
+    assert all(result.mT.is_contiguous() for result in results[:2])
+    actual = {name: result.cpu() for name, result in zip(["out", *case], results, strict=True)}
+    assert_matches(actual, expected(second, padding="causal", activation="silu"))
 
 
 @on_both_backends
