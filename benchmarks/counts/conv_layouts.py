@@ -1,7 +1,7 @@
 """The row that compares the causal convolution's two layouts."""
 
 from benchmarks.counts.calls import Call, call_of, executed, ours
-from benchmarks.counts.kernels import _convolution
+from benchmarks.counts.kernels import convolution_counts
 from benchmarks.counts.recorder import Event, computing
 from benchmarks.counts.targets import Counts
 
@@ -41,9 +41,9 @@ def contiguous(backend: str) -> Counts:
     upstream gradient, and over the same with channels last. A narrow access has less than 16 bytes
     for each thread. The frames beside a thread's own are such loads, and come from the cache."""
     elements = _SIZES["B"] * _SIZES["T"] * _SIZES["C"]
-    channels_last = _convolution(executed(backend, _call(False)), elements).values
+    channels_last = convolution_counts(executed(backend, _call(False)), elements).values
     launches = executed(backend, _call(True))
-    values, lines = _convolution(launches, elements)
+    values, lines = convolution_counts(launches, elements)
     for label in (_INSTRUCTIONS, _BYTES):
         values[f"{label}, over channels-last"] = round(values[label] / channels_last[label], 2)
     values["% of loaded bytes in narrow accesses"] = _narrow_share(launches, "LDG")

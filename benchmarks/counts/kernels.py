@@ -60,13 +60,13 @@ def _convolutions(backend: str, calls: dict[str, Call]) -> Counts:
     """Each call's key ends the labels of its counts."""
     found = Counts({}, [])
     for suffix, call in calls.items():
-        values, lines = _convolution(executed(backend, call), call.upstream[0].numel())
+        values, lines = convolution_counts(executed(backend, call), call.upstream[0].numel())
         found.values.update({label + suffix: value for label, value in values.items()})
         found.details.extend(lines)
     return found
 
 
-def _convolution(launches: list[Event], elements: int) -> Counts:
+def convolution_counts(launches: list[Event], elements: int) -> Counts:
     instructions, lines = _per_element(launches, elements)
     users = Counter(b for e in launches for b in {a.buffer for a in e.reads + e.writes})
     moved = requested = 0.0

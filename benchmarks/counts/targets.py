@@ -80,6 +80,17 @@ ROWS = {
         {f"instructions an element, {kind}": (100, None) for kind in ("unpacked", "packed")}
         | {f"bytes an element, {kind}": (10.5, None) for kind in ("unpacked", "packed")},
     ),
+    "conv-layouts": Row(
+        "conv_layouts.contiguous",
+        {
+            "instructions an element, over channels-last": (1.2, 1),
+            "bytes an element, over channels-last": (1, None),
+            "% of loaded bytes in narrow accesses": (50, None),
+            "% of stored bytes in narrow accesses": (5, None),
+        },
+        backends=("triton",),
+        judged=("triton",),
+    ),
     "cross-entropy": Row(
         "kernels.cross_entropy",
         {

@@ -9,8 +9,11 @@ from torch import bfloat16, float16, float32
 from fastctc._core.op import TABLE
 from fastctc._linear.head import Head
 
+# The functions with kernels of their own that the table of ops does not have.
 ALIGN = "forced_align"
-_TINY_ALIGNMENT = dict(B=2, T=9, V=6, L=3)
+CAUSAL = "causal_conv1d_fn"
+_TINY = {CAUSAL: dict(B=2, T=8, C=8, K=4), ALIGN: dict(B=2, T=9, V=6, L=3)}
+NAMES = (*TABLE, *_TINY)
 
 
 class Case(NamedTuple):
@@ -27,7 +30,7 @@ class Case(NamedTuple):
 
     def tiny(self) -> "Case":
         """For Triton's interpreter."""
-        return self._replace(sizes=_TINY_ALIGNMENT if self.op == ALIGN else TABLE[self.op].sizes[0])
+        return self._replace(sizes=_TINY.get(self.op) or TABLE[self.op].sizes[0])
 
 
 # Training takes paths that the ops' usual sizes do not reach.
@@ -36,6 +39,7 @@ _EVERYWHERE = [
     Case("cross_entropy", dict(N=64, V=128_256), bfloat16),
     Case("ctc_loss", dict(B=2, T=100, V=50_002, L=20), float16),
     Case("conv_gate", dict(B=4, T=600, C=512, K=31), float16, dropout_p=0.1),
+    Case(CAUSAL, dict(B=2, T=1_024, C=512, K=4), bfloat16),  # contiguous, so frames are adjacent
     Case(ALIGN, dict(B=1, T=2_100, V=32, L=1_100), float32),  # several tiles and segments
     Case(ALIGN, dict(B=4, T=300, V=32, L=80), bfloat16),
 ]
@@ -63,7 +67,7 @@ _ON_A_GPU = [
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
     """Tiny ones that have become equal come once."""
     seen: list[Case] = []
-    for case in sorted(_full_cases(device), key=lambda case: [*TABLE, ALIGN].index(case.op)):
+    for case in sorted(_full_cases(device), key=lambda case: NAMES.index(case.op)):
         case = case.tiny() if tiny else case
         if case not in seen:
             seen.append(case)

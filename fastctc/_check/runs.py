@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import fastctc
-from fastctc._check.cases import ALIGN, Case
+from fastctc._check.cases import ALIGN, CAUSAL, Case
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
 from fastctc._linear.head import Head
@@ -42,24 +43,54 @@ def run_of(case: Case, make: Maker) -> "OpRun | AlignmentRun":
     return AlignmentRun(case, make) if case.op == ALIGN else OpRun(case, make)
 
 
+class _Subject(NamedTuple):
+    plain: Callable[..., Any]
+    arguments: dict[str, Any]
+    differentiable: Sequence[str]
+    rounds_inside: bool
+    has_products: bool
+
+
+def _subject_of(case: Case, make: Maker) -> _Subject:
+    if case.op == CAUSAL:
+        batch, frames, channels, size = case.sizes.values()
+        inputs = dict(
+            x=make.normal(batch, channels, frames),
+            weight=make.normal(channels, size, scale=size**-0.5),
+            bias=make.normal(channels),
+        )
+        arguments = inputs | dict(activation="silu")
+        return _Subject(
+            _plain_causal, arguments, list(inputs), rounds_inside=True, has_products=False
+        )
+    op = TABLE[case.op]
+    arguments = op.example(make, *case.sizes.values())
+    if case.dropout_p:
+        arguments["dropout_p"] = case.dropout_p
+    names = [name for name in op.differentiable if name in arguments]
+    return _Subject(op.plain, arguments, names, op.rounds_inside, isinstance(op, Head))
+
+
+def _plain_causal(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Any:
+    padded = F.pad(x, (weight.shape[1] - 1, 0))
+    return getattr(F, activation)(F.conv1d(padded, weight[:, None], bias, groups=len(weight)))
+
+
 class OpRun:
     """Forward and backward, beside the op's plain equivalent."""
 
     def __init__(self, case: Case, make: Maker) -> None:
         self._case = case
         self._make = make
-        self._op = TABLE[case.op]
-        self._arguments = self._op.example(make, *case.sizes.values())
-        if case.dropout_p:
-            self._arguments["dropout_p"] = case.dropout_p
+        self._op = _subject_of(case, make)
         self._upstream: list[Tensor] = []
         self.ours: Step = functools.partial(self._step, getattr(fastctc, case.op), case.dtype)
         self.torchs: Step | None = functools.partial(self._step, self._op.plain, case.dtype)
 
     def _step(self, function: Callable[..., Any], dtype: torch.dtype) -> list[Tensor]:
-        names = [name for name in self._op.differentiable if name in self._arguments]
-        leaves = [self._arguments[name].detach().to(dtype).requires_grad_() for name in names]
-        given = self._arguments | dict(zip(names, leaves, strict=True))
+        names = self._op.differentiable
+        leaves = [self._op.arguments[name].detach().to(dtype).requires_grad_() for name in names]
+        given = self._op.arguments | dict(zip(names, leaves, strict=True))
         results = differentiable(function(**given))
         if not self._upstream:
             self._upstream = [self._upstream_for(result) for result in results]
@@ -96,7 +127,7 @@ class OpRun:
             return _TOLERANCE[torch.float32 if is_result else dtype]
         if dtype is not torch.float32:
             return max(_TOLERANCE[dtype], 2 * torchs_error)
-        if isinstance(self._op, Head):
+        if self._op.has_products:
             return max(_TOLERANCE[dtype], _PRODUCT_ERRORS * _product_error(self._make.device))
         return _TOLERANCE[dtype]
 

@@ -21,7 +21,11 @@ def test_the_command_reports_and_passes():
     assert f"fastctc {fastctc.__version__}, Python" in output
     assert "cpu        available" in output
     assert re.search(r"cuda +(available|missing: \w+)", output)
-    assert set(re.findall(r"^(\w+) .* ok$", output, re.MULTILINE)) == {*TABLE, "forced_align"}
+    assert set(re.findall(r"^(\w+) .* ok$", output, re.MULTILINE)) == {
+        *TABLE,
+        "causal_conv1d_fn",
+        "forced_align",
+    }
     assert output.endswith("All results match.\n")
 
 
@@ -35,7 +39,7 @@ def tiny_rows(monkeypatch, capsys):
         status = main(["check"])
         lines = capsys.readouterr().out.splitlines()
         rows = [line.split() for line in lines if re.match(r"\w+ [BN]=", line)]
-        assert {row[0] for row in rows} == {*TABLE, "forced_align"}
+        assert {row[0] for row in rows} == {*TABLE, "causal_conv1d_fn", "forced_align"}
         return status, {(row[0], row[-1]) for row in rows if row[-1] != "ok"}
 
     return run

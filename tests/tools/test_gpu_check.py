@@ -198,7 +198,7 @@ def test_quick_times_what_passed_whatever_the_rest_do(run, tmp_path, monkeypatch
 
 
 def test_quick_has_every_op():
-    assert {w.full.op for w in workloads().values()} == {*TABLE, "forced_align"}
+    assert {w.full.op for w in workloads().values()} == {*TABLE, "causal_conv1d_fn", "forced_align"}
 
 
 @pytest.mark.release

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastctc
-from fastctc._check.cases import ALIGN, Case, cases
+from fastctc._check.cases import Case, cases
 from fastctc._check.runs import run_of
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
@@ -16,7 +16,7 @@ HEADS = [name for name, op in TABLE.items() if isinstance(op, Head)]
 
 
 def test_each_op_is_checked_in_each_dtype(gpu):
-    found = {(case.op, case.dtype) for case in cases(gpu, tiny=False) if case.op != ALIGN}
+    found = {(case.op, case.dtype) for case in cases(gpu, tiny=False) if case.op in TABLE}
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
     assert found == {(op, dtype) for op in TABLE for dtype in dtypes}
 

@@ -149,6 +149,25 @@ def test_a_step(gpu, backend, op, sizes, dtype, view, more, options):
     assert {launch.backend for launch in gate.admitted} == {backend}
 
 
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((2, 48, 64), "BCT"),
+        *(pytest.param(shape, "BCT", marks=release) for shape in [(1, 5, 2), (3, 24, 1_001)]),
+        *(pytest.param((batch, 16, 36), "CBT", marks=release) for batch in (1, 2)),
+    ],
+)
+def test_a_causal_convolution_with_adjacent_frames(gpu, backend, shape, order):
+    make = Maker(gpu, BF16)
+    x, weight = make.normal(*shape), make.normal(shape[1], 4)
+    if order == "CBT":
+        x = x.transpose(0, 1).contiguous().transpose(0, 1)
+    with fastctc.use_backend(backend):
+        out = fastctc.causal_conv1d_fn(x.requires_grad_(), weight, activation="silu")
+    out.backward(torch.ones_like(out))
+    assert {launch.backend for launch in gate.admitted} == {backend}
+
+
 @release
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 0), (2, 750, 5_002, 200), (1, 9_000, 32, 3_000)])
 def test_an_alignment(gpu, backend, sizes):
