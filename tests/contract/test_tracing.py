@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from ce_cases import assert_all_close, differentiate
 from fastctc._core.op import TABLE
 from op_cases import assert_right, each_example, each_way, example
+from torch_features import needs_jit_trace
 
 
 @pytest.fixture(autouse=True)
@@ -213,6 +214,7 @@ def test_an_exported_program_refuses_to_train_a_weight_that_gets_no_gradient(lab
                 module(case.tensors[0], *constants.values())
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 @each_example()
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])

@@ -8,6 +8,7 @@ import torch
 import fastctc
 from align_cases import assert_best, random_case
 from fastctc import TokenSpan
+from torch_features import needs_jit_trace
 
 X, TARGETS = random_case(2, 9, 5, 3)
 ONE = torch.ones(1, 1, 1)
@@ -61,7 +62,13 @@ def test_compiled_code_runs_it_between_graphs():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("tool", [torch.jit.trace, lambda f, x: torch.func.vmap(f)(x[None])])
+@pytest.mark.parametrize(
+    "tool",
+    [
+        pytest.param(lambda f, x: torch.jit.trace(f, x), marks=needs_jit_trace, id="trace"),
+        pytest.param(lambda f, x: torch.func.vmap(f)(x[None]), id="vmap"),
+    ],
+)
 def test_tracing_and_transforms_raise(tool):
     with pytest.raises(TypeError, match="cannot be traced"):
         tool(lambda x: fastctc.forced_align(x, TARGETS), X)

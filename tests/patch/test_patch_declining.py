@@ -20,6 +20,7 @@ from patch_cases import (
     step,
     text_batch,
 )
+from torch_features import needs_jit_script, needs_jit_trace
 
 X, Y = torch.randn(2, 9, 6), torch.randint(5, (2, 9))
 quiet = pytest.mark.filterwarnings("ignore:fastctc's ops did not run")
@@ -76,11 +77,16 @@ SLOW = {
     "strict": lambda m: torch.export.export(m, (X, Y), strict=True).module()(X, Y),
     "export, for ONNX": onnx_by_export,
 }
+MARKS = {
+    "tracing": needs_jit_trace,
+    "torch.jit.script": needs_jit_script,
+    **dict.fromkeys(SLOW, pytest.mark.release),
+}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "name", [*TOOLS, *(pytest.param(n, marks=pytest.mark.release) for n in SLOW)]
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in TOOLS | SLOW]
 )
 def test_another_tool_sees_the_stock_model(name, calls):
     use = (TOOLS | SLOW)[name]

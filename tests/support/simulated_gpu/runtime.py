@@ -51,7 +51,9 @@ class Event:
 
 class Stream:
     def __init__(self, device=None, **_):
-        self.device, self.cuda_stream = torch.device("cuda", _index(device)), next(_handles)
+        self.device = torch.device("cuda", _index(device))
+        self.cuda_stream = next(_handles)
+        self.stream_id = self.cuda_stream
 
     def record_event(self, event=None):
         return event or Event()
