@@ -12,6 +12,7 @@ import torch.distributed as dist
 from simulated_gpu import NAME
 from simulated_gpu.state import COUNT, place_named, state, suspended, wait
 
+_CUDA = 1  # in c10::DeviceType
 _handles = itertools.count(0x1000, 0x10)
 
 
@@ -54,6 +55,8 @@ class Stream:
         self.device = torch.device("cuda", _index(device))
         self.cuda_stream = next(_handles)
         self.stream_id = self.cuda_stream
+        self.device_index = self.device.index
+        self.device_type = _CUDA
 
     def record_event(self, event=None):
         return event or Event()
