@@ -177,6 +177,12 @@ def _bound(r: Registers, m: Modifiers, to: str, *operands: str) -> None:
     r.write(to, np.where(r.test(operands[-1]), np.minimum(x, y), np.maximum(x, y)))
 
 
+@opcode("VIMNMX3", "U32")
+def _bound_of_three(r: Registers, m: Modifiers, to: str, *operands: str) -> None:
+    values = np.stack(np.broadcast_arrays(*(r.read(text, _kind(m)) for text in operands[:-1])))
+    r.write(to, np.where(r.test(operands[-1]), values.min(0), values.max(0)))
+
+
 @opcode("IABS")
 def _absolute(r: Registers, m: Modifiers, to: str, a: str) -> None:
     r.write(to, np.abs(r.read(a, int32)))

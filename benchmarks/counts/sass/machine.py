@@ -12,6 +12,7 @@ from numpy import uint32
 from benchmarks.counts.sass import floats  # noqa: F401 (it fills the table)
 from benchmarks.counts.sass.code import INSTRUCTION_BYTES, Instruction, Kernel
 from benchmarks.counts.sass.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic, _size
+from benchmarks.counts.sass.observer import Observer, current_observer
 from benchmarks.counts.sass.registers import LANES, PREDICATE, WARP, ZERO, Array
 from benchmarks.counts.sass.table import OPCODES
 
@@ -95,7 +96,9 @@ class _Scoreboards:
 class _Blocks:
     """Threads at the same instruction move together, and those furthest behind go first."""
 
-    def __init__(self, found: Execution, memory: GlobalMemory, first: int, count: int) -> None:
+    def __init__(
+        self, found: Execution, memory: GlobalMemory, observer: Observer, first: int, count: int
+    ) -> None:
         kernel, grid, block, dynamic, arguments = found.launch
         self._each = each = -(-math.prod(block) // WARP)
         warps = np.arange(first * each, (first + count) * each)[:, None]
@@ -113,6 +116,7 @@ class _Blocks:
             memory=memory,
             blocks=warps // each - first,
             shared_bytes=shared + -shared % 16,
+            observer=observer,
         )
         self._found, self._warps = found, slice(first * each, (first + count) * each)
         self._alive = thread < math.prod(block)
@@ -138,6 +142,7 @@ class _Blocks:
             now, place = code[place], place + 1
             try:
                 r.guard = r.test(now.guard) if now.guard else None
+                r.observer.instruction(now, r)
                 if scoreboards:
                     scoreboards.step(place - 1, now, r)
                 if now.opcode in _JUMPS or now.opcode in _MEETINGS:
@@ -229,7 +234,12 @@ def execute(launch: Launch, buffers: dict[int, int]) -> Execution:
     found = Execution(
         launch, instructions, float64, memory.loaded, memory.stored, visits, first_visits
     )
+    observer = current_observer.get(Observer())
+    observer.begin_launch(launch.kernel, warps)
     with np.errstate(all="ignore"):
         for first in range(0, blocks, step):
-            _Blocks(found, memory, first, min(step, blocks - first)).run()
+            count = min(step, blocks - first)
+            observer.begin_blocks(first, count)
+            _Blocks(found, memory, observer, first, count).run()
+    observer.end_launch()
     return found

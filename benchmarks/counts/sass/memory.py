@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy import int64, uint32
 
+from benchmarks.counts.sass.observer import Access, Observer
 from benchmarks.counts.sass.registers import LANES, WARP, Array, Registers
 from benchmarks.counts.sass.table import Modifiers, opcode
 
@@ -87,9 +88,11 @@ class Threads(Registers):
         memory: GlobalMemory,
         blocks: Array,
         shared_bytes: int,
+        observer: Observer,
     ) -> None:
         super().__init__(constants, special)
         self.memory = memory
+        self.observer = observer
         threads = np.arange(len(blocks) * WARP).reshape(-1, WARP)
         self._owners = {"shared": (blocks, shared_bytes), "local": (threads, LOCAL_BYTES)}
         self._own = {
@@ -110,6 +113,7 @@ class Threads(Registers):
 
     def load(self, space: str, at: Array, on: Array, size: int) -> Array:
         """An item for each thread, which is zero where it is not `on`."""
+        self.observer.access(Access(space, at, on, size, None))
         found = np.empty(np.count_nonzero(on), f"V{size}")
         if len(found):
             for which, items, indices in self._locate(space, at, on, size, self.memory.loaded):
@@ -121,6 +125,7 @@ class Threads(Registers):
         return spread
 
     def store(self, space: str, at: Array, on: Array, values: Array) -> None:
+        self.observer.access(Access(space, at, on, values.itemsize, values))
         if on.any():
             size, chosen = values.itemsize, _chosen(values, on)
             for which, items, indices in self._locate(space, at, on, size, self.memory.stored):
