@@ -71,7 +71,7 @@ def pretend(on_host: Sequence[Tensor]) -> driver.Stub:
     torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True
     for x in on_host:
         x.is_cpu, x.is_cuda = True, False
-    internals._guards._empty_strided_cuda = internals._guards._empty_strided_cpu
+    vars(internals).update(empty_on_cuda=vars(internals)["empty_on_cpu"])
     vars(backends).update(why_unavailable=lambda name, device: None)
     backends._PREFERRED["cpu"] = backends._PREFERRED["cuda"]
     return stub

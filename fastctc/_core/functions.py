@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastctc._core import internals
+from fastctc._core.private import save_for_backward
 from fastctc._core.registered import refuse_second_derivative
 from fastctc.backends import requested_backend, resolve
 
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from fastctc._core.op import Op
 
 
-class _Untraced(torch.autograd.function.FunctionMeta):
+class _Untraced(type(torch.autograd.Function)):  # type: ignore[misc]
     """Dynamo goes past the `apply` of a class whose type is exactly FunctionMeta, in a way that
     loses gradients under strict export, and tangents. With this one it calls `apply`."""
 
@@ -29,11 +30,13 @@ def functions_of(op: "Op") -> tuple[Any, Any, Any]:
         needs = needs or ctx.needs_input_grad[1:]
         if backend is None:
             results, saved = op.registered.forward(requested, inputs, options, needs)
+            saved = tuple(saved)
         else:
             results, saved = op.forward(backend, inputs, options, needs)
             if op.outputs > 1:
                 ctx.set_materialize_grads(False)  # a result that is not used then costs nothing
-        ctx.call, ctx.to_save = (requested, backend, options, needs), saved  # `save_for_backward`
+        ctx.call = requested, backend, options, needs
+        save_for_backward(ctx, saved)
         if op.constants:
             ctx.mark_non_differentiable(*results[op.results :])
         return results[0] if op.outputs == 1 else tuple(results)

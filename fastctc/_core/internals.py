@@ -1,4 +1,4 @@
-"""What the ops need of torch's private names. No other part of them uses one."""
+"""What the ops do with torch's private names, which they find in `private.py`."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -6,29 +6,48 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_map_only
+
+from fastctc._core import private, stand_ins
+from fastctc._core.private import (
+    DispatchKey,
+    backward_may_repeat,
+    backward_number,
+    current_device,
+    current_stream,
+    disable_autocast,
+    empty_on_cpu,
+    empty_on_cuda,
+    forward_mode,
+    is_any_autocast_on,
+    is_deterministic,
+    is_jit_tracing,
+    is_zero_tensor,
+    mode_count,
+)
+
+__all__ = [
+    "backward_may_repeat",
+    "backward_number",
+    "current_device",
+    "current_stream",
+    "is_jit_tracing",
+]
 
 PLAIN = {Tensor, nn.Parameter, type(None)}
 _is_tensor = type(Tensor).__instancecheck__.__get__(Tensor)
-_guards: Any = torch._C._dynamo.guards
-_mode_count = torch._C._len_torch_dispatch_stack
-_is_deterministic = torch._C._get_deterministic_algorithms
 _NOTHING = contextlib.nullcontext()
-_ORDINARY = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
-# Dispatch modes, torch.func and every tracer switch one of these on for the thread.
-WATCHING: int = ~_ORDINARY.raw_repr()
-_switched_on = torch._C._dispatch_tls_local_include_set
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 
-# A GPU's index and its stream's address. The public functions cost as much as a launch.
-current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
-current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-is_jit_tracing = vars(torch.jit)["is_tracing"]
-backward_may_repeat = torch._C._autograd._get_current_graph_task_keep_graph
-backward_number = torch._C._current_graph_task_id  # -1 outside a backward pass
+# Dispatch modes, torch.func and every tracer switch on one of the keys in WATCHING for the thread.
+_KNOWS_KEYS = all((DispatchKey, private.DispatchKeySet, private.included_keys, private.raw_keys))
+_switched_on: Callable[[], Any] = private.included_keys if _KNOWS_KEYS else stand_ins.EveryKey
+WATCHING: int = -1
+if _KNOWS_KEYS:
+    _ORDINARY = private.DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
+    WATCHING = ~_ORDINARY.raw_repr()
 
 
 class PutOff(Tensor):
@@ -43,19 +62,19 @@ def is_plain(values: Iterable[Any], saved: Iterable[Any] = ()) -> bool:
     if is_dynamo_compiling() or _switched_on().raw_repr() & WATCHING:
         return False
     for x in filter(_is_tensor, values):
-        if type(x) not in PLAIN or x.is_meta or x.is_neg() or x._is_zerotensor():
+        if type(x) not in PLAIN or x.is_meta or x.is_neg() or is_zero_tensor(x):
             return False
-    return forward_ad._current_level < 0 and (not saved or PLAIN.issuperset(map(type, saved)))
+    return forward_mode._current_level < 0 and (not saved or PLAIN.issuperset(map(type, saved)))
 
 
 def allocator(like: Tensor) -> Any:
     """From a shape, strides and a dtype to a tensor beside `like`. Where nothing watches or fills
     it, that is Inductor's function, which takes less than half the time of `torch.empty`."""
-    if type(like) in PLAIN and not (_mode_count() or _is_deterministic()):
-        if like.is_cpu:
-            return _guards._empty_strided_cpu
-        if like.is_cuda and like.get_device() == current_device():
-            return _guards._empty_strided_cuda
+    if type(like) in PLAIN and not (mode_count() or is_deterministic()):
+        if like.is_cpu and empty_on_cpu:
+            return empty_on_cpu
+        if like.is_cuda and empty_on_cuda and like.get_device() == current_device():
+            return empty_on_cuda
     return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
 
 
@@ -63,19 +82,33 @@ def is_readable(x: Tensor) -> bool:
     """Whether its values exist, and what follows from them will not be taken for a constant."""
     if is_dynamo_compiling() or type(x) is not Tensor:
         return False
-    return not _switched_on().raw_repr() & WATCHING or not (
-        torch._C._are_functorch_transforms_active()
-        or _switched_on().has(DispatchKey.PreDispatch)
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    )
+    is_watched = _switched_on().raw_repr() & WATCHING
+    return not (is_watched and (private.is_transforming() or is_making_fx()))
+
+
+def is_making_fx() -> bool:
+    """Whether `make_fx` is recording, as it does for torch.export and AOTAutograd too."""
+    if not (_KNOWS_KEYS and private.mode_of and private.PROXY is not None):
+        return stand_ins.is_making_fx()
+    return bool(_switched_on().has(DispatchKey.PreDispatch) or private.mode_of(private.PROXY))
+
+
+def is_in_forward_mode() -> bool:
+    return bool(forward_mode._current_level >= 0)
 
 
 def has_tangent(x: Tensor) -> bool:
-    if forward_ad._current_level < 0:
+    """A kernel may ask too, for which autograd is switched off. If that cannot be undone, the
+    answer is yes throughout forward mode."""
+    if not is_in_forward_mode():
         return False
-    off = torch._C._SetExcludeDispatchKeyGuard
-    with off(DispatchKey.AutogradFunctionality, False), off(DispatchKey.ADInplaceOrView, False):
-        return forward_ad.unpack_dual(x).tangent is not None  # which a kernel may ask too
+    if not (private.exclude_key and DispatchKey):
+        return True
+    with (
+        private.exclude_key(DispatchKey.AutogradFunctionality, False),
+        private.exclude_key(DispatchKey.ADInplaceOrView, False),
+    ):
+        return forward_ad.unpack_dual(x).tangent is not None
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:
@@ -85,7 +118,8 @@ def bare_apply(function: Any) -> Callable[..., Any]:
 
 def with_bare_backward(function: Any) -> Any:
     """Lets autograd call a Function's `backward` without the Python that looks for it each time."""
-    function._backward_cls.apply = function.backward
+    if private.HAS_BACKWARD_CLASS:
+        function._backward_cls.apply = function.backward
     return function
 
 
@@ -93,26 +127,28 @@ def hidden_from_jit(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Inside a Function, torch.jit.trace would make every size a tensor, for no use."""
 
     def hidden(*arguments: Any) -> Any:
-        state, set_state = torch._C._get_tracing_state(), vars(torch._C)["_set_tracing_state"]
+        if not is_jit_tracing():
+            return forward(*arguments)
+        state = private.tracing_state()
+        private.set_tracing_state(None)
         try:
-            set_state(None)
             results = forward(*arguments)
         finally:
-            set_state(state)
+            private.set_tracing_state(state)
         # It has to see where the results come from.
-        return tree_map_only(Tensor, torch.clone, results) if state else results
+        return private.tree_map_only(Tensor, torch.clone, results)
 
     return hidden
 
 
 def no_autocast(like: Tensor) -> Any:
-    idle = (like.is_cpu or like.is_cuda) and not torch._C._is_any_autocast_enabled()
-    return _NOTHING if idle else torch._C._DisableAutocast()
+    idle = (like.is_cpu or like.is_cuda) and not is_any_autocast_on()
+    return _NOTHING if idle else disable_autocast()
 
 
 def keep_through_backward(value: object) -> None:
     """Holds `value` until the running backward pass ends, or fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: value)  # type: ignore[arg-type]
+    private.after_backward(lambda: value)
 
 
 def keep_through_autocast(value: object) -> None:
@@ -127,31 +163,44 @@ def keep_through_autocast(value: object) -> None:
 
 def pin_dtype(x: Tensor) -> None:
     """Makes an exported program refuse another dtype here. By itself it checks only shapes."""
-    torch.ops.aten._assert_tensor_metadata(x, dtype=x.dtype)
+    private.assert_metadata(x, dtype=x.dtype)
 
 
 def has_version_check() -> bool:
     """Under saved-tensor hooks, as in activation checkpointing, there is none."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return private.top_hooks(True) is None
 
 
 def is_parameter(x: Tensor) -> bool:
-    return isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
+    """Whether it is one, or may be a view of one."""
+    if isinstance(x, nn.Parameter) or not private.base_of:
+        return True
+    return isinstance(private.base_of(x), nn.Parameter)
+
+
+def count_hooks(module: nn.Module, kind: str) -> int:
+    """`kind` is the attribute that holds them. If torch has none of that name, there is one."""
+    return len(getattr(module, kind, private.SOME_HOOKS))
 
 
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling it runs only its class's `forward`."""
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return "forward" not in module.__dict__ and not any(len(getattr(module, k)) for k in kinds)
+    has_hooks = any(count_hooks(module, kind) for kind in FORWARD_HOOKS + BACKWARD_HOOKS)
+    return "forward" not in module.__dict__ and not has_hooks
 
 
 def teach_flop_counters(formulas: dict[Any, Any]) -> None:
     """Registering the formulas for all counters would import Triton along with fastctc."""
-    for mode in _get_current_dispatch_mode_stack():
+    if private.mode_stack is None:
+        from torch.utils.flop_counter import flop_registry
+
+        flop_registry.update(formulas)
+        return
+    for mode in private.mode_stack():
         getattr(getattr(mode, "counter", None), "flop_registry", {}).update(formulas)
 
 
-class ProductCounter(TorchDispatchMode):
+class ProductCounter(private.TorchDispatchMode):  # type: ignore[misc]
     flops = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

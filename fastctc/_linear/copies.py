@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fastctc._core import internals
+from fastctc._core import internals, private
 from fastctc._core.devices import is_capturing
 
 
@@ -24,8 +24,10 @@ class Copies:
     def get(self, weight: Tensor, kind: Hashable, make: Callable[[], Tensor]) -> Tensor:
         if type(weight) is not nn.Parameter:  # any other tensor may be a new one in each call
             return make()
+        if not private.version:  # a change in place would go unnoticed
+            return make()
         stream = internals.current_stream(weight.get_device())
-        key = (id(weight), weight._version, weight.data_ptr(), kind, stream)
+        key = (id(weight), private.version(weight), weight.data_ptr(), kind, stream)
         if (made := self._made.get(key)) is None:
             made = self._made[key] = weight, make()  # with the weight, its id stays its own
         return made[1]

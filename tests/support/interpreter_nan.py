@@ -1,8 +1,8 @@
 """Makes Triton's interpreter treat NaN as a GPU does.
 
 On a GPU, `tl.maximum` and `tl.minimum` return the other operand if one is NaN, unless they are told
-to propagate it. Before Triton 3.9 the interpreter returns NaN, so a kernel that loses a NaN on a
-GPU would pass. The reductions `tl.max` and `tl.min` drop NaN in both.
+to propagate it. The interpreter of Triton 3.7 returns NaN, so a kernel that loses a NaN on a GPU
+would pass. The reductions `tl.max` and `tl.min` drop NaN in both.
 """
 
 
