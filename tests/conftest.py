@@ -25,7 +25,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import cuda_host  # noqa: E402
 import fast_interpreter  # noqa: E402
 import fastctc  # noqa: E402
-import interpreter_nan  # noqa: E402
+import interpreter_fixes  # noqa: E402
 from ctc_cases import INTERPRETED  # noqa: E402
 from fastctc import backends  # noqa: E402
 from fastctc._linear import head, layer, products  # noqa: E402
@@ -49,7 +49,7 @@ BACKENDS = [
 
 if HAS_TRITON and INTERPRETED:
     fast_interpreter.install()
-    interpreter_nan.install()
+    interpreter_fixes.install()
 
 settings.register_profile(
     "seeded",

@@ -49,7 +49,7 @@ def environment(triton="specialise", current=0):
 
 def install():
     """For the rest of the process, whose variables must include `environment()`."""
-    import interpreter_nan
+    import interpreter_fixes
     from simulated_gpu import compiler, kernels, rules, runtime, tensors
     from simulated_gpu.state import state
 
@@ -58,4 +58,4 @@ def install():
     for part in (compiler, tensors, runtime, kernels, rules):
         part.install()
     if state.triton == "interpret":
-        interpreter_nan.install()
+        interpreter_fixes.install()
