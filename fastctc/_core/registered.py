@@ -76,6 +76,7 @@ def _define(name: str, signature: str, run: Any, derivative: Any, setup: Any = N
         torch.library.register_autograd(full, derivative, setup_context=setup, lib=_library)
     packet = getattr(torch.ops.fastctc, name)
     _FLOPS[packet] = lambda *arguments, out_val: run("flops", *arguments)
+    internals.teach_flop_counters(_FLOPS)
 
     def call(*arguments: Any) -> Any:
         if not torch.compiler.is_compiling():

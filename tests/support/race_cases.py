@@ -16,7 +16,6 @@ from unittest import mock
 
 import torch
 
-import cuda_host
 import fastctc
 from benchmarks.counts import recorder
 from benchmarks.counts.recorder import GPU, computing, recording
@@ -34,6 +33,7 @@ LIMITS = {
     "conv_short._MAX_GROUPS": 2,
     "ctc_lattice.MAX_BLOCK": 256,
     "rescale._MAX_PROGRAMS": 2,
+    "token_total.SPAN": 32,
 }
 
 
@@ -64,6 +64,7 @@ CASES = {
     "ce": Case("cross_entropy", (5, 9_001)),
     "ce-narrow": Case("cross_entropy", (70, 21), torch.float32),
     "linear-ce": Case("linear_cross_entropy", (5, 16, 9_001)),
+    "linear-ce-streamed": Case("linear_cross_entropy", (3, 16, 90_001)),
     "linear-ce-narrow": Case("linear_cross_entropy", (70, 16, 21)),
     "log-probs": Case("linear_log_probs", (5, 16, 9_001)),
     "linear-ctc": Case("linear_ctc_loss", (2, 8, 16, 50_002, 3)),
@@ -74,21 +75,24 @@ CASES = {
     "glu": Case("glu_conv1d", (2, 300, 32, 31)),
     "conv-packed": Case("depthwise_conv1d", (2, 300, 32, 31, 3), change=with_documents),
     "conv-short": Case("depthwise_conv1d", (2, 300, 128, 4, 3), change=with_documents),
+    "conv-along-time": Case("causal_conv1d_fn", (2, 520, 32, 4)),
     "align": Case("forced_align", (2, 300, 32, 150)),
 }
 
 
-@contextlib.contextmanager
 def force_segments(frames, backend):
     """CTC's lattice is cut into segments of this many frames, unless that is None."""
-    with contextlib.ExitStack() as stack:
-        if frames and backend == "triton":
-            name = "fastctc.kernels.ctc_lattice.segment_frames"
-            stack.enter_context(mock.patch(name, return_value=frames))
-        elif frames:
-            cuda_host.module().force_segment_frames(frames)
-            stack.callback(cuda_host.module().force_segment_frames, 0)
-        yield
+    if frames is None:
+        return contextlib.nullcontext()
+    module = "kernels.ctc_lattice" if backend == "triton" else "backends.cuda"
+    return mock.patch(f"fastctc.{module}.segment_frames", return_value=frames)
+
+
+def along_time(make, batch, time, channels, size):
+    x, weight = make.normal(batch, channels, time), make.normal(channels, size)
+    leaves = [x.requires_grad_(), weight.requires_grad_()]
+    out = fastctc.causal_conv1d_fn(*leaves, activation="silu")
+    return [out, *torch.autograd.grad(out, leaves, make.normal(*out.shape))]
 
 
 def alignment(make, batch, time, classes, size):
@@ -102,6 +106,8 @@ def results_of(case, device):
     make = Maker(device, case.dtype)
     if case.op == "forced_align":
         return alignment(make, *case.sizes)
+    if case.op == "causal_conv1d_fn":
+        return along_time(make, *case.sizes)
     op = TABLE[case.op]
     arguments = case.change(op.example(make, *case.sizes))
     leaves = [arguments[name] for name in op.differentiable if name in arguments]
