@@ -1,6 +1,7 @@
 """What the simulated devices are doing, and which of them a tensor is on."""
 
 import contextlib
+import threading
 
 import torch
 from torch._C import _functorch
@@ -25,8 +26,12 @@ class Watcher:
         pass
 
 
-class State:
+class _Thread(threading.local):
     on = True
+
+
+class State:
+    thread = _Thread()
     triton = None  # one of TRITON_MODES
     current = 0
     sync_debug_mode = "default"
@@ -34,6 +39,11 @@ class State:
     graphed = False  # whether torch.compile would capture the next of fastctc's inner ops
     launch = None  # the last one of a Triton kernel
     watcher = Watcher()
+
+    @property
+    def on(self):
+        """False while this thread runs a kernel."""
+        return self.thread.on
 
 
 state = State()
@@ -108,12 +118,12 @@ def transfer(source, sink, non_blocking):
 @contextlib.contextmanager
 def suspended():
     """Every tensor is again the CPU tensor that it really is."""
-    before, state.on = state.on, False
+    before, state.thread.on = state.on, False
     try:
         with _disable_current_modes():
             yield
     finally:
-        state.on = before
+        state.thread.on = before
 
 
 def enqueue(work):
