@@ -76,7 +76,7 @@ class QuickRun:
         assert process.stdin is not None
         assert process.stdout is not None
         left = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-        alarm = threading.Timer(left, process.kill)
+        alarm = threading.Timer(left, process.terminate)  # a worker then shows where it was
         alarm.start()
         try:
             with contextlib.suppress(BrokenPipeError), process.stdin:

@@ -1,7 +1,9 @@
 """A process of `--quick`. It checks or times the workloads that its standard input names."""
 
 import argparse
+import faulthandler
 import os
+import signal
 import sys
 import traceback
 
@@ -12,6 +14,7 @@ from fastctc._check.cases import Case
 from fastctc._check.runs import milliseconds, run_of
 from fastctc._core.examples import Maker
 from fastctc.backends.base import KernelError
+from fastctc.kernels import launch
 from gpu_check.workloads import workloads
 
 GPU = torch.device("cuda")
@@ -63,10 +66,14 @@ def main() -> int:
     parser.add_argument("task", choices=["check", "time"])
     parser.add_argument("--tiny", action="store_true", help="for Triton's interpreter")
     args = parser.parse_args()
+    faulthandler.register(signal.SIGTERM, chain=True)
     torch.manual_seed(0)
     torch.zeros(1, device=GPU)  # starts CUDA, while the names may still be unknown
+    names = sys.stdin.read().split()
+    if args.task == "time" and launch._shortcut is None:
+        print("There is no direct launch here, so these times include Triton's Python launcher.")
     has_passed = True
-    for name in sys.stdin.read().split():
+    for name in names:
         workload = workloads()[name]
         task, case = (check, workload.checked()) if args.task == "check" else (time, workload.full)
         try:

@@ -64,8 +64,9 @@ def _has_wide_products(device: torch.device, dtype: torch.dtype) -> bool:
     first = torch.full(exact.shape, torch.nan, dtype=torch.float32, device=device)
     second = exact.float()
     try:
-        wide_product(first, a.to(dtype), b.to(dtype), add=False)
-        wide_product(second, a.to(dtype), b.to(dtype), add=True)
+        with _float32_sums(dtype):
+            wide_product(first, a.to(dtype), b.to(dtype), add=False)
+            wide_product(second, a.to(dtype), b.to(dtype), add=True)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError):
@@ -78,17 +79,19 @@ def _product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
 
 
 def wide_product(total: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
-    with _float32_sums() if a.dtype is torch.float16 else contextlib.nullcontext():
-        if add:
-            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-        else:
-            torch.mm(a, b, out_dtype=total.dtype, out=total)
+    if add:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        torch.mm(a, b, out_dtype=total.dtype, out=total)
 
 
 @contextlib.contextmanager
-def _float32_sums() -> Iterator[None]:
+def _float32_sums(dtype: torch.dtype) -> Iterator[None]:
     """torch refuses a float32 result of float16 operands while it may add them in float16. That is
     a setting of the whole process, so another thread's product may meanwhile be more accurate."""
+    if dtype is not torch.float16:
+        yield
+        return
     settings = torch.backends.cuda.matmul
     with _settings_lock:
         was_allowed = settings.allow_fp16_accumulation
@@ -223,7 +226,9 @@ class Products:
             for rows in self._aligned(a.shape[0]) if a.stride(0) == 1 else [WHOLE]:
                 for columns in self._aligned(b.shape[1]):
                     pieces = (part(total, rows, columns), part(a, rows), part(b, WHOLE, columns))
-                    (_product if total.dtype is a.dtype else wide_product)(*pieces, add)
+                    product = _product if total.dtype is a.dtype else wide_product
+                    with _float32_sums(a.dtype):
+                        product(*pieces, add)
 
     def column_sums(self, rows: Tensor, dtype: torch.dtype, terms: int = 1) -> Tensor:
         """One of the `terms` of a sum that is wanted in `dtype`. torch adds in float32 even where

@@ -4,20 +4,20 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fastctc._core.devices import is_out_of_memory
 from fastctc._verify import gate, passes
-from fastctc._verify.gate import Launch
-from fastctc._verify.miniature import Miniature, copy_to
+from fastctc._verify.gate import Variant
+from fastctc._verify.miniature import HOST, Miniature, copy_to
 from fastctc._verify.trials import TRIALS, Trial
 from fastctc.backends import reference
 from fastctc.backends.base import Backend, KernelError
 
+_Result = TypeVar("_Result")
 # For float32 arithmetic. An error is relative to the element's size plus that of a typical one.
 _TOLERANCE = 2e-4
 _NOTHING = 1e-12  # what float64 leaves of a result that is zero
@@ -34,61 +34,79 @@ class Call(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def check(call: Call, launch: Launch) -> bool:
-    """Admits `launch`, which the call is waiting for, or raises `KernelError`. It returns False,
-    with nothing decided, if memory runs out."""
-    stream = torch.cuda.current_stream(launch.device)
+def check(call: Call, variant: Variant, has_work: bool) -> bool:
+    """Lets the `variant` that the call is waiting for through the gate, or raises `KernelError`. It
+    returns False, with nothing decided, if memory runs out."""
+    stream = torch.cuda.current_stream(variant.device)
     with _lock:
-        if launch in gate.admitted:  # by another thread
+        if variant in gate.trusted:  # by another thread
             return True
-        try:
-            passed = _in_a_new_thread(lambda: _passing_launches(call, launch, stream))
-        except (MemoryError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                return False
-            raise
+        passed = _in_a_new_thread(lambda: _passing_variants(call, variant, stream))
+        if passed is None:
+            return False
         for checked in passed:
-            gate.trust(checked)
-            passes.store(checked.device, checked.backend, checked.variant)
-        is_missed = launch not in gate.admitted
-        gate.admitted.add(launch)
-    if is_missed and launch.has_work:
+            passes.store(*checked)
+        gate.trusted.update(passed)
+        (gate.trusted if has_work else gate.only_loaded).add(variant)
+    if has_work and variant not in passed:
         warnings.warn(
             f"fastctc.{call.op} needs a variant of a kernel that no small problem takes, so it has "
-            f"checked only a similar one ({launch.variant})",
+            f"checked only a similar one ({variant.name})",
             RuntimeWarning,
             stacklevel=1,
         )
     return True
 
 
-def _in_a_new_thread(work: Callable[[], set[Launch]]) -> set[Launch]:
+def _in_a_new_thread(work: Callable[[], _Result]) -> _Result:
     """torch keeps autocast, saved-tensor hooks, modes and tracers for each thread. So a new thread
     has none of the caller's, and none of them can notice it."""
-    outcome: Future[set[Launch]] = Future()
+    results: list[_Result] = []
+    errors: list[BaseException] = []
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            results.append(work())
         except BaseException as error:
-            outcome.set_exception(error)
+            errors.append(error)
 
     thread = threading.Thread(target=run, name=THREAD)
     thread.start()
     thread.join()
-    return outcome.result()
+    if errors:
+        raise errors.pop()  # left in the list, it would keep its frames' tensors alive
+    return results[0]
 
 
-def _passing_launches(call: Call, wanted: Launch, stream: torch.cuda.Stream) -> set[Launch]:
-    """The launches that the trials have shown to be right. Sizes that take many code paths come
-    first. If they miss the `wanted` variant, sizes nearer to the call's own follow."""
-    with torch.cuda.stream(stream), torch.no_grad(), _free_to_wait(), gate.opened() as launches:
-        for faithful in (False, True):
-            for trial in TRIALS[call.primitive](Miniature(faithful), *call.arguments):
+def _passing_variants(
+    call: Call, wanted: Variant, stream: torch.cuda.Stream
+) -> set[Variant] | None:
+    """Those that the trials have shown to be right, or None if memory runs out."""
+    # The device comes first. A new thread is on GPU 0, where a stream's block would start CUDA.
+    with torch.cuda.device(wanted.device), torch.cuda.stream(stream), _free_to_wait():
+        try:
+            return _run_trials(call, wanted)
+        except KernelError:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                return None
+            raise RuntimeError(
+                f"the check of fastctc.{call.op}'s kernels on first use could not run: {error}. "
+                "Please report this. FASTCTC_VERIFY=0 turns the check off"
+            ) from error
+
+
+def _run_trials(call: Call, wanted: Variant) -> set[Variant]:
+    """Sizes that take many code paths come first. If they miss the `wanted` variant, sizes no
+    larger than the call's own follow."""
+    with torch.no_grad(), gate.opened() as taken:
+        for may_grow in (True, False):
+            for trial in TRIALS[call.primitive](Miniature(may_grow), *call.arguments):
                 _run(trial, call, wanted)
-            if wanted._replace(has_work=True) in launches:
+            if wanted in taken:
                 break
-    return {launch for launch in launches if launch.has_work}
+    return taken
 
 
 @contextlib.contextmanager
@@ -104,21 +122,21 @@ def _free_to_wait() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-def _run(trial: Trial, call: Call, launch: Launch) -> None:
+def _run(trial: Trial, call: Call, variant: Variant) -> None:
     def results_on(backend: Backend, device: torch.device) -> list[Tensor]:
         arguments = copy_to(device, trial.arguments)
         returned = getattr(backend, call.primitive)(*arguments)
         results = trial.results(*arguments, returned)
         return [result.cpu() for result in results if result is not None]
 
-    gpu = torch.device("cuda", launch.device)
+    gpu = torch.device("cuda", variant.device)
     first = results_on(call.backend, gpu)
     if not all(map(_have_equal_bits, first, results_on(call.backend, gpu))):
-        raise _wrong(call, launch, "differs from one run to the next")
-    exact = results_on(reference.backend, torch.device("cpu"))
+        raise _wrong(call, variant, "differs from one run to the next")
+    exact = results_on(reference.backend, HOST)
     for index, (found, right) in enumerate(zip(first, exact, strict=True)):
         if count := _count_errors(found, right):
-            raise _wrong(call, launch, f"has {count} of {right.numel()} wrong in result {index}")
+            raise _wrong(call, variant, f"has {count} of {right.numel()} wrong in result {index}")
 
 
 def _have_equal_bits(first: Tensor, second: Tensor) -> bool:
@@ -139,10 +157,10 @@ def _count_errors(found: Tensor, right: Tensor) -> int:
     return int((~torch.isclose(found.float(), right.float(), relative, absolute)).sum())
 
 
-def _wrong(call: Call, launch: Launch, fault: str) -> KernelError:
+def _wrong(call: Call, variant: Variant, fault: str) -> KernelError:
     return KernelError(
-        f"a {launch.backend} kernel of fastctc.{call.op} failed its check, and none of its results "
-        f"were used: {call.primitive} {fault}, with {launch.variant} on "
-        f"{passes.setup(launch.device)}. Please report this message to fastctc's maintainers, with "
-        "the output of `fastctc check`"
+        f"a {variant.backend} kernel of fastctc.{call.op} failed its check, and none of its "
+        f"results were used: {call.primitive} {fault}, with {variant.name} on "
+        f"{passes.setup(variant.device)}. Please report this message to fastctc's maintainers, "
+        "with the output of `fastctc check`"
     )

@@ -12,44 +12,47 @@ import torch
 from fastctc._verify import passes
 
 
-class Launch(NamedTuple):
+class Variant(NamedTuple):
     device: int
     backend: str
-    variant: str  # tells the backend's compiled kernels apart, in every process
-    has_work: bool  # without any, the launch only loads the kernel
+    name: str  # tells the backend's compiled kernels apart, in every process
 
 
 class Unchecked(RuntimeError):
     """A launch has to wait for its check. The primitive has not changed its inputs."""
 
-    def __init__(self, launch: Launch) -> None:
-        super().__init__(f"{launch.variant} has not been checked on cuda:{launch.device}")
-        self.launch = launch
+    def __init__(self, variant: Variant, has_work: bool) -> None:
+        super().__init__(f"{variant.name} has not been checked on cuda:{variant.device}")
+        self.variant = variant
+        self.has_work = has_work
 
 
 class _Thread(threading.local):
-    let_through: set[Launch] | None = None
+    let_through: set[Variant] | None = None
 
 
-admitted: set[Launch] = set()
+trusted: set[Variant] = set()  # they have passed, or no trial takes them and the user knows that
+only_loaded: set[Variant] = set()  # no trial has taken them, but nor have they had any work
 _thread = _Thread()
 
 
-def admit(device: int, backend: str, variant: str, has_work: bool) -> bool:
-    """Raises unless the launch may go ahead. Returns whether the variant need never ask again."""
-    launch = Launch(device, backend, variant, has_work)
-    if launch in admitted:
-        return launch._replace(has_work=True) in admitted
-    if os.environ.get("FASTCTC_VERIFY") == "0":
+def admit(device: int, backend: str, name: str, has_work: bool) -> bool:
+    """Raises unless the launch may go ahead. Returns whether the variant need never ask again.
+    A launch without work only loads its kernel, which is how a warm-up prepares a capture."""
+    variant = Variant(device, backend, name)
+    if variant in trusted or os.environ.get("FASTCTC_VERIFY") == "0":
         return True
     if _thread.let_through is not None:
-        _thread.let_through.add(launch)
+        if has_work:
+            _thread.let_through.add(variant)
         return False
-    if passes.is_stored(device, backend, variant):
-        trust(launch)
+    if variant in only_loaded and not has_work:
+        return False
+    if passes.is_stored(*variant):
+        trusted.add(variant)
         return True
     if not torch.cuda.is_current_stream_capturing():
-        raise Unchecked(launch)
+        raise Unchecked(variant, has_work)
     warnings.warn(
         "a CUDA graph is capturing a fastctc kernel that has not been checked on this GPU: make "
         "one warm-up call before the capture",
@@ -59,18 +62,13 @@ def admit(device: int, backend: str, variant: str, has_work: bool) -> bool:
     return False
 
 
-def trust(launch: Launch) -> None:
-    admitted.add(launch._replace(has_work=True))
-    admitted.add(launch._replace(has_work=False))
-
-
 @contextlib.contextmanager
-def opened() -> Iterator[set[Launch]]:
-    """Lets this thread's unchecked launches through, and collects them."""
+def opened() -> Iterator[set[Variant]]:
+    """Lets this thread's unchecked launches through, and collects the variants that do work."""
     before = _thread.let_through
-    launches: set[Launch] = set()
-    _thread.let_through = launches
+    variants: set[Variant] = set()
+    _thread.let_through = variants
     try:
-        yield launches
+        yield variants
     finally:
         _thread.let_through = before

@@ -13,20 +13,21 @@ import torch
 from torch import Tensor
 
 MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+HOST = torch.device("cpu")
 _ALIGNMENT = 16
 _WIDE_STRIDE = 1 << 30  # from here on, a kernel may be compiled for offsets of 64 bits
 _STEPS = 32  # to a unit. Every dtype holds these values exactly, so ties are ties in all of them.
 
 
 class Miniature:
-    """Unless it is `faithful`, its sizes may exceed the call's, so as to take more code paths."""
+    """If it `may_grow`, its sizes may exceed the call's, so as to take more code paths."""
 
-    def __init__(self, faithful: bool) -> None:
-        self.faithful = faithful
+    def __init__(self, may_grow: bool) -> None:
+        self.may_grow = may_grow
         self._generator = torch.Generator().manual_seed(0)
 
     def count(self, real: int, wanted: int) -> int:
-        return min(max(real, 1), wanted) if self.faithful else wanted
+        return wanted if self.may_grow else min(max(real, 1), wanted)
 
     def batch(self, x: Tensor, wanted: int) -> int:
         """A single sample can keep any stride, at no cost in memory."""
@@ -39,10 +40,10 @@ class Miniature:
         return min(real, _congruent(most, real))
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=self._generator)
+        return torch.randint(low, high, shape, generator=self._generator, device=HOST)
 
     def distinct(self, high: int, count: int) -> Tensor:
-        return torch.randperm(high, generator=self._generator)[:count]
+        return torch.randperm(high, generator=self._generator, device=HOST)[:count]
 
     def lengths(self, batch: int, longest: int) -> Tensor:
         """The first is the longest, and the others have at least half of that."""
@@ -56,7 +57,7 @@ class Miniature:
             return None
         strides = _strides(like, shape)
         size = _room(shape, strides)
-        values = torch.randn(size, generator=self._generator, dtype=torch.float32)
+        values = torch.randn(size, generator=self._generator, dtype=torch.float32, device=HOST)
         values.add_(0.25).mul_(_STEPS).round_().div_(_STEPS)
         return values.to(like.dtype).as_strided(shape, strides, _offset(like))
 
@@ -68,14 +69,15 @@ class Miniature:
         """Contiguous, with the dtype and the alignment of `like`."""
         if like is None:
             return None
-        room = torch.zeros(values.numel() + _ALIGNMENT, dtype=like.dtype)
+        room = torch.zeros(values.numel() + _ALIGNMENT, dtype=like.dtype, device=HOST)
         return room.narrow(0, _offset(like), values.numel()).view(values.shape).copy_(values)
 
     def result(self, like: MaybeTensor, *shape: int) -> MaybeTensor:
         """Contiguous, and full of values that show where a kernel has not written."""
         if like is None:
             return None
-        return self.holding(like, torch.full(shape, nan if like.is_floating_point() else -7))
+        unwritten = nan if like.is_floating_point() else -7
+        return self.holding(like, torch.full(shape, unwritten, device=HOST))
 
     def strided_result(self, like: MaybeTensor, *shape: int) -> MaybeTensor:
         return None if like is None else self.normal(like, *shape).fill_(nan)

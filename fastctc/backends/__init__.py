@@ -125,28 +125,32 @@ class _OnGpu(Backend):
         given_up = _given_up.get(self._device, ()) if _given_up else ()
         name, backend = self._chosen.get((primitive, given_up)) or self._choose(primitive, given_up)
         try:
-            try:
-                return getattr(backend, primitive)(*arguments)
-            except gate.Unchecked as waiting:
-                launch = waiting.launch
-            from fastctc._verify.check import Call, check
-
-            is_decided = check(Call(self._op, backend, primitive, arguments), launch)
+            return getattr(backend, primitive)(*arguments)
+        except gate.Unchecked as unchecked:
+            variant, has_work = unchecked.variant, unchecked.has_work
         except KernelError as error:
-            if self._named:
-                raise
-            _give_up(self._device, name, str(error))
-            is_decided = True
-        with nullcontext() if is_decided else gate.opened():
+            self._give_up(name, error)
             return self._run(primitive, *arguments)
 
+        from fastctc._verify.check import Call, check  # it imports the reference backend
 
-def _give_up(device: torch.device, name: str, cause: str) -> None:
-    """Of several threads, the first gives the cause."""
-    with _lock:
-        given_up = _given_up.get(device, ())
-        if name not in dict(given_up):
-            _given_up[device] = (*given_up, (name, cause))
+        call = Call(self._op, backend, primitive, arguments)
+        try:
+            is_postponed = not check(call, variant, has_work)
+        except KernelError as error:
+            self._give_up(name, error)
+            return self._run(primitive, *arguments)
+        with gate.opened() if is_postponed else nullcontext():
+            return self._run(primitive, *arguments)
+
+    def _give_up(self, name: str, cause: KernelError) -> None:
+        """A backend that was asked for by name is never replaced."""
+        if self._named:
+            raise cause
+        with _lock:  # of several threads, the first gives the cause
+            given_up = _given_up.get(self._device, ())
+            if name not in dict(given_up):
+                _given_up[self._device] = (*given_up, (name, str(cause)))
 
 
 def choose(requested: str, device: torch.device, dtype: torch.dtype) -> str:

@@ -82,11 +82,23 @@ def test_rocm_gets_no_register_limit(monkeypatch, hip, wanted):
     monkeypatch.setattr(launch, "_shortcut", None)  # as in a Triton that allows no shortcut
     monkeypatch.setattr(launch, "current_device", lambda: -1)
     monkeypatch.setattr(torch.version, "hip", hip)
-    seen = []
-    kernel = {(1,): lambda x, **settings: seen.append(settings)}
+    seen, started = [], []
+
+    class Compiled:
+        hash = "a stand-in"
+
+        def __getitem__(self, grid):
+            return started.append
+
+    def run(x, grid, warmup, **settings):
+        seen.append(settings)
+        return Compiled()
+
+    kernel = SimpleNamespace(run=run, arg_names=["x"], __name__="kernel")
     for _ in range(2):
         launch.launch(kernel, (1,), torch.ones(1), maxnreg=128)
     assert seen == [wanted | {"enable_fp_fusion": True}] * 2
+    assert len(started) == 2
 
 
 def test_triton_that_cannot_launch_says_so(monkeypatch):

@@ -96,7 +96,8 @@ def kernel_modules():
 
 def forget_checks():
     """As in a new process, but for the stored passes."""
-    gate.admitted.clear()
+    gate.trusted.clear()
+    gate.only_loaded.clear()
     label_values._loaded.clear()
     if "fastctc.kernels.launch" in sys.modules:
         sys.modules["fastctc.kernels.launch"]._variants.clear()

@@ -19,10 +19,11 @@ def _problem(make: Miniature, real: ConvProblem, most_channels: int) -> ConvProb
     time = make.length(real.x.shape[1], trial.CONVOLVED_FRAMES)
     sample_size = trial.CONVOLVED_FRAMES * max(channels, _NARROWEST_STRIP)
     batch = make.batch(real.x, trial.ELEMENTS // sample_size + 1)
-    lengths = None
-    if real.lengths is not None or not (make.faithful or real.seq_idx is not None):
+    # Lengths add code paths to the same variant, except where the kernels take none.
+    takes_lengths = real.seq_idx is None and not conv.has_adjacent_frames(real.x)
+    lengths = make.holding(real.lengths, make.lengths(batch, time))
+    if lengths is None and takes_lengths and make.may_grow:
         lengths = make.lengths(batch, time)
-        lengths = lengths if real.lengths is None else make.holding(real.lengths, lengths)
     documents = (make.integers(0, 40, batch, time) == 0).cumsum(1)
     documents[1:, -3:] = -1
     return real._replace(
@@ -69,8 +70,9 @@ def conv_backward(
     make: Miniature, real: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients
 ) -> Iterator[Trial]:
     yield _backward(make, _problem(make, real, trial.MOST_CHANNELS), stats, upstream, grads)
-    if make.faithful:  # only few channels leave room for as many partial sums as a long input has
-        many_frames = _problem(Miniature(faithful=False), real, _NARROWEST_STRIP)
+    if not make.may_grow:
+        # Only few channels leave room for as many partial sums as a long input has.
+        many_frames = _problem(Miniature(may_grow=True), real, _NARROWEST_STRIP)
         yield _backward(make, many_frames, stats, upstream, grads)
 
 
@@ -100,6 +102,6 @@ def _backward(
 def _norm_stats(problem: ConvProblem) -> Tensor:
     """They do not depend on the taps, so one will do."""
     one_tap = problem._replace(weight=problem.weight[..., :1], left=0, gate=None, seed=None)
-    stats = torch.empty(*problem.x.shape[:2], 2, dtype=torch.float32)
+    stats = problem.x.new_empty(*problem.x.shape[:2], 2, dtype=torch.float32)
     conv.conv_forward(one_tap, ConvResults(torch.empty_like(problem.x), stats, None))
     return stats

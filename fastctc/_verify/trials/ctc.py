@@ -87,8 +87,10 @@ def ctc_forward(make: Miniature, real: CtcProblem, _: CtcResults) -> Iterator[Tr
     batch = make.batch(real.x, 2)
     shape, labels, options = _labelled(make, real.x.shape, real.labels, real.options, batch)
     whole = real._replace(x=make.normal(real.x, *shape), labels=labels, options=options)
-    problems = [whole, whole._replace(segment=shape[1] // 5 + 1)]
-    if real.need_grad and len(real.x) == 0:  # an empty posterior may be taken for none
+    # The sweep is one variant with and without a gradient, so both of its halves always run.
+    training = whole._replace(need_grad=True)
+    problems = [training, training._replace(segment=shape[1] // 5 + 1)]
+    if not real.need_grad or len(real.x) == 0:  # an empty posterior may be taken for none
         problems.append(whole._replace(need_grad=False))
     for problem in problems:
         fresh = lattice.empty_ctc_results(problem)
@@ -150,8 +152,9 @@ def row_gradient(make: Miniature, real: RowGradient) -> Iterator[Trial]:
 
 def ctc_chunk(make: Miniature, real: CtcChunk) -> Iterator[Trial]:
     def results(chunk: CtcChunk, _: None) -> list[Tensor | None]:
+        numbers = list(range(1, count + 1)) if isinstance(chunk.rows, int) else chunk.rows
         # Where every class is a label, the excess is only rounding. So its error is absolute.
-        excess = None if chunk.excess is None else 1 + chunk.excess.flatten()[numbers.tolist()]
+        excess = None if chunk.excess is None else 1 + chunk.excess.flatten()[numbers]
         return [None if chunk.mode == "loss" else chunk.logits, chunk.feedback, excess]
 
     logits = logits_like(make, real.logits)
@@ -168,13 +171,8 @@ def ctc_chunk(make: Miniature, real: CtcChunk) -> Iterator[Trial]:
         stats=_stats_of(make, given.stats, label_logits),
         posterior=None if given.posterior is None else _posterior(make, given.posterior, *shape),
     )
-    if isinstance(real.rows, int):
-        numbers = torch.arange(1, count + 1)
-    else:
-        numbers = make.holding(real.rows, make.distinct(batch * time, count))
     chunk = real._replace(
         logits=logits,
-        rows=1 if isinstance(real.rows, int) else numbers,
         bias=make.factors(real.bias, classes),
         lattice=found,
         upstream=upstream_like(make, real.upstream, batch),
@@ -182,7 +180,8 @@ def ctc_chunk(make: Miniature, real: CtcChunk) -> Iterator[Trial]:
         feedback=make.normal(real.feedback, count, classes),
         scratch=make.result(real.scratch, count, columns.shape[1]),
     )
-    yield Trial((chunk,), results)
+    for first_or_picked in (1, make.distinct(batch * time, count)):
+        yield Trial((chunk._replace(rows=first_or_picked),), results)
 
 
 def label_layer(
@@ -242,6 +241,6 @@ def align(make: Miniature, real: AlignProblem, real_out: Alignment) -> Iterator[
     out = Alignment(
         labels=make.result(real_out.labels, batch, time),
         scores=make.result(real_out.scores, batch, time),
-        found=make.holding(real_out.found, torch.zeros(batch)),
+        found=make.holding(real_out.found, torch.zeros_like(frames)),
     )
     yield Trial((problem, out), lambda _, out, __: out)

@@ -37,13 +37,14 @@ def upstream_like(make: Miniature, upstream: MaybeTensor, count: int) -> MaybeTe
     return make.normal(upstream, count)
 
 
-def _options(real: TokenOptions) -> TokenOptions:
-    """The same options are on, with values that are well conditioned."""
+def _options(real: TokenOptions, tilted: bool) -> TokenOptions:
+    """The same options are on, with values that are well conditioned. The z-loss makes no variant
+    of its own, so it is on wherever it may be."""
     return TokenOptions(
         scale=1.0 if real.scale == 1 else 0.75,
         softcap=5.0 if real.softcap else 0.0,
         smoothing=0.125 if real.smoothing else 0.0,
-        z_loss=0.03125 if real.z_loss else 0.0,
+        z_loss=0.0 if tilted else 0.03125,
     )
 
 
@@ -66,7 +67,8 @@ def _problem(
     if real.stats is not None:
         stats = TokenStats._make(make.result(field, count) for field in real.stats)
     pulls = make.factors(real.pulls, count, 3)
-    return TokenProblem(x, tokens, real.ignore_index, _options(real.options), stats, pulls)
+    options = _options(real.options, tilted=pulls is not None)
+    return TokenProblem(x, tokens, real.ignore_index, options, stats, pulls)
 
 
 def _found(problem: TokenProblem, labels: Tensor, terms: Tensor) -> list[Tensor | None]:
@@ -133,7 +135,7 @@ def token_gradient(make: Miniature, real: TokenGradient) -> Iterator[Trial]:
         class_weight=make.factors(real.class_weight, classes),
         upstream=upstream_like(make, real.upstream, count),
         divisor=make.factors(real.divisor),
-        options=_options(real.options),
+        options=_options(real.options, real.tilted),
     )
     if not (real.options.smoothing or real.tilted):
         problem.terms[:, 2] = 0

@@ -1,9 +1,11 @@
 """A GPU's kernels are checked before they are trusted."""
 
+import gc
 import subprocess
 import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,14 +38,14 @@ pytestmark = [pytest.mark.usefixtures("checking"), pytest.mark.filterwarnings("e
 
 @pytest.fixture
 def trials(monkeypatch):
-    """The primitive of each trial that has run."""
-    seen, run = [], check._run
+    """The primitive of each check that has run."""
+    seen, run = [], check._run_trials
 
-    def watched(trial, call, launch):
+    def watched(call, variant):
         seen.append(call.primitive)
-        run(trial, call, launch)
+        return run(call, variant)
 
-    monkeypatch.setattr(check, "_run", watched)
+    monkeypatch.setattr(check, "_run_trials", watched)
     return seen
 
 
@@ -250,6 +252,68 @@ def test_running_out_of_memory_postpones_it(gpu, trials, monkeypatch):
         assert warnings_of_two_steps("ctc_loss", gpu) == []
     plant(monkeypatch, "triton", "row_gradient")
     assert len(warnings_of_two_steps("ctc_loss", gpu)) == 1
+
+
+def test_a_postponed_check_keeps_no_memory(gpu, monkeypatch):
+    def exhausted(device, arguments):
+        held.append(weakref.ref(arguments[0].x))
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    x = torch.randn(1, 5, 4, device=gpu)
+    held = [weakref.ref(x)]
+    monkeypatch.setattr(check, "copy_to", exhausted)
+    gc.disable()
+    try:
+        fastctc.depthwise_conv1d(x, torch.randn(4, 1, 3, device=gpu))
+        del x
+        assert [tensor() for tensor in held] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_an_error_in_the_check_says_how_to_go_on(gpu, monkeypatch):
+    monkeypatch.setattr(check, "copy_to", None)
+    with pytest.raises(RuntimeError, match=r"cross_entropy's kernels.*FASTCTC_VERIFY=0"):
+        cross_entropy_on(gpu)
+
+
+def test_it_stays_off_the_other_gpus(gpu, monkeypatch):
+    """Leaving a stream's block starts CUDA on the device that was current before it."""
+
+    def watched(stream):
+        current.append(torch.cuda.current_device())
+        return real(stream)
+
+    current, real = [], torch.cuda.stream
+    monkeypatch.setattr(torch.cuda, "stream", watched)
+    cross_entropy_on(gpu)
+    assert set(current) == {gpu.index}
+
+
+def test_an_evaluation_checks_the_sweep_that_training_shares(gpu, monkeypatch):
+    def wrong(problem, out):
+        real(problem, out)
+        if out.posterior is not None:
+            out.posterior.mul_(1.01)
+
+    real = backends.load("triton").ctc_forward
+    monkeypatch.setitem(vars(backends.load("triton")), "ctc_forward", wrong)
+    call = moved(example("ctc_loss"), gpu)
+    with torch.no_grad(), pytest.warns(RuntimeWarning, match="ctc_forward has"):
+        call(*call.inputs)
+
+
+def test_a_tiny_call_along_time_is_checked_on_several_tiles(gpu, monkeypatch):
+    from fastctc.kernels import conv_time
+
+    def watched(problem, *rest):
+        frames.append(problem.x.shape[1])
+        return real(problem, *rest)
+
+    frames, real = [], conv_time.forward
+    monkeypatch.setattr(conv_time, "forward", watched)
+    fastctc.causal_conv1d_fn(torch.randn(1, 64, 16, device=gpu), torch.randn(64, 4, device=gpu))
+    assert max(frames) > 256
 
 
 def test_a_variant_that_no_trial_takes_is_not_stored(gpu, monkeypatch, checking):

@@ -146,7 +146,7 @@ def test_a_step(gpu, backend, op, sizes, dtype, view, more, options):
         results = getattr(fastctc, op)(**arguments)
         results = differentiable(results[0] if options.get("return_stats") else results)
         torch.autograd.grad(sum(result.sum() for result in results), leaves)
-    assert {launch.backend for launch in gate.admitted} == {backend}
+    assert {variant.backend for variant in gate.trusted} == {backend}
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_a_causal_convolution_with_adjacent_frames(gpu, backend, shape, order):
     with fastctc.use_backend(backend):
         out = fastctc.causal_conv1d_fn(x.requires_grad_(), weight, activation="silu")
     out.backward(torch.ones_like(out))
-    assert {launch.backend for launch in gate.admitted} == {backend}
+    assert {variant.backend for variant in gate.trusted} == {backend}
 
 
 @release
@@ -176,4 +176,4 @@ def test_an_alignment(gpu, backend, sizes):
     targets = make.labels(max(classes, 2), batch, size)
     with fastctc.use_backend(backend):
         fastctc.forced_align(make.normal(batch, time, classes), targets, from_logits=True)
-    assert {launch.backend for launch in gate.admitted} == {"triton"}
+    assert {variant.backend for variant in gate.trusted} == {"triton"}
