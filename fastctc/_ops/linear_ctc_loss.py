@@ -41,7 +41,8 @@ def linear_ctc_loss(
     batch_first=True)`, holding one chunk of logits at a time.
 
     Args:
-        hidden: `(B, T, D)`. Padding frames cost no vocabulary-wide products.
+        hidden: `(B, T, D)`. Padding frames cost no vocabulary-wide products, except in a small call
+            whose lengths are on a GPU.
         linear_weight: `(V, D)`.
         linear_bias: `(V,)`.
 

@@ -33,7 +33,8 @@ def linear_log_probs(
     entropy: bool = False,
 ) -> Any:
     """`(F.linear(input, linear_weight, linear_bias) / temperature).log_softmax(-1)` at `target`,
-    holding one chunk of logits at a time. Tokens that do not count cost no products.
+    holding one chunk of logits at a time. Tokens that do not count cost no products, except in a
+    small call on a GPU.
 
     Args:
         input: `(..., D)`.
