@@ -20,7 +20,7 @@ QUICK += ["token-launches", "token-waits"]
 LAUNCHES = {"cross_entropy": 7, "linear_cross_entropy": 19, "depthwise_conv1d": 3, "conv_gate": 6}
 LAUNCHES |= {"glu_conv1d": 3}
 # This misses its must, as the command and docs/benchmarks.md say. It may not get worse.
-MISSES = {("triton", "bytes an element"): 29}
+MISSES = {("conv-gate", "triton", "bytes an element"): 29}
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +38,9 @@ def held(rows, backend):
             values[target.label] = target.value
             if target.must is not None and target.label.startswith("instructions"):
                 target = target._replace(must=ROOM * target.must)
-            if (backend, target.label) in MISSES:
+            if (key := (found["row"], backend, target.label)) in MISSES:
                 assert target.status() == "MISSED", "it is met now: update MISSES and the docs"
-                target = target._replace(must=MISSES[backend, target.label])
+                target = target._replace(must=MISSES[key])
             assert target.status() != "MISSED", "\n".join([str(target), *found["details"]])
             # Otherwise the counter has missed the work.
             assert target.value > 0 or not target.must, target
