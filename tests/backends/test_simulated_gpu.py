@@ -77,6 +77,12 @@ def test_a_sample_through_tritons_compiler_and_launcher():
 
 
 @release
+@pytest.mark.parametrize("name", ["check_cases", "first_use", "trials"])
+def test_the_slow_tests_of_the_checks(name):
+    assert passed(f"tests/backends/gpu/test_{name}.py", "--tier=release") > 0
+
+
+@release
 def test_the_direct_launch_on_the_stub_driver():
     assert passed("tests/backends/gpu/test_direct_launch.py", "--tier=release") >= 7
 
