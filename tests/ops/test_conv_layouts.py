@@ -19,6 +19,7 @@ from conv_cases import (
 from fastctc._core.op import TABLE
 from fastctc._ops import convolution
 from op_cases import slow
+from torch_features import needs_jit_trace
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 ALONG_TIME = ["_time_forward_kernel", "_time_backward_kernel"]
@@ -105,7 +106,7 @@ def test_fake_results_have_that_layout(place, follows_layout):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("way", ["compile", "export", "jit"])
+@pytest.mark.parametrize("way", ["compile", "export", pytest.param("jit", marks=needs_jit_trace)])
 def test_a_traced_result_can_be_viewed_as_an_eager_one(as_on_a_gpu, way):
     class Flat(torch.nn.Module):
         def forward(self, x, weight):
