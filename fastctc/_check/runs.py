@@ -59,7 +59,7 @@ def _subject_of(case: Case, make: Maker) -> _Subject:
             weight=make.normal(channels, size, scale=size**-0.5),
             bias=make.normal(channels),
         )
-        arguments = inputs | dict(activation="silu")
+        arguments: dict[str, Any] = inputs | dict(activation="silu")
         return _Subject(
             _plain_causal, arguments, list(inputs), rounds_inside=True, has_products=False
         )
