@@ -246,7 +246,7 @@ def backward(p: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
     # Without a limit ptxas may spill, to fit more programs on an SM. With one it uses most of what
     # it may, so the simplest variants get a low one.
     whole_packs = settings["ALIGNMENT"] == settings["PACK"] and has_adjacent_frames(upstream)
-    settings["maxnreg"] = 128 if whole_packs and p.seq_idx is p.initial_state is None else 255
+    settings["maxnreg"] = 168 if whole_packs and p.seq_idx is p.initial_state is None else 255
     partials = new_partials(p, grads, grid[1])
     results = as_steps(grads.x), as_state(grads.initial_state), partials
     launch(_time_backward_kernel, grid, *first, as_steps(upstream), *results, *last, **settings)

@@ -13,7 +13,7 @@ from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
 from fastctc._verify import check, gate
-from simulated_gpu.state import Watcher, is_gpu, state, tensors_in
+from simulated_gpu.state import HOST, Watcher, is_gpu, place_of, state, tensors_in
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 release = pytest.mark.release
@@ -32,7 +32,8 @@ class Memory(Watcher):
 
     def torch_op(self, op, run, args, kwargs):
         out = run(*args, **kwargs)
-        if threading.current_thread().name == check.THREAD:
+        on_host = HOST in map(place_of, tensors_in(args))
+        if threading.current_thread().name == check.THREAD and not on_host:
             for storage in (x.untyped_storage() for x in tensors_in(out)):
                 self.storages[id(storage)] = storage
             self.measure()
