@@ -32,6 +32,12 @@ def aligned(count: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _exists(t: tl.tensor, place: tl.tuple, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """Triton 3.9 forgets that the frames' count is aligned, and would split every access."""
+    return within(t, aligned(place[4], ALIGNMENT))
+
+
+@triton.jit
 def _along_time(
     rows: tl.tuple, place: tl.tuple, t: tl.tensor, ALIGNMENT: tl.constexpr
 ) -> tl.tensor:
@@ -66,7 +72,7 @@ def read_packs(
             at = _along_time(rows, place, first, ALIGNMENT) + offset
         else:
             at = address(rows, place[0], first + offset, place[1])
-        block = tl.load(at, mask=within(first + offset, place[4]), other=0.0)
+        block = tl.load(at, mask=_exists(first + offset, place, ALIGNMENT), other=0.0)
         frames += split_steps(tl.reshape(block, (block.shape[0], PACKS, PIECE)))
     return frames
 
@@ -91,4 +97,4 @@ def write_packs(
     if rows is not None:
         block = _interleave(frames, 0, 1)
         t = start + tl.arange(0, block.shape[1])[None, :]
-        tl.store(_along_time(rows, place, t, ALIGNMENT), block, mask=within(t, place[4]))
+        tl.store(_along_time(rows, place, t, ALIGNMENT), block, mask=_exists(t, place, ALIGNMENT))
