@@ -16,7 +16,15 @@ import torch
 from torch import nn
 
 import fastctc
-from patch_cases import NO_DROPOUT, language_model, owsm_batch, owsm_model, text_batch
+from patch_cases import (
+    NO_DROPOUT,
+    language_model,
+    other_model,
+    owsm_batch,
+    owsm_model,
+    text_batch,
+    with_lora,
+)
 
 
 def parameters(function):
@@ -63,6 +71,8 @@ def modules():
     yield "LinearCTCLoss", fastctc.LinearCTCLoss(6, 7, blank=6), dict(hidden=x, **labels)
     yield "DepthwiseConv1d", fastctc.DepthwiseConv1d(6, 4, padding=(1, 2), residual=True), frames
     yield "ConvGate", fastctc.ConvGate(6, 3, activation="gelu", dropout_p=0.2), frames
+    yield "GluConv1d", fastctc.GluConv1d(3, 3, padding="causal"), frames
+    yield "LinearLogProbs", fastctc.LinearLogProbs(6, 6, bias=True, temperature=0.7), tokens
     stock = dict(log_probs=x.transpose(0, 1).log_softmax(-1), **labels)
     yield "patched-CTCLoss", nn.CTCLoss(), stock
     yield "patched-CrossEntropyLoss", nn.CrossEntropyLoss(), tokens | dict(input=x.mT)
@@ -74,6 +84,12 @@ def models():
     from espnet2.asr.layers.cgmlp import ConvolutionalSpatialGatingUnit
 
     yield "patched-transformers-llama", language_model(hidden_size=8), text_batch()
+    narrow = dict(hidden_size=8, intermediate_size=8)
+    weighted = text_batch() | dict(token_weight=torch.rand(2, 9))
+    yield "patched-transformers-weighted", language_model("gemma2", head_dim=4, **narrow), weighted
+    yield "patched-transformers-lora", with_lora(language_model(**narrow), "lora"), text_batch()
+    yield "patched-transformers-lfm2", language_model("lfm2", **narrow), text_batch()
+    yield "patched-transformers-t5", *other_model("t5")
     sizes = dict(hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1)
     batch = dict(input_features=torch.randn(2, 64, 8), labels=torch.randint(1, 6, (2, 3)))
     batch["attention_mask"] = torch.ones(2, 64, dtype=torch.int64)

@@ -50,13 +50,15 @@ def test_a_pickle_gives_its_stored_step_on_our_ops(path, calls):
         return
 
     assert type(report) is fastctc.PatchReport
+    assert report.calls.keys() <= report.swapped.keys()
+    if "token_weight" in stored["batch"]:  # which only a patched model takes
+        return
     ours = calls.copy()
     fastctc.unpatch(model)
     calls.clear()
     assert_stored_step(model, stored)
     assert not calls
     assert b"fastctc" not in saved(model).getvalue()
-    assert report.calls == {}
 
     # Patched anew, a convolution may be fused with the module around it, which moves its dropout.
     for dropout in (part for part in model.modules() if isinstance(part, torch.nn.Dropout)):
