@@ -92,9 +92,12 @@ struct Token {
     return tokens.class_weight && valid ? tokens.class_weight[label] : 1.0f;
   }
 
+  // Its share of the total weight, before the class weight.
+  FASTCTC_SCALAR float size() const { return counts ? fabsf(weight) : 0.0f; }
+
   // For a token whose logits are not used: it does not count, or its label is out of range.
   FASTCTC_SCALAR TokenResult skip() const {
-    return {counts ? NAN : 0.0f, counts ? weight : 0.0f, counts ? 0 : -1, {0.0f, NAN, 0.0f, NAN}};
+    return {counts ? NAN : 0.0f, size(), counts ? 0 : -1, {0.0f, NAN, 0.0f, NAN}};
   }
 
   FASTCTC_SCALAR TokenResult finish(const TokenLossParams& p, const RowSummary<float>& row) const {
@@ -103,7 +106,7 @@ struct Token {
     const float nll = (row.top - row.label) + row.log_sum, w = class_weight(p.tokens);
     const float softmax = expf(-nll), missing = softmax < 0.5f ? softmax - 1 : expm1f(-nll);
     const TokenFormulas<float> f(p, row, weight, w, expf(-row.log_sum), softmax, missing);
-    return {f.loss, weight * w, int32_t(label), {row.top, f.dense, f.smooth, f.label}};
+    return {f.loss, size() * w, int32_t(label), {row.top, f.dense, f.smooth, f.label}};
   }
 };
 

@@ -83,7 +83,7 @@ def _token_loss_kernel(
     loss, found = loss_and_terms(
         token, sums, z_label, label_slope, label_weight, pulls, width, smoothing, z_loss, SMOOTH
     )
-    weight = tl.where(token.counts, token.weight * label_weight, 0.0)
+    weight = tl.where(token.counts, tl.abs(token.weight) * label_weight, 0.0)
     label = tl.where(token.live, token.label, tl.where(token.counts, 0, -1))
     tl.store(loss_out + row, loss, mask=exists)
     tl.store(weight_out + row, weight, mask=exists)

@@ -36,7 +36,7 @@ def _reduce_kernel(
     elif REDUCTION == "mean":
         divisor = tl.zeros((), tl.float64)
         for first in range(0, batch, _BLOCK):
-            divisor += tl.sum(_weights(weight, first + lane, batch))
+            divisor += tl.sum(tl.abs(_weights(weight, first + lane, batch)))
     else:
         divisor = tl.full((), 1, tl.float64)
 

@@ -16,7 +16,7 @@ int64_t count_tokens(const CountTokensParams& p) {
     p.live[i] = token.counts;
     if (!token.counts) continue;
     ++live;
-    total += token.weight * token.class_weight(p.tokens);
+    total += token.size() * token.class_weight(p.tokens);
     all_valid &= token.valid;
   }
   if (p.total_weight) *p.total_weight = float(total);

@@ -224,7 +224,7 @@ struct AcrossRows {
       const Floats missing = label.z == s.top ? -s.others * share : softmax - 1;
       const Floats weight = load<Floats>(weights + i), w = load<Floats>(ws + i);
       const TokenFormulas<Floats> f(p, row, weight, w, share, softmax, missing);
-      store(out.loss + i, f.loss), store(out.weight + i, weight * w);
+      store(out.loss + i, f.loss), store(out.weight + i, max(weight, -weight) * w);
       store(out.label + i, load<Ints>(labels + i));
       store(terms[0] + i, s.top), store(terms[1] + i, f.dense);
       store(terms[2] + i, f.smooth), store(terms[3] + i, f.label);

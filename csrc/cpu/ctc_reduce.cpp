@@ -10,7 +10,7 @@ void ctc_reduce(const CtcForwardParams& p, const double* nll, const int32_t* siz
   const bool mean = p.reduction == Reduction::mean;
   const auto weight = [&](int64_t b) { return p.weight ? double(p.weight[b]) : 1.0; };
   double divisor = p.normalizer ? *p.normalizer : mean ? 0.0 : 1.0;
-  for (int64_t b = 0; mean && !p.normalizer && b < p.x.batch; ++b) divisor += weight(b);
+  for (int64_t b = 0; mean && !p.normalizer && b < p.x.batch; ++b) divisor += std::abs(weight(b));
 
   double total = 0;
   for (int64_t b = 0; b < p.x.batch; ++b) {

@@ -13,7 +13,7 @@ __device__ inline void reduce(const CtcForwardParams& p, const CtcLabels& labels
   double divisor = p.normalizer ? *p.normalizer : 1.0;
   if (mean && !p.normalizer) {
     divisor = 0;
-    for (int64_t b = threadIdx.x; b < p.x.batch; b += kWarp) divisor += weight(b);
+    for (int64_t b = threadIdx.x; b < p.x.batch; b += kWarp) divisor += fabs(weight(b));
     divisor = warp_reduce(divisor, Sum{});
   }
   double total = 0;

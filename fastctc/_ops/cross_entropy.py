@@ -178,7 +178,8 @@ def plain_cross_entropy(
     losses = F.cross_entropy(rows, target.flatten(), weight, reduction="none", **options)
     losses = factor * (losses.view_as(target) + (z_loss * z.logsumexp(-1) ** 2 if z_loss else 0))
     if normalizer is None and reduction == "mean":
-        normalizer = (factor if weight is None else factor * weight[target.clamp(min=0)]).sum()
+        class_weight = 1 if weight is None else weight[target.clamp(min=0)]
+        normalizer = (factor.abs() * class_weight).sum()
     divisor = 1 if normalizer is None else normalizer
     loss = losses if reduction == "none" else losses.sum() / divisor
     return (loss, plain_stats(z.detach(), target, factor != 0)) if return_stats else loss

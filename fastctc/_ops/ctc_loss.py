@@ -49,7 +49,8 @@ def ctc_loss(
         target_lengths: each sample's labels.
         blank: the blank class.
         reduction: `"none"` gives each sample's weighted loss and `"sum"` their sum. `"mean"`
-            divides each by its target length (at least 1), and the sum by the total weight.
+            divides each by its target length (at least 1), and the sum by the total weight,
+            which is `sample_weight.abs().sum()`.
         zero_infinity: give a target that cannot be aligned a zero loss and gradient, in place of
             `inf` and NaN.
         from_logits: apply `log_softmax(-1)` first, without ever storing its result.
@@ -138,7 +139,7 @@ def plain_ctc_loss(
     weight = torch.ones_like(losses) if sample_weight is None else sample_weight.to(losses)
     if reduction == "mean":
         losses = losses / torch.as_tensor(target_lengths).to(losses).clamp(min=1)
-        normalizer = weight.sum() if normalizer is None else normalizer
+        normalizer = weight.abs().sum() if normalizer is None else normalizer
     losses = weight * losses
     divisor = 1 if normalizer is None else normalizer
     return losses if reduction == "none" else losses.sum() / divisor

@@ -21,8 +21,8 @@ def total_weight(
     token_weight: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`(token_weight * weight[target])[(target != ignore_index) & mask].sum()`: what `"mean"`
-    divides by in `cross_entropy`, which describes the arguments.
+    """`(token_weight.abs() * weight[target])[(target != ignore_index) & mask].sum()`: what
+    `"mean"` divides by in `cross_entropy`, which describes the arguments.
 
     Returns:
         A 0-d tensor in float32, or in float64 if a weight is; on a GPU if any argument is.

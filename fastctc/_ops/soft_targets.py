@@ -28,7 +28,7 @@ def soft_cross_entropy(
     if mask is not None:
         factor = factor.where(mask.to(input.device), 0)
     if divisor is None:
-        divisor = factor.sum() if reduction == "mean" else factor.new_ones(())
+        divisor = factor.abs().sum() if reduction == "mean" else factor.new_ones(())
     divisor = divisor.to(input.device)
     factor = (factor / divisor).where(divisor != 0, 0)
     counts = (factor != 0)[..., None]

@@ -222,7 +222,7 @@ def _reduce(p: CtcProblem, out: CtcResults, nll: Tensor, sizes: Tensor) -> None:
     given, normalizer = p.labels.sample_weight, p.labels.normalizer
     mean = p.options.reduction == "mean"
     weight = torch.ones_like(nll) if given is None else widen(given)
-    divisor = weight.sum() if mean else nll.new_ones(())
+    divisor = weight.abs().sum() if mean else nll.new_ones(())
     divisor = divisor if normalizer is None else widen(normalizer)
     scale = weight / divisor / (sizes.clamp(min=1) if mean else 1)
     rounded = nll.to(out.loss.dtype)

@@ -23,8 +23,8 @@ class Tokens(NamedTuple):
         return counts if self.token_weight is None else counts & (self.token_weight != 0)
 
     def total_weight(self, counts: Tensor, dtype: torch.dtype) -> Tensor:
-        """A label that is out of range weighs as its nearest class."""
-        weights = self.token_weight
+        """Token weights add their sizes. A label out of range weighs as its nearest class."""
+        weights = None if self.token_weight is None else self.token_weight.abs()
         if self.weight is not None:
             by_class = self.weight.take(self.target.clamp(0, len(self.weight) - 1))
             weights = by_class if weights is None else weights * by_class
@@ -129,7 +129,7 @@ def token_loss(p: TokenProblem, out: TokenResults) -> None:
     labels = target.where(valid, 0)
     weight = w.new_ones(batch * time) if token_weight is None else widen(token_weight)
     out.labels.copy_(labels.where(counts, -1))
-    out.weight.copy_((weight * w[labels].where(valid, 1)).where(counts, 0))
+    out.weight.copy_((weight.abs() * w[labels].where(valid, 1)).where(counts, 0))
 
     for t in frame_runs(p.x):
         label = labels.view(batch, time, 1)[:, t]

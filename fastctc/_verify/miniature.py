@@ -65,6 +65,13 @@ class Miniature:
         """Contiguous, and between 1/2 and 3/2."""
         return self.holding(like, self.integers(_STEPS // 2, 3 * _STEPS // 2, *shape) / _STEPS)
 
+    def signed_weights(self, like: MaybeTensor, count: int) -> MaybeTensor:
+        """Factors, of which some are negative. Those are small, so that no sum cancels."""
+        weights = self.factors(like, count)
+        if weights is not None:
+            weights[1::3] /= -8
+        return weights
+
     def holding(self, like: MaybeTensor, values: Tensor) -> MaybeTensor:
         """Contiguous, with the dtype and the alignment of `like`."""
         if like is None:

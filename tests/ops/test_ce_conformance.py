@@ -149,7 +149,6 @@ def test_minus_infinity_masks_a_class(device, names):
         dict(ignore_index=2),
         dict(mask=torch.zeros(4, dtype=torch.bool)),
         dict(token_weight=torch.zeros(4)),
-        dict(token_weight=torch.tensor([1.0, -1.0, 2.0, -2.0])),
         dict(weight=torch.tensor([1.0, 1.0, 0.0]), label_smoothing=0.1),
         dict(normalizer=0),
         dict(normalizer=torch.zeros(()), reduction="sum"),

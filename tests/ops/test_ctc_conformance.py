@@ -186,7 +186,7 @@ def test_weights_and_normalizer(device, reduction, normalizer):
     )
     if reduction == "mean":
         losses = losses / case.target_lengths.clamp(min=1)
-    divisor = normalizer or (weight.sum() if reduction == "mean" else 1)
+    divisor = normalizer or (weight.abs().sum() if reduction == "mean" else 1)
     loss = losses if reduction == "none" else losses.sum() / divisor
     wanted = loss.detach(), torch.autograd.grad(loss.sum(), exact)[0]
 
@@ -204,7 +204,6 @@ def test_weights_and_normalizer(device, reduction, normalizer):
         {"normalizer": 0},
         {"normalizer": torch.tensor(0.0), "reduction": "sum"},
         {"sample_weight": torch.zeros(2)},
-        {"sample_weight": torch.tensor([1.0, -1.0])},
     ],
 )
 def test_a_zero_divisor_gives_zeros(device, options):

@@ -69,7 +69,7 @@ def _labelled(
         targets=make.holding(real.targets, targets),
         input_lengths=make.holding(real.input_lengths, frames),
         target_lengths=make.holding(real.target_lengths, sizes),
-        sample_weight=make.factors(real.sample_weight, batch),
+        sample_weight=make.signed_weights(real.sample_weight, batch),
         normalizer=make.factors(real.normalizer),
     )
     options = options._replace(blank=blank, longest=size)

@@ -60,7 +60,7 @@ def _problem(
     tokens = Tokens(
         target=make.holding(real.tokens.target, target),
         mask=make.holding(real.tokens.mask, mask),
-        token_weight=make.factors(real.tokens.token_weight, count),
+        token_weight=make.signed_weights(real.tokens.token_weight, count),
         weight=make.factors(real.tokens.weight, classes),
     )
     stats = None
