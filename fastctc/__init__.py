@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fastctc import _pickles
+from fastctc import _packing, _pickles
 from fastctc._ops.causal_conv1d import causal_conv1d_fn
 from fastctc._ops.conv_gate import ConvGate, conv_gate
 from fastctc._ops.cross_entropy import CrossEntropyLoss, cross_entropy
@@ -60,6 +60,7 @@ __all__ = [
     "use_backend",
 ]
 _pickles.publish(sys.modules[__name__])
+_packing.watch()
 
 
 def __getattr__(name: str) -> Any:

@@ -57,7 +57,7 @@ def patch(model: "nn.Module | Trainer", *, heads: Iterable[str] | str = ()) -> P
 
     Args:
         model: a module, or a trainer of transformers or TRL. Beside a trainer's models, this serves
-            its label smoothing, its evaluation of the loss, `token_weight` and TRL's head.
+            its label smoothing, its evaluation of the loss, weights and TRL's head.
         heads: the names of more modules whose logits go to a cross-entropy or CTC loss. Those of
             transformers' models, and any `lm_head`, `ctc_head` or `ctc_lin`, are found anyway.
     """
@@ -79,6 +79,7 @@ def patch(model: "nn.Module | Trainer", *, heads: Iterable[str] | str = ()) -> P
 def _patch_trainer(given: Any, heads: list[str]) -> PatchReport:
     from fastctc._patch import trainer
 
+    trainer.refuse_packed_weights(given)
     report = PatchReport({}, {})
     for prefix, model in trainer.models_of(given).items():
         part = _patch_model(model, [] if prefix else heads, trainer.choices(given, model))
@@ -121,7 +122,7 @@ def _patch_model(model: nn.Module, heads: list[str], first: Iterable[Choice] = (
     for module in swapped.values():
         module._fastctc_patched()
     usage.Review(model, swapped)
-    composer.update_columns(swapped.values())
+    composer.follow_columns()
     return report
 
 
@@ -137,7 +138,6 @@ def unpatch(model: "nn.Module | Trainer") -> None:
     for module in swapped:
         trl_forward.restore(module)
         swap.undo(module)
-    composer.update_columns(swapped)
 
 
 def _is_trainer(model: object) -> bool:

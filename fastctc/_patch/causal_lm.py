@@ -1,4 +1,4 @@
-"""transformers' models with a cross-entropy over tokens: causal, masked and encoder-decoder."""
+"""transformers' models whose labels go to a cross-entropy or a CTC loss."""
 
 import inspect
 from collections.abc import Callable
@@ -12,26 +12,31 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 import fastctc
 from fastctc._patch import heads
 from fastctc._patch.heads import Head as Head  # where pickles look for it
-from fastctc._patch.keywords import own_loss_function
-from fastctc._patch.labels import Labels, plain
+from fastctc._patch.keywords import KEYWORDS, is_given, own_loss_function
+from fastctc._patch.labels import plain, request_of
 from fastctc._patch.pretrained import LossModel, heads_of
+from fastctc._patch.request import Request
 from fastctc._patch.sharing import shared
 from fastctc._patch.stand_in import StandIn
-from fastctc._patch.swap import names_in, why_declined
+from fastctc._patch.swap import why_declined
+from fastctc._patch.weights import Places
+
+_OTHER_CLASSES = "the logits do not have the size of the vocabulary"
 
 
 def has_stock_causal_loss(model: Any) -> bool:
-    """Whether it shifts its labels and takes their mean loss, as transformers' function does."""
-    return "loss_function" in names_in(model) and own_loss_function(model) is ForCausalLMLoss
+    calls = getattr(model, "_calls_loss_function", False)
+    return calls and own_loss_function(model) is ForCausalLMLoss
 
 
 class CausalLM(LossModel):
-    what = "cross_entropy as its loss, with token_weight, label_smoothing and z_loss"
-    keywords = ("token_weight", "label_smoothing", "z_loss")
+    what = "cross_entropy or ctc_loss as its loss, with weights and the other keywords for it"
     _calls_loss_function: bool
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
+        # The compiler's first call cannot wait to see this. It chooses only whether the loss is
+        # compiled with the model or runs after it, and both give the same result.
         code = getattr(inspect.unwrap(original.forward), "__code__", None)
         calls = "loss_function" in getattr(code, "co_names", ())
         return super().members_for(original) | {"_calls_loss_function": calls}
@@ -62,37 +67,31 @@ class CausalLM(LossModel):
         **kwargs: Any,
     ) -> Any:
         """The stock function would copy real logits to float32, and make NaN of no tokens."""
-        target = labels if shift_labels is None else shift_labels
-        if type(target) is Labels:
-            request, weight, target = target.request, target.weight, plain(target)
-        else:
-            request = shared(self)
-            weight = None if request is None else request.weight
-        options = {name: kwargs[name] for name in CausalLM.keywords if kwargs.get(name) is not None}
-        if request is not None:  # otherwise this has been called by itself
-            options = dict(request.options)
-            if request.divisor is not None:
-                num_items_in_batch = request.divisor.to(logits.device)
-        weight = options.pop("token_weight", weight)
+        given = labels if shift_labels is None else shift_labels
+        target = plain(given)
+        request, places = _request_for(self, given, kwargs)
 
         traced = isinstance(logits, StandIn)
         reason = None if traced else why_declined(logits, target)
-        if reason and (options or weight is not None) and type(logits) is Tensor:
+        if reason and request.names and type(logits) is Tensor:
             reason = None  # only our op has these, and it can be traced and transformed
         if reason or logits.shape[-1] != vocab_size:
             rest = (vocab_size, num_items_in_batch, ignore_index, shift_labels)
+            if request.names and request_of(given) is not request:
+                raise ValueError(f"{request.names[0]} was given, but {reason or _OTHER_CLASSES}")
             return ForCausalLMLoss(logits, labels, *rest, **kwargs)
 
         if shift_labels is None:
             target = F.pad(target[..., 1:], (0, 1), value=ignore_index)
-            weight = None if weight is None else F.pad(weight[..., 1:], (0, 1))
+            places = places and places.shifted()
         if target.numel() == logits.shape[:-1].numel():
             target = target.reshape(logits.shape[:-1])
-            weight = None if weight is None else weight.reshape(target.shape)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.squeeze()
-        options |= dict(ignore_index=ignore_index, token_weight=weight)
-        options["normalizer"] = num_items_in_batch
+        options = dict(ignore_index=ignore_index, normalizer=num_items_in_batch)
+        options |= request.options_for_mean(target, places, ignore_index)
+        if request.share is not None:
+            request.share.applied = True
 
         if traced and logits.real is None:
             x, matrix, bias = logits.layer
@@ -101,6 +100,42 @@ class CausalLM(LossModel):
         else:
             logits = logits.compute() if traced else logits
             loss = fastctc.cross_entropy(logits, target, dim=-1, **options)
-        if request is not None:
-            request.note(logits)
+        request.note(logits)
         return loss
+
+
+def _request_for(
+    model: CausalLM, labels: Any, kwargs: dict[str, Any]
+) -> tuple[Request, Places | None]:
+    """What is asked of the loss that has these labels and keywords, and the labels' places."""
+    carried = request_of(labels)
+    request = carried or shared(model)
+    keywords = {name: kwargs[name] for name in KEYWORDS if is_given(kwargs.get(name))}
+    if request is None or keywords:  # the user's code has called the loss, or passed them to it
+        request = _with_keywords(model, request, plain(labels), keywords)
+    elif carried is not None:
+        return carried, labels.places
+    elif request.weights is not None and labels is not request.labels:
+        raise ValueError(
+            f"{request.weights.name} was given, but the model changes its labels before the loss, "
+            "which cannot be followed in a compiled or traced call"
+        )
+    return request, None if request.weights is None else Places.of(request.labels)
+
+
+def _with_keywords(
+    model: CausalLM, outer: Request | None, labels: Tensor, keywords: dict[str, Any]
+) -> Request:
+    if outer is not None and outer.weights is not None:
+        raise ValueError(
+            f"{outer.weights.name} was given, but the model passes {next(iter(keywords))} to its "
+            "loss_function itself: pass both in the same way"
+        )
+    request = Request(model, keywords if outer is None else outer.options | keywords, labels)
+    if request.weights is not None:
+        request.weights.check(labels)
+    if outer is not None:
+        request.model = outer.model
+        request.inner = outer.inner
+        outer.honoured = True
+    return request

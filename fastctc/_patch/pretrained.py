@@ -1,25 +1,40 @@
 """transformers' models that compute a loss.
 
 Their own code runs. Their heads return logits that have no values yet (heads.py), and their labels
-take the call's options to the loss (labels.py), so no model needs a `forward` of its own here.
+take the call's keywords to the loss (labels.py), so no model needs a `forward` of its own here.
 """
 
 import functools
 import inspect
-from typing import Any, ClassVar
+import sys
+from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from fastctc._core import watching
 from fastctc._patch import heads
-from fastctc._patch.keywords import TakesKeywords, unclaimed
-from fastctc._patch.labels import RECEIPT, Labels, Request, carrying
-from fastctc._patch.sharing import sharing
+from fastctc._patch import share as shares
+from fastctc._patch.keywords import (
+    TAKEN,
+    TakesKeywords,
+    forwards_reached,
+    is_given,
+    is_librarys,
+    takes_any_keyword,
+    unclaimed,
+)
+from fastctc._patch.labels import Labels, carrying, plain, request_of
+from fastctc._patch.request import Request
+from fastctc._patch.share import Share
+from fastctc._patch.sharing import shared, sharing
 from fastctc._patch.stand_in import StandIn
 from fastctc._patch.swap import forward_like
 from fastctc._patch.transformers_exceptions import UNFUSED, reason_in
 from fastctc._patch.usage import NO_LABELS, note, review_after, usage
+from fastctc._patch.weights import COLUMNS, Places, weights_in
+
+_NEVER = sys.maxsize  # the position of labels that can only be given by name
 
 
 def heads_of(model: Any) -> list[nn.Module]:
@@ -29,25 +44,48 @@ def heads_of(model: Any) -> list[nn.Module]:
     return [head for head in found if isinstance(head, nn.Module)]
 
 
+def labels_position(cls: type[Any]) -> int | None:
+    """Among its forward's positional arguments, or None if it takes no labels. A subclass may
+    pass `*args` and `**kwargs` on to the forward of its base."""
+    passes_arguments = True
+    for forward in forwards_reached(cls):
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+        for position, parameter in enumerate(parameters):
+            if parameter.name == "labels":
+                by_position = passes_arguments and parameter.kind is not parameter.KEYWORD_ONLY
+                return position if by_position else _NEVER
+        passes_arguments &= any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    return None
+
+
+def _with_columns(signature: inspect.Signature) -> inspect.Signature:
+    """Trainers read the signature for the columns to keep. It cannot have `label_smoothing`, since
+    Trainer takes every name with "label" in it for that of labels."""
+    parameters = list(signature.parameters.values())
+    for name in COLUMNS:
+        if name not in signature.parameters:
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None))
+    return signature.replace(parameters=sorted(parameters, key=lambda each: each.kind))
+
+
 class LossModel(TakesKeywords):
-    keywords: ClassVar[tuple[str, ...]]  # those that it honours; the first is a column of data
     _labels_position: int
+    _takes_any_keyword: bool
+    _has_users_forward: bool
     _fuses: bool
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
         forward = forward_like(original, cls)["forward"]
         del forward.__wrapped__  # or whoever unwraps it would pass us by
-        # Trainers read the signature for the columns to keep. It cannot have `label_smoothing`,
-        # since Trainer takes every name with "label" in it for that of labels.
-        signature = inspect.signature(original.forward)
-        given = dict(signature.parameters)
-        column = inspect.Parameter(cls.keywords[0], inspect.Parameter.KEYWORD_ONLY, default=None)
-        parameters = sorted((given | {column.name: column} | given).values(), key=lambda p: p.kind)
-        vars(forward)["__signature__"] = signature.replace(parameters=parameters)
-        members = dict(forward=forward, _labels_position=list(given).index("labels"))
-        return (
-            super().members_for(original) | members | {"_fuses": not reason_in(UNFUSED, original)}
+        vars(forward)["__signature__"] = _with_columns(inspect.signature(original.forward))
+        position = labels_position(original)
+        return super().members_for(original) | dict(
+            forward=forward,
+            _labels_position=_NEVER if position is None else position,
+            _takes_any_keyword=all(map(takes_any_keyword, forwards_reached(original))),
+            _has_users_forward=not is_librarys(original.forward),
+            _fuses=not reason_in(UNFUSED, original),
         )
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,36 +107,54 @@ class LossModel(TakesKeywords):
         return []
 
 
+def _take_keywords(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    given = {name: kwargs.pop(name, None) for name in unclaimed(model)}
+    keywords = {name: value for name, value in given.items() if is_given(value)}
+    has_users_code = model._has_users_forward or "_loss_function" in model.__dict__
+    if has_users_code and model._takes_any_keyword:
+        kwargs.update({name: TAKEN[name] for name in keywords})
+    return keywords
+
+
+def _without_labels(model: Any, keywords: dict[str, Any], share: Share | None) -> None:
+    """The trainer may have kept the labels, to smooth them."""
+    if share is not None:
+        share.offered = weights_in(keywords)
+    elif keywords and model.training:
+        raise ValueError(
+            f"{next(iter(keywords))} needs labels. Trainer takes them out to compute the loss "
+            "itself for compute_loss_func, and for label_smoothing_factor unless you call "
+            "fastctc.patch(trainer)"
+        )
+
+
 def _begin(model: Any, args: Any, kwargs: dict[str, Any], way: str) -> tuple[Any, Request | None]:
     """Takes our keywords out of `kwargs`, and lets the labels carry them where they can."""
-    given = {name: kwargs.pop(name, None) for name in unclaimed(model)}
-    receipt = kwargs.pop(RECEIPT, None)
-    options = {name: value for name, value in given.items() if value is not None}
-    for name in options:
-        if name not in model.keywords:
-            raise ValueError(f"{name} does not apply to this model, which has {model.what}")
+    keywords = _take_keywords(model, kwargs)
+    share = kwargs.pop(shares.KEYWORD, None)
+    if way != "whole":
+        share = share or shared(Share)
+        if share is not None and not share.is_for(weights_in(keywords)):
+            share = None
     if model.training and way != "whole":
         model._fastctc_patched()
 
-    position = model._labels_position - 1
+    position = model._labels_position
     by_position = len(args) > position
     if (labels := args[position] if by_position else kwargs.get("labels")) is None:
-        if options and model.training:
-            raise ValueError(
-                f"{next(iter(options))} needs labels. Trainer takes them out to compute the loss "
-                "itself for compute_loss_func, and for label_smoothing_factor unless you call "
-                "fastctc.patch(trainer)"
-            )
+        if keywords:
+            _without_labels(model, keywords, share)
         if model.training and way != "whole" and not usage(model).ran:
             note(model, NO_LABELS)
         return args, None
 
-    shifted = kwargs.get("shift_labels") is not None and "token_weight" in model.keywords
+    shifted = kwargs.get("shift_labels") is not None
     target = kwargs["shift_labels"] if shifted else labels
-    request = Request(model, options)
-    if receipt is not None and request.weight is not None:  # `_end` raises if it is not honoured
-        receipt.applied, request.divisor = True, receipt.divisor
-    _check_weight(request.weight, target)
+    request = Request(model, keywords, plain(target))
+    if request.weights is not None:
+        request.weights.check(target)
+        request.share = share
+        request.items = kwargs.get("num_items_in_batch")
     traced_heads = [] if way == "eager" else model._traced_heads()
     if traced_heads or way == "whole":
         request.parts = [model, *traced_heads]
@@ -146,20 +202,12 @@ def _around_graph(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _with_tensors(request, forward(*args, **kwargs))
 
 
-def _check_weight(weight: Any, target: Any) -> None:
-    if weight is not None and getattr(weight, "shape", None) != getattr(target, "shape", ()):
-        found = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
-        raise ValueError(
-            f"token_weight must have the labels' shape {tuple(target.shape)}, not {found} "
-            "(prompt tuning puts its virtual tokens before the labels, so pad it likewise)"
-        )
-
-
 def _carrier(target: Any, request: Request) -> Any:
-    if type(target) is Labels and target.request and not request.names:
-        target.request.inner.append(request)  # this model is part of another
+    if (outer := request_of(target)) and not request.names:
+        outer.inner.append(request)  # this model is part of another
         return target
     if type(target) not in (Tensor, Labels) or target.is_floating_point():
         request.declined = "its labels were not a plain tensor of integers"
         return target
-    return carrying(target, request, request.weight)
+    places = None if request.weights is None else Places.of(request.labels)
+    return carrying(target, request, places)

@@ -1,5 +1,7 @@
 """`Trainer`'s label smoothing, on `cross_entropy`. Logits that have no values yet keep none."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -7,13 +9,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import LabelSmoother
 
 import fastctc
-from fastctc._patch.collating import refuse
-from fastctc._patch.labels import Receipt
+from fastctc._patch import weighting
+from fastctc._patch.causal_lm import CausalLM
+from fastctc._patch.keywords import is_librarys, library_names, unclaimed
+from fastctc._patch.share import Share
 from fastctc._patch.sharing import shared
-from fastctc._patch.swap import why_declined
+from fastctc._patch.swap import own_class, why_declined
+from fastctc._patch.weights import Places, refusal
 
 
 @dataclass
@@ -24,7 +30,6 @@ class Smoother(LabelSmoother):  # type: ignore[misc]
 
     def __call__(self, output: Any, labels: Any, shift_labels: bool = False, **more: Any) -> Any:
         logits = output["logits"] if isinstance(output, dict) else output[0]
-        given = shared(self) or Receipt()  # it is called with the labels alone
         reason = why_declined(logits, labels)
         if labels.shape != logits.shape[:-1] or labels.dtype != torch.int64:
             reason = reason or "its labels were not one int64 class for each row of logits"
@@ -32,23 +37,68 @@ class Smoother(LabelSmoother):  # type: ignore[misc]
             self.usage.declined = reason or "its factor was not between 0 and 1"
             return super().__call__(output, labels, shift_labels, **more)
 
-        if given.shifts not in (None, shift_labels):
-            refuse("Trainer smooths a compiled or wrapped causal model without shifting its labels")
-        weight = None if given.weight is None else given.weight.to(logits.device)
+        items = more.get("num_items_in_batch")
+        labels = labels.to(logits.device)
+        target = labels
         if shift_labels:
-            labels = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
-            weight = None if weight is None else F.pad(weight[..., 1:], (0, 1))
-        divisor = more.get("num_items_in_batch") if given.divisor is None else given.divisor
-        if isinstance(divisor, Tensor):  # DataParallel has a copy for each GPU
-            divisor = divisor.flatten()[0].to(logits.device)
-        loss = fastctc.cross_entropy(
+            target = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
+        options: dict[str, Any] = dict(normalizer=items)
+        if isinstance(items, Tensor):  # DataParallel has a copy for each GPU
+            options["normalizer"] = items.flatten()[0].to(logits.device)
+        share = shared(Share)  # the smoother is called with the labels alone
+        if share is not None and (share.offered is not None or share.applied):
+            options = self._weighted(share, target, shift_labels, items)
+        self.usage.ran += 1
+        return fastctc.cross_entropy(
             logits,
-            labels.to(logits.device),
+            target,
             dim=-1,
             ignore_index=self.ignore_index,
             label_smoothing=self.epsilon,
-            token_weight=weight,
-            normalizer=divisor,
+            **options,
         )
-        self.usage.ran, given.applied = self.usage.ran + 1, True
-        return loss
+
+    def _weighted(self, share: Share, target: Tensor, shifted: bool, items: Any) -> dict[str, Any]:
+        weights = share.offered
+        if weights is None or weights.why_unfit(target):  # DataParallel offers each GPU a part
+            weights = share.weights
+        weights.check(target)
+        places = Places.of(target)
+        if share.follows_shift_labels and not shifted:
+            raise refusal(weights.name, "it follows shift_labels, which the smoother does not use")
+        if shifted and not share.follows_shift_labels:
+            places = places.shifted()
+        weight = weights.at(places, target.shape).to(target.device)
+        total = fastctc.total_weight(target, ignore_index=self.ignore_index, token_weight=weight)
+        share.applied = True
+        return dict(token_weight=weight, normalizer=share.divisor(total, places.shift(), items))
+
+
+def _is_shift_in_doubt(trainer: Any) -> bool:
+    """Trainer shifts the labels for its smoother only if the model's name is in a list. Neither a
+    compiled causal model nor a user's subclass of one has such a name."""
+    model = weighting.inner_model(trainer)
+    if not isinstance(model, CausalLM) or "label_smoothing" not in unclaimed(model):
+        return False
+    cls = own_class(model)
+    is_compiled = trainer.args.torch_compile or hasattr(trainer.model, "_orig_mod")
+    if is_librarys(cls) and not is_compiled:
+        return False
+    return not set(library_names(cls)).isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+
+
+@contextlib.contextmanager
+def by_the_model_if_in_doubt(trainer: Any, inputs: Any) -> Iterator[Any]:
+    """Gives the inputs for `compute_loss`. The model's own loss knows whether to shift."""
+    smoother = trainer.label_smoother
+    smooths = type(smoother) is Smoother and isinstance(inputs, Mapping) and "labels" in inputs
+    has_other_loss = trainer.compute_loss_func is not None or weighting.trl_classes(trainer)
+    if not smooths or has_other_loss or not _is_shift_in_doubt(trainer):
+        yield inputs
+        return
+    smoother.usage.declined = "the model's own loss smooths the labels, since it may shift them"
+    trainer.label_smoother = None
+    try:
+        yield {**inputs, "label_smoothing": smoother.epsilon}
+    finally:
+        trainer.label_smoother = smoother

@@ -1,7 +1,8 @@
 """transformers' `Trainer` and its subclasses. Like a module, one gets a subclass of its class."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,31 +10,60 @@ from torch import nn
 from transformers.trainer_pt_utils import LabelSmoother
 
 import fastctc
-from fastctc._patch import heads, trl_forward, trl_head, weighting
-from fastctc._patch.collating import COLUMN, WeightCollator, refuse
-from fastctc._patch.labels import RECEIPT, Receipt
+from fastctc._packing import packed_columns
+from fastctc._patch import heads, share, smoothing, trl_forward, trl_head, weighting
+from fastctc._patch.collating import WeightCollator
+from fastctc._patch.evaluation import WeightedMean, without_repeats
+from fastctc._patch.keywords import Refusing
 from fastctc._patch.pretrained import heads_of
-from fastctc._patch.sharing import sharing
+from fastctc._patch.share import Share, WatchedBatch
+from fastctc._patch.sharing import shared, sharing
 from fastctc._patch.smoothing import Smoother
 from fastctc._patch.swap import Choice, Swap
+from fastctc._patch.unreduced import Unreduced
 from fastctc._patch.usage import count_with, usage
+from fastctc._patch.weights import COLUMNS, TOKEN_WEIGHT, refusal
+
+_PACK_FIRST = (
+    f"pack the tokenised rows yourself with trl.pack_dataset, which keeps a {TOKEN_WEIGHT} column, "
+    "and set padding_free=True in place of packing"
+)
 
 
 def _with_weights(name: str) -> Any:
     """A method that builds a loader. The trainer has its own collator again afterwards."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own, cut, most = self.data_collator, slice(None), getattr(self.args, "max_length", None)
-        if most and "SFTTrainer" in weighting.trl_classes(self) and not self._skip_prepare_dataset:
-            cut = slice(-most, None) if self.args.truncation_mode == "keep_end" else slice(most)
-        uses = weighting.is_claimed(self), weighting.why_not(self)
-        self.data_collator = WeightCollator(own, cut, *uses, training="train" in name)
+        refuse_packed_weights(self)
+        own = self.data_collator
+        users = set(COLUMNS) if weighting.has_users_loss(self) else weighting.claimed_by_model(self)
+        self.data_collator = WeightCollator(
+            own, _truncation(self), users, weighting.why_not(self), training="train" in name
+        )
         try:
             return getattr(super(Served, self), name)(*args, **kwargs)
         finally:
             self.data_collator = own
 
     return method
+
+
+def _is_sft(trainer: Any) -> bool:
+    return "SFTTrainer" in weighting.trl_classes(trainer)
+
+
+def _truncation(trainer: Any) -> slice:
+    """SFTTrainer cuts its rows' tokens, and not their weights."""
+    most = getattr(trainer.args, "max_length", None)
+    if not most or not _is_sft(trainer) or trainer._skip_prepare_dataset:
+        return slice(None)
+    return slice(-most, None) if trainer.args.truncation_mode == "keep_end" else slice(most)
+
+
+def refuse_packed_weights(trainer: Any) -> None:
+    for column in COLUMNS:
+        if column in (packed_columns(trainer) or ()):
+            raise refusal(column, f"TRL's packing has dropped it: {_PACK_FIRST}")
 
 
 class Served:
@@ -50,43 +80,85 @@ class Served:
 
     def _set_signature_columns_if_needed(self: Any) -> None:
         super()._set_signature_columns_if_needed()  # type: ignore[misc]
-        if COLUMN not in self._signature_columns:
-            self._signature_columns = [*self._signature_columns, COLUMN]
+        self._signature_columns = list(dict.fromkeys([*self._signature_columns, *COLUMNS]))
 
-    def _get_num_items_in_batch(self: Any, batch_samples: list[Any], device: Any) -> Any:
-        items = super()._get_num_items_in_batch(batch_samples, device)  # type: ignore[misc]
-        if any(_is_weighted(self, batch) for batch in batch_samples):
-            weighting.normalise(self, batch_samples, items, device)
-            self._fastctc.usage.ran += 1
-        return items
+    def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        weighted = any(weighting.weights_of(self, batch) for batch in batches)
+        if weighted and not weighting.why_not(self):
+            shares = weighting.shares_of_step(self, batches, items)
+            for batch, its_share in zip(batches, shares, strict=True):
+                batch[share.KEYWORD] = its_share
+        return batches, items
 
     def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         compute = functools.partial(super().compute_loss, model)  # type: ignore[misc]
-        if not _is_weighted(self, inputs):
-            return compute(inputs, *args, **kwargs)
-        inputs = dict(inputs)
-        receipt = inputs.setdefault(RECEIPT, Receipt())
-        if self.label_smoother is not None:
-            receipt.weight, _ = inputs.pop(COLUMN), inputs.pop(RECEIPT)
-        elif weighting.trl_classes(self) and kwargs.get("num_items_in_batch") is None:
-            inputs[COLUMN] = weighting.for_own_count(inputs, receipt.divisor)
-        with sharing([self.label_smoother], receipt):
-            result = compute(inputs, *args, **kwargs)
-        if not receipt.applied:
-            refuse("compute_loss did not give the whole batch to a loss of fastctc's")
+        weights = weighting.weights_of(self, inputs)
+        if weights is None:
+            with smoothing.by_the_model_if_in_doubt(self, inputs) as given:
+                return compute(given, *args, **kwargs)
+
+        reason = weighting.why_not(self)
+        if reason and not weighting.has_users_loss(self):
+            raise refusal(weights.name, f"{reason}: remove or rename the column")
+        its_share = inputs.get(share.KEYWORD) or shared(Share)
+        its_share = its_share or weighting.share_alone(self, inputs, weights)
+        its_share.trainers_items = kwargs.get("num_items_in_batch")
+        with smoothing.by_the_model_if_in_doubt(self, inputs) as given, sharing([Share], its_share):
+            batch = given if reason else {**given, share.KEYWORD: its_share}
+            result = compute(WatchedBatch(batch, its_share.read), *args, **kwargs)
+        self._check_weights(its_share, result[0] if isinstance(result, tuple) else result)
         return result
+
+    def _check_weights(self: Any, its_share: Share, loss: object) -> None:
+        column = its_share.weights.name
+        if isinstance(loss, Unreduced):
+            raise refusal(
+                column,
+                "the loss is reduced in another way than by dividing its sum by the number of "
+                f"tokens. Make {column} a parameter of your forward, to apply it yourself",
+            )
+        if not its_share.applied and not its_share.is_taken_by_user():
+            dropped = "compute_loss did not give the whole batch to a loss of fastctc's"
+            raise refusal(column, weighting.why_not(self) or dropped)
+        if its_share.applied:
+            its_share.check_prediction()
+            self._fastctc.usage.ran += 1
 
     def prediction_step(
         self: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        # Seq2SeqTrainer calls its smoother itself when it generates.
-        receipt = Receipt(weight=inputs[COLUMN] if _is_weighted(self, inputs) else None)
+        its_share = None
+        if (weights := weighting.weights_of(self, inputs)) and not weighting.why_not(self):
+            inputs = {**inputs, **without_repeats(self, inputs, weights)}
+            weights = weighting.weights_of(self, inputs) or weights
+            its_share = weighting.share_alone(self, inputs, weights)
+            its_share.is_evaluation = True
         step = super().prediction_step  # type: ignore[misc]
-        with (
-            sharing([self.label_smoother], receipt),
-            sharing([heads.LOSS_ONLY], prediction_loss_only),
-        ):
-            return step(model, inputs, prediction_loss_only, *args, **kwargs)
+        # When it generates, Seq2SeqTrainer calls the model and the smoother without `compute_loss`.
+        with sharing([Share], its_share), sharing([heads.LOSS_ONLY], prediction_loss_only):
+            results = step(model, inputs, prediction_loss_only, *args, **kwargs)
+        total = its_share.total() if its_share else None
+        if total is not None and (mean := shared(WeightedMean)):
+            mean.add(results[0], total)
+        return results
+
+    def evaluation_loop(
+        self: Any,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        loop = super().evaluation_loop  # type: ignore[misc]
+        with sharing([WeightedMean], mean := WeightedMean()):
+            output = loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        if (loss := mean.over_ranks(self.accelerator)) is not None:
+            output.metrics[f"{metric_key_prefix}_loss"] = loss
+        return output
 
     def call_model_init(self: Any, *args: Any, **kwargs: Any) -> Any:
         model = super().call_model_init(*args, **kwargs)  # type: ignore[misc]
@@ -108,29 +180,36 @@ def _blank(original: Any) -> Any:
     return object.__new__(_subclass(original))
 
 
-def _is_weighted(trainer: Any, batch: Any) -> bool:
-    """Whether it has weights for fastctc to apply. It is an error if that cannot be done."""
-    if not isinstance(batch, Mapping) or batch.get(COLUMN) is None or batch.get("labels") is None:
-        return False
-    if weighting.is_claimed(trainer):
-        return False
-    refuse(weighting.why_not(trainer))
-    return True
-
-
 def models_of(trainer: Any) -> dict[str, nn.Module]:
     """By what comes before their modules' names in the report."""
     found = {"": trainer.model, "ref_model": getattr(trainer, "ref_model", None)}
     return {prefix: model for prefix, model in found.items() if isinstance(model, nn.Module)}
 
 
+def _why_unserved(trainer: Any) -> str | None:
+    """Why one of TRL's trainers would run no loss of ours."""
+    has_head = any(map(trl_forward.find, trainer.model.modules()))
+    if has_head and (weighting.has_sft_loss(trainer) or not _is_sft(trainer)):
+        return None
+    name = weighting.trl_classes(trainer)[0]
+    return f"TRL's {name} computes its loss without TRL's fused head, the part that fastctc runs"
+
+
 def choices(trainer: Any, model: nn.Module) -> Iterator[Choice]:
     """TRL calls an output layer only for the losses that need its logits."""
-    needs_logits = model is trainer.model and "SFTTrainer" in weighting.trl_classes(trainer)
+    if not weighting.trl_classes(trainer):
+        return
+    if (reason := _why_unserved(trainer)) is not None:
+        for module in model.modules():
+            if hasattr(module, "get_output_embeddings") and (found := heads_of(module)):
+                trl_forward.restore(module)
+                yield Choice(module, reason, Refusing)
+                layers = [layer for head in found for layer in heads.layers_of(head)]
+                yield from (Choice(layer, reason) for layer in layers)
+        return
+    needs_logits = model is trainer.model and _is_sft(trainer)
     needs_logits &= trainer.label_smoother is not None or trainer.compute_loss_func is not None
-    for module in filter(
-        trl_forward.find, model.modules() if weighting.trl_classes(trainer) else ()
-    ):
+    for module in filter(trl_forward.find, model.modules()):
         trl_forward.restore(module)
         yield trl_head.choice(module, trainer)
         for head in heads_of(module):
@@ -152,19 +231,25 @@ def apply(trainer: Any, names: list[str], report: Any) -> None:
     elif smoother is not None:
         report.left["trainer.label_smoother"] = "it is not transformers' own LabelSmoother"
 
-    of_trl, reason = weighting.trl_classes(trainer), weighting.why_not(trainer)
-    if of_trl and not any(map(trl_forward.find, trainer.model.modules())):
-        report.left["trainer"] = (
-            f"{of_trl[0]} has not given the model the head of TRL 1.20, so it may compute the "
-            "full logits: install that release, or call fastctc.linear_log_probs in compute_loss"
-        )
-    if of_trl and not reason and trainer.args.packing and not trainer._skip_prepare_dataset:
-        reason = "packing has dropped any such column: to use one, set padding_free in its place"
+    if weighting.trl_classes(trainer) and (reason := _why_unserved(trainer)):
+        report.left["trainer"] = reason
+    _report_weights(trainer, report)
+
+
+def _report_weights(trainer: Any, report: Any) -> None:
+    name = f"trainer.{TOKEN_WEIGHT}"
+    reason = weighting.why_not(trainer)
+    if not reason and _is_sft(trainer) and trainer.args.packing:
+        if not trainer._skip_prepare_dataset:
+            reason = f"packing drops every column of weights: to use one, {_PACK_FIRST}"
+        if reason and packed_columns(trainer) is None:
+            unseen = "fastctc was imported after the trainer was built, and did not see its data"
+            warnings.warn(f"{unseen}. Its {reason}", stacklevel=5)
     if not reason:
-        report.swapped[f"trainer.{COLUMN}"] = "padding, and the weighted mean of each whole step"
-        report.calls[f"trainer.{COLUMN}"] = trainer._fastctc.usage
-    elif "SFTTrainer" in of_trl:
-        report.left[f"trainer.{COLUMN}"] = reason
+        report.swapped[name] = "padding, and the weighted mean of each whole step"
+        report.calls[name] = trainer._fastctc.usage
+    elif _is_sft(trainer):
+        report.left[name] = reason
 
 
 def undo(trainer: Any) -> None:

@@ -1,11 +1,5 @@
-"""transformers' `*ForCTC` models."""
+"""The names that stored pickles have for the swap of transformers' `*ForCTC` models."""
 
-from fastctc._patch.pretrained import LossModel
+from fastctc._patch.causal_lm import CausalLM
 
-
-class CtcModel(LossModel):
-    what = "ctc_loss as its loss, with sample_weight"
-    keywords = ("sample_weight",)
-
-
-InForward = InLossFunction = CtcModel  # for pickles
+CtcModel = InForward = InLossFunction = CausalLM

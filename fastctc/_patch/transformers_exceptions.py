@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fastctc._patch.keywords import library_names
+
 OTHER_WAY = "call fastctc.linear_cross_entropy on its hidden states"
 UNFUSED = {
     "its logits only decide where patches end, and go to no loss": "BltPatcher",
@@ -22,5 +24,5 @@ NO_KEYWORDS = {
 
 
 def reason_in(table: dict[str, str], cls: type[Any]) -> str | None:
-    names = {each.__name__ for each in cls.__mro__}
+    names = set(library_names(cls))
     return next((reason for reason in table if names & {*table[reason].split()}), None)

@@ -9,10 +9,9 @@ from transformers import PreTrainedModel
 
 from fastctc._patch import heads, trl_forward
 from fastctc._patch.causal_lm import CausalLM
-from fastctc._patch.keywords import Refusing, RefusingForLiger
-from fastctc._patch.pretrained import LossModel, heads_of
-from fastctc._patch.swap import Choice, class_method, names_in, own
-from fastctc._patch.transformers_ctc import CtcModel
+from fastctc._patch.keywords import Refusing, RefusingForLiger, is_librarys, library_names
+from fastctc._patch.pretrained import LossModel, heads_of, labels_position
+from fastctc._patch.swap import Choice, own, own_class
 from fastctc._patch.transformers_exceptions import NO_KEYWORDS, OTHER_WAY, UNFUSED, reason_in
 from fastctc._patch.trl_head import TrlModel
 
@@ -24,10 +23,9 @@ def _is_ligers(model: Any) -> bool:
     return (getattr(inspect.unwrap(forward), "__module__", None) or "").startswith("liger_kernel")
 
 
-def _heads(model: Any, classes: list[str]) -> list[nn.Module]:
+def _heads(model: Any, may_have_one: bool) -> list[nn.Module]:
     found = heads_of(model)
-    headed = any(name.endswith((*_HEADED, "ForPreTraining")) for name in classes)
-    if not headed or any(map(heads.layers_of, found)):
+    if not may_have_one or any(map(heads.layers_of, found)):
         return found
     size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
     by_size = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == size]
@@ -40,12 +38,18 @@ def choose(module: Any) -> Iterator[Choice]:
     if trl_forward.is_served(module):
         yield Choice(module, TrlModel)
         return
-    classes = [cls.__name__ for cls in type(module).__mro__]
-    found = _heads(module, classes)
-    ctc = "ctc_loss" in names_in(module) or any(name.endswith("ForCTC") for name in classes)
-    if not (found or ctc):
-        if any(name.endswith(_HEADED) for name in classes):
+    cls = own_class(module)
+    classes = library_names(cls)
+    headed = any(name.endswith(_HEADED) for name in classes)
+    takes_labels = labels_position(cls) is not None
+    is_users = takes_labels and not is_librarys(cls.forward)
+    pretrains = any(name.endswith("ForPreTraining") for name in classes)
+    found = _heads(module, headed or is_users or pretrains)
+    if not (found or is_users or any(name.endswith("ForCTC") for name in classes)):
+        if headed:
             yield Choice(module, f"fastctc finds no Linear head in it: {OTHER_WAY}", Refusing)
+        elif takes_labels:
+            yield Choice(module, "it has no language or CTC head", Refusing)
         return
     if _is_ligers(module):
         reason = "Liger has replaced the model's forward: switch off its fused_linear_cross_entropy"
@@ -57,12 +61,10 @@ def choose(module: Any) -> Iterator[Choice]:
     for head in found:
         for layer, outcome, _ in heads.choices(head):
             yield Choice(layer, reason_in(UNFUSED, type(module)) or outcome)
-    if "labels" not in inspect.signature(class_method(module, "forward")).parameters:
+    if not takes_labels:
         return
     if "forward" in module.__dict__ and not isinstance(module, LossModel):
         reason = "its forward has been wrapped, so it has no token_weight: patch it before that"
         yield Choice(module, trl_forward.ADVICE if trl_forward.find(module) else reason, Refusing)
-    elif ctc:
-        yield Choice(module, CtcModel)
     else:
         yield Choice(module, reason_in(NO_KEYWORDS, type(module)) or CausalLM, Refusing)

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._patch import usage
-from fastctc._patch.labels import RECEIPT
+from fastctc._patch import share, usage
 from fastctc._patch.swap import Swap
+from fastctc._patch.weights import COLUMNS, weights_in
 
 ADVICE = "TRL's trainer runs a head of its own: call fastctc.patch(trainer), once you have built it"
-_REFUSED = ("token_weight", "sample_weight", "label_smoothing", "z_loss")
+_NEVER_TAKEN = ("label_smoothing", "z_loss")
 
 
 def _layers(model: Any) -> Iterator[Any]:
@@ -80,19 +80,18 @@ def install(model: Any, head: Any = None) -> None:
         fused = kwargs.get("fused_lm_head")
         if not isinstance(self, Swap) or not (fused or head):
             return theirs(self, *args, **kwargs)
-        if receipt := kwargs.pop(RECEIPT, None):
-            if fused:
-                receipt.applied = kwargs.get("token_weight") is not None
-            elif kwargs.get("labels") is None:  # SFTTrainer only wants the logits, for a metric
-                kwargs.pop("token_weight", None)
-        for name in _REFUSED[1:] if head and fused else _REFUSED:
+        is_ours = bool(head and fused)
+        its_share = None if is_ours else kwargs.pop(share.KEYWORD, None)
+        if its_share and kwargs.get("labels") is None:  # SFTTrainer wants the logits
+            its_share.offered = weights_in({name: kwargs.pop(name, None) for name in COLUMNS})
+        for name in _NEVER_TAKEN if is_ours else (*COLUMNS, *_NEVER_TAKEN):
             if kwargs.get(name) is not None:
                 why = "a model with TRL's head does not take it in this call" if head else ADVICE
                 raise ValueError(f"{name} was given, but {why}")
         if not (head or advised or is_dynamo_compiling()):
             advised = True
             _advise(self)
-        return (head if head and fused else theirs)(self, *args, **kwargs)
+        return (head if is_ours else theirs)(self, *args, **kwargs)
 
     vars(forward)["serves"] = head is not None
     _exchange(model, theirs, forward)
@@ -102,5 +101,5 @@ def _advise(model: Any) -> None:
     for module in (model, *model.get_output_embeddings().modules()):
         usage.usage(module).declined = ADVICE
         usage.end_review(module)
-    more = "Until then fastctc's losses do not run, and a token_weight column is ignored."
+    more = "Until then fastctc's losses do not run, and a column of weights is ignored."
     warnings.warn(f"{ADVICE}. {more}", stacklevel=1)

@@ -5,47 +5,69 @@ The model gets a copy of that function in which two global names mean something 
 """
 
 import inspect
+from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import fastctc
-from fastctc._patch import trl_forward
+from fastctc._core.watching import never_compiled
+from fastctc._patch import share, trl_forward
 from fastctc._patch.keywords import Refusing
 from fastctc._patch.proof import why_failed
+from fastctc._patch.share import Share
 from fastctc._patch.sharing import shared, sharing
 from fastctc._patch.swap import Choice, why_declined, why_not_plain_weights
+from fastctc._patch.unreduced import awaiting_mean
 from fastctc._patch.usage import note, review_after
+from fastctc._patch.weights import COLUMNS, Weights, weights_in
 
-_FUNCTION, _COMPACTS = "_ChunkedLogProbFunction", "_use_triton"
+_FUNCTION = "_ChunkedLogProbFunction"
+_COMPACTS = "_use_triton"
 _OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-_PARAMETERS = """ctx hidden weight bias targets temperature chunk_size final_logit_softcapping
-    logit_scale outputs support_ids score_ids"""
 _ZERO = "ZeRO-3 frees its head's weight before the backward pass: use ZeRO-2 or FSDP2"
 
 
 class TrlModel(Refusing):
     what = "linear_log_probs in place of TRL's head"
-    passed_on = ("token_weight",)
+    passed_on = COLUMNS
 
     def _fastctc_patched(self) -> None:
         trl_forward.install(self, _head(trl_forward.find(self)))
 
 
-def _token_stats(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    temperature: float,
-    _: int,
-    softcap: float | None,
-    scale: float,
-    outputs: tuple[str, ...],
-) -> tuple[Tensor | None, ...]:
+class _Call(NamedTuple):
+    """The first arguments of TRL's Function. A trial checks that they still mean this."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    target: Tensor
+    temperature: float
+    chunk_size: int
+    softcap: float | None
+    scale: float
+    outputs: tuple[str, ...]
+
+
+_KNOWN = len(_Call._fields)
+_CLASSES = "vocab_size"  # a later argument: only that many rows of the weight are classes
+
+
+def _later_parameters(function: Any) -> dict[str, Any]:
+    """Those that follow `_Call`'s, with the values at which they ask for nothing."""
+    _, *parameters = inspect.signature(function.forward).parameters.values()
+    return {p.name: None if p.default is p.empty else p.default for p in parameters[_KNOWN:]}
+
+
+def _token_stats(call: _Call, classes: int | None) -> tuple[Tensor | None, ...]:
     """What TRL's Function returns for these arguments."""
+    x, weight, bias, target, temperature, _, softcap, scale, outputs = call
+    if classes is not None:
+        weight = weight[:classes]
+        bias = None if bias is None else bias[:classes]
     if not torch.is_autocast_enabled(x.device.type):
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     options: Any = dict(linear_bias=bias, logit_scale=scale, softcap=softcap)
@@ -64,21 +86,29 @@ def _token_stats(
     return stats.log_probs, stats.entropy, squares, mean, is_top, None
 
 
-def _why_theirs(x: Tensor, weight: Tensor, bias: Tensor | None, *more: Any) -> str | None:
-    *_, softcap, scale, _, support_ids, score_ids = more
-    if support_ids is not None or score_ids is not None:
-        return "TRL asked for a truncated distribution, or for more tokens than the label"
-    if scale == 0 or softcap == 0:
+def _why_theirs(call: _Call, later: dict[str, Any], defaults: dict[str, Any]) -> str | None:
+    for name, value in later.items():
+        is_default = not isinstance(value, Tensor) and value == defaults[name]
+        if name != _CLASSES and not is_default:
+            return f"TRL gave its head {name}, which linear_log_probs does not take"
+    if unknown := [name for name in call.outputs if name not in _OUTPUTS]:
+        return f"TRL asked its head for {unknown[0]}, which linear_log_probs does not give"
+    if call.scale == 0 or call.softcap == 0:
         return "its scale or its softcap was 0"
-    return _ZERO if hasattr(weight, "ds_id") else why_declined(x, weight, bias)
+    if hasattr(call.weight, "ds_id"):
+        return _ZERO
+    return why_declined(call.hidden, call.weight, call.bias)
 
 
-def _head(theirs: Any) -> Any:
+def _head(theirs: Any) -> Callable[..., Any]:
     function = theirs.__globals__[_FUNCTION]
+    defaults = _later_parameters(function)
 
     def apply(*arguments: Any) -> Any:
-        if note(shared(function), _why_theirs(*arguments)):
-            return _token_stats(*arguments[:-2])
+        call = _Call(*arguments[:_KNOWN])
+        later = dict(zip(defaults, arguments[_KNOWN:], strict=False))
+        if note(shared(function), _why_theirs(call, later, defaults)):
+            return _token_stats(call, later.get(_CLASSES))
         return function.apply(*arguments)
 
     # With a `__name__`, torch.compile would look the names up in TRL's module.
@@ -88,48 +118,64 @@ def _head(theirs: Any) -> Any:
     copy = FunctionType(theirs.__code__.replace(), names, None, None, theirs.__closure__)
     copy.__kwdefaults__ = theirs.__kwdefaults__
 
-    def head(model: Any, *args: Any, token_weight: Tensor | None = None, **kwargs: Any) -> Any:
+    def head(model: Any, *args: Any, **kwargs: Any) -> Any:
+        weights = weights_in({name: kwargs.pop(name, None) for name in COLUMNS})
+        its_share = kwargs.pop(share.KEYWORD, None)
         with sharing([function], model):
             outputs = copy(model, *args, **kwargs)
         review_after(model, outputs.log_probs)
-        return outputs if token_weight is None else _weighted(outputs, token_weight, kwargs)
+        return outputs if weights is None else _weighted(outputs, weights, its_share, kwargs)
 
     return head
 
 
-def _weighted(outputs: Any, weight: Tensor, kwargs: dict[str, Any]) -> Any:
-    """SFTTrainer's loss is the sum of the log-probabilities, over the number of tokens."""
-    shifted = kwargs.get("shift_labels") is not None
-    shape = kwargs["shift_labels" if shifted else "labels"].shape
-    if weight.shape != shape:
-        raise ValueError(
-            f"token_weight must have the labels' shape {tuple(shape)}, not {tuple(weight.shape)}"
-        )
-    plain, counts = outputs.log_probs, outputs.label_mask
-    weight = (weight if shifted else weight[:, 1:]).to(plain).where(counts, 0)
+def _weighted(outputs: Any, weights: Weights, its_share: Share | None, kwargs: Any) -> Any:
+    """Weights each log-probability, and the head's own loss."""
+    labels = kwargs["labels" if kwargs.get("shift_labels") is None else "shift_labels"]
+    weights.check(labels)
+    plain = outputs.log_probs
+    counts = outputs.label_mask
+    shift = labels.shape[1] - plain.shape[1]
+    weight = weights.of_labels(labels.shape)[:, shift:].to(plain).where(counts, 0)
+    weighted = plain * weight
+    total = weight.abs().sum()
+
     items = kwargs.get("num_items_in_batch")
-    total = weight.sum() if items is None else torch.as_tensor(items)
     before = plain.sum() / (counts.sum().clamp(min=1) if items is None else items)
-    outputs["log_probs"] = plain * weight
-    outputs["loss"] = outputs.loss + before - outputs.log_probs.sum() / total.where(total != 0, 1)
+    divisor = total if items is None else torch.as_tensor(items)
+    outputs["loss"] = outputs.loss + before - weighted.sum() / divisor.where(divisor != 0, 1)
+    if its_share is not None and its_share.is_for(weights):
+        weighted = _for_the_trainer(weighted, counts, total, shift, its_share)
+    outputs["log_probs"] = weighted
     return outputs
 
 
+@never_compiled
+def _for_the_trainer(
+    log_probs: Tensor, counts: Tensor, total: Tensor, shift: int, its_share: Share
+) -> Tensor:
+    """SFTTrainer takes the mean of the log-probabilities itself."""
+    items = its_share.trainers_items
+    divisor = its_share.divisor(total, total.new_full((), shift, dtype=torch.int64), items)
+    return awaiting_mean(log_probs, -log_probs, counts.sum(), items, divisor, its_share)
+
+
 def _compare(theirs: Any) -> None:
-    """Raises unless TRL's Function takes what it did, and gives our results and gradients."""
-    function, found = theirs.__globals__[_FUNCTION], []
-    asked = inspect.getclosurevars(theirs).nonlocals["outputs"]
-    names = list(inspect.signature(function.forward).parameters)
-    known = {_FUNCTION, _COMPACTS} <= {*theirs.__code__.co_names} and {*asked} <= {*_OUTPUTS}
-    if not known or names != _PARAMETERS.split():
-        raise AssertionError
+    """Raises unless TRL's Function gives our results and gradients."""
+    function = theirs.__globals__[_FUNCTION]
+    defaults = _later_parameters(function)
     torch.default_generator.manual_seed(0)
-    layer = [torch.randn(s, dtype=torch.float32).requires_grad_() for s in ((6, 4), (5, 4), (5,))]
-    both: Any = (function.apply, _token_stats)
-    for run in both:
-        results = run(*layer, torch.arange(6) % 5, 0.7, 8, 3.0, 1.3, _OUTPUTS)
-        found.append([results, torch.autograd.grad((results[0] + results[1] ** 2).sum(), layer)])
-    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+    shapes = ((6, 4), (5, 4), (5,))
+    x, weight, bias = (torch.randn(s, dtype=torch.float32).requires_grad_() for s in shapes)
+    call = _Call(x, weight, bias, torch.arange(6) % 4, 0.7, 8, 3.0, 1.3, _OUTPUTS)
+
+    def with_gradients(results: Any) -> Any:
+        return results, torch.autograd.grad((results[0] + results[1] ** 2).sum(), (x, weight, bias))
+
+    for later in [defaults, defaults | {_CLASSES: 4}] if _CLASSES in defaults else [defaults]:
+        wanted = with_gradients(function.apply(*call, *later.values()))
+        found = with_gradients(_token_stats(call, later.get(_CLASSES)))
+        torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
 
 
 def choice(model: Any, trainer: Any) -> Choice:
@@ -139,8 +185,8 @@ def choice(model: Any, trainer: Any) -> Choice:
         reason = _ZERO
     elif trainer.args.device.type not in ("cpu", "cuda"):
         reason = f"fastctc has no kernels for {trainer.args.device.type}, so TRL's own head runs"
-    elif why_failed(lambda: _compare(trl_forward.find(model))):
-        reason = "this TRL's head differs from the one that fastctc knows: install trl 1.20"
+    elif failure := why_failed(lambda: _compare(trl_forward.find(model))):
+        reason = f"TRL's own head runs, since {failure}"
     elif not trl_forward.can_install(model):
         reason = "its forward has been wrapped since TRL set it: patch the trainer before that"
     return Choice(model, reason or TrlModel, Refusing)

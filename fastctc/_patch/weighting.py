@@ -1,22 +1,17 @@
-"""Makes the loss of a trainer's step the weighted mean over all its microbatches and ranks.
+"""Tells each microbatch of a trainer's step what to divide by, to get the step's weighted mean."""
 
-Trainers divide by the number of tokens, each in its own way. So the weights are scaled to a mean of
-1, which makes that number their total. A model that takes a mean of its own is told the divisor.
-"""
-
-import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fastctc._patch import trl_forward
-from fastctc._patch.causal_lm import CausalLM, has_stock_causal_loss
-from fastctc._patch.collating import COLUMN, refuse
-from fastctc._patch.keywords import named_by
-from fastctc._patch.labels import RECEIPT, Receipt
-from fastctc._patch.swap import class_method, names_in
+from fastctc._patch.causal_lm import CausalLM
+from fastctc._patch.keywords import is_librarys, named_by, unclaimed
+from fastctc._patch.share import TOTALS, Prediction, Share, totals_of
+from fastctc._patch.swap import class_method
+from fastctc._patch.weights import COLUMNS, Weights, weights_in
 
 
 def inner_model(trainer: Any) -> Any:
@@ -28,85 +23,124 @@ def trl_classes(trainer: Any) -> list[str]:
     return [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
 
 
-def is_claimed(trainer: Any) -> bool:
-    """Whether a user's own code takes the weights, which then gets them as they are."""
+def _losses_of(trainer: Any) -> list[Any]:
+    """Each `compute_loss` of its own classes, the one that runs first at the front."""
+    classes = [cls for cls in type(trainer).__mro__ if not cls.__module__.startswith("fastctc.")]
+    return [vars(cls)["compute_loss"] for cls in classes if "compute_loss" in vars(cls)]
+
+
+def has_users_loss(trainer: Any) -> bool:
+    return not all(map(is_librarys, _losses_of(trainer)))
+
+
+def has_sft_loss(trainer: Any) -> bool:
+    """Some of TRL's trainers derive from SFTTrainer, and have a loss of their own."""
+    first = next(filter(is_librarys, _losses_of(trainer)))
+    return bool(first.__module__ == "trl.trainer.sft_trainer")
+
+
+def claimed_by_model(trainer: Any) -> set[str]:
+    """The columns that the model's own forward or loss function has as parameters."""
     model = inner_model(trainer)
-    users = [class_method(model, "forward"), vars(model).get("_loss_function")]
-    users += [vars(cls).get("compute_loss") for cls in type(trainer).__bases__[-1].__mro__]
-    return any(COLUMN in named_by(function) for function in users if function is not None)
+    if isinstance(model, CausalLM):
+        return set(COLUMNS) - set(unclaimed(model))
+    functions = [class_method(model, "forward"), vars(model).get("_loss_function")]
+    named = {name for each in functions if each is not None for name in named_by(each)}
+    return named.intersection(COLUMNS)
 
 
 def why_not(trainer: Any) -> str | None:
-    model, of_trl = inner_model(trainer), trl_classes(trainer)
-    if of_trl and "SFTTrainer" not in of_trl:
+    """Why fastctc cannot apply weights in this trainer."""
+    model = inner_model(trainer)
+    of_trl = trl_classes(trainer)
+    if of_trl and not has_sft_loss(trainer):
         return f"TRL's {of_trl[0]} has no loss that it could weight"
     if not (trl_forward.is_served(model) if of_trl else isinstance(model, CausalLM)):
-        return "fastctc has not swapped this model's cross-entropy, as the report of patch says"
+        return "fastctc has not swapped this model's loss, as the report of patch says"
     if trainer.compute_loss_func is not None:
         return "compute_loss_func is not given it"
     if of_trl and trainer.args.loss_type != "nll":
         return f"loss_type is {trainer.args.loss_type!r}, not 'nll'"
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    if getattr(layout, "cp_enabled", False) or getattr(layout, "sp_enabled", False):
+        return "context and sequence parallelism cut up the labels, and not their weights"
     return None
 
 
-def _shifts(trainer: Any) -> bool:
-    """Whether the loss leaves out each row's first label. The release tests' sweep checks this."""
-    model = inner_model(trainer)
-    if trl_classes(trainer):
-        return True
-    if trainer.label_smoother is not None:
-        return type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    if {"CrossEntropyLoss", "cross_entropy"} & {*names_in(model)}:  # Trainer only goes by its name
-        local = inspect.unwrap(class_method(model, "forward")).__code__.co_varnames
-        return any(name.startswith("shift") for name in local)
-    causal = getattr(trainer, "_loss_shifts_labels", False) or has_stock_causal_loss(model)
-    return causal and not model.config.is_encoder_decoder
+def weights_of(trainer: Any, batch: object) -> Weights | None:
+    """Those that are not the model's own."""
+    if not isinstance(batch, Mapping) or batch.get("labels") is None or not weights_in(batch):
+        return None
+    claimed = claimed_by_model(trainer)
+    return weights_in({name: batch.get(name) for name in COLUMNS if name not in claimed})
 
 
-def _counting(batch: Any, shifts: bool) -> Tensor:
-    labels: Tensor = batch["labels" if batch.get("shift_labels") is None else "shift_labels"]
-    if labels.dim() != 2:  # a model with several codebooks takes a mean for each
-        refuse(f"the labels have shape {tuple(labels.shape)}, not (batch, time)")
-    counts = labels != -100
-    if shifts and batch.get("shift_labels") is None:
-        counts[..., 0] = False
-    return counts
+def data_ranks(trainer: Any) -> int:
+    """Under tensor parallelism, several ranks have the same batch."""
+    return int(trainer.accelerator.num_processes // trainer.get_tp_size())
 
 
-def _total(batch: Any, counts: Tensor) -> Tensor:
-    weight = batch.get(COLUMN)
-    if not isinstance(weight, Tensor) or weight.shape != counts.shape:
-        found = tuple(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
-        raise ValueError(f"{COLUMN} must have the labels' shape {tuple(counts.shape)}, not {found}")
-    return weight.float().where(counts, 0).sum()
+def _target_of(batch: Mapping[str, Any]) -> Any:
+    return batch["labels"] if batch.get("shift_labels") is None else batch["shift_labels"]
 
 
-def _ratio(count: Tensor, total: Tensor) -> Tensor:
-    return (count / total).where(total != 0, 0)
+def _own_totals(weights: Weights, batch: Mapping[str, Any], device: torch.device) -> Tensor:
+    """Zeros for a batch that has none. That is an error only if its weights reach our loss."""
+    target = _target_of(batch)
+    if not isinstance(target, Tensor) or target.dim() != 2 or weights.why_unfit(target):
+        return torch.zeros(TOTALS, device=device)
+    return totals_of(weights, target).to(device)
 
 
-def normalise(trainer: Any, batches: list[Any], items: Any, device: torch.device) -> None:
-    """`items` is the trainer's number of tokens, or None if it takes the mean of the means."""
-    args, shifts = trainer.args, _shifts(trainer)
-    total = sum(_total(batch, _counting(batch, shifts)) for batch in batches)
-    as_trainer = shifts if items is None else getattr(trainer, "_loss_shifts_labels", False)
-    count = sum(_counting(batch, as_trainer).sum() for batch in batches)
-    sums = torch.stack([torch.as_tensor(x).to(device, torch.float32) for x in (count, total)])
-    if args.average_tokens_across_devices and args.world_size > 1:
-        sums = trainer.accelerator.gather(sums[None]).mean(0)
-    if items is None:
-        items = sums[0] / len(batches)
-        if args.n_gpu > 1 and trainer.label_smoother is None:  # DataParallel deals out its rows
-            items = items / args.n_gpu
-    for batch in batches:
-        batch[COLUMN] = batch[COLUMN].to(device, torch.float32) * _ratio(*sums)
-        batch[RECEIPT] = Receipt(torch.as_tensor(items).flatten()[0])
-        batch[RECEIPT].shifts = shifts
+def _replicas(trainer: Any, batch: Mapping[str, Any]) -> int:
+    """DataParallel deals out the rows, and the trainer takes the mean of the parts' losses."""
+    if trainer.args.n_gpu <= 1 or trainer.label_smoother is not None:
+        return 1
+    return len(torch.empty(len(batch["labels"]), 0).chunk(trainer.args.n_gpu))
 
 
-def for_own_count(batch: Any, divisor: Tensor | None) -> Tensor:
-    """The weights for a causal loss that will be divided by this one batch's number of tokens."""
-    counts = _counting(batch, True)
-    divisor = _total(batch, counts) if divisor is None else divisor
-    weight: Tensor = batch[COLUMN] * _ratio(counts.sum(), divisor)
-    return weight
+def _share(trainer: Any, batch: Any, weights: Weights, prediction: Prediction | None) -> Share:
+    args = trainer.args
+    ranks = args.n_gpu if args.n_gpu > 1 else data_ranks(trainer)
+    share = Share(weights, prediction, ranks if args.average_tokens_across_devices else 1)
+    share.follows_shift_labels = batch.get("shift_labels") is not None
+    return share
+
+
+def share_alone(trainer: Any, batch: Any, weights: Weights) -> Share:
+    """For a batch whose loss is its own weighted mean."""
+    if (replicas := _replicas(trainer, batch)) == 1:
+        return _share(trainer, batch, weights, None)
+    own = _own_totals(weights, batch, trainer.args.device)
+    return _share(trainer, batch, weights, Prediction(own, own / replicas, replicas))
+
+
+def shares_of_step(trainer: Any, batches: Sequence[Any], items: object) -> list[Share]:
+    """`items` is the trainer's number of tokens, or None. Every rank must call this."""
+    args = trainer.args
+    weights = [found for batch in batches if (found := weights_of(trainer, batch))]
+    if len(weights) != len(batches):
+        raise ValueError(f"{weights[0].name} must be in every batch or in none")
+    across_ranks = args.average_tokens_across_devices and args.world_size > 1
+    if len(batches) == 1 and not across_ranks:
+        return [share_alone(trainer, batches[0], weights[0])]
+
+    pairs = list(zip(weights, batches, strict=True))
+    totals = [_own_totals(found, batch, args.device) for found, batch in pairs]
+    step = torch.stack(totals).sum(0)
+    if across_ranks:  # whose gradients are averaged
+        step = trainer.accelerator.gather(step[None]).mean(0)
+    if _divides_by_microbatches(trainer, items):
+        step = step / len(batches)
+    shares = []
+    for own, (found, batch) in zip(totals, pairs, strict=True):
+        replicas = _replicas(trainer, batch)
+        shares.append(_share(trainer, batch, found, Prediction(own, step / replicas, replicas)))
+    return shares
+
+
+def _divides_by_microbatches(trainer: Any, items: object) -> bool:
+    stated = getattr(trainer, "loss_is_scaled_for_ga", None)
+    if stated is not None:
+        return not stated
+    return not trainer.model_accepts_loss_kwargs or items is None

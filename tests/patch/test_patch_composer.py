@@ -1,6 +1,7 @@
 """The real Composer, which needs transformers 4.57."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ def rows():
     batch = text_batch(12, 9)
     batch["labels"][2:4] = -100
     batch["labels"][7, 3:] = -100
-    batch["token_weight"] = 2 * torch.rand(12, 9, generator=torch.Generator().manual_seed(0))
+    batch["token_weight"] = torch.randn(12, 9, generator=torch.Generator().manual_seed(0))
     return batch
 
 
@@ -41,16 +42,21 @@ def test_the_update_is_that_of_the_whole_batch(order, weighted):
         logits, labels = exact(batch["input_ids"]).logits[:, :-1].mT, batch["labels"][:, 1:]
         losses = F.cross_entropy(logits, labels, reduction="none")
         exact.zero_grad()
-        ((losses * weights(batch)).sum() / weights(batch).sum()).backward()
+        ((losses * weights(batch)).sum() / weights(batch).abs().sum()).backward()
         torch.optim.SGD(exact.parameters(), 0.5).step()
 
     report = fastctc.patch(model) if order == "before" else None
     wrapper = HuggingFaceModel(model, use_logits=True, metrics=[LanguageCrossEntropy()])
-    report = report or fastctc.patch(wrapper if order == "after" else model)
+    gc.freeze()  # which hides the wrapper from a search of the heap
+    try:
+        report = report or fastctc.patch(wrapper if order == "after" else model)
+    finally:
+        gc.unfreeze()
     loader = DataLoader([{name: x[i] for name, x in data.items()} for i in range(12)], 6)
 
     def tokens(batch):
-        return dict(total=batch["input_ids"].numel(), loss_generating=weights(batch).sum().item())
+        total = weights(batch).abs().sum().item()
+        return dict(total=batch["input_ids"].numel(), loss_generating=total)
 
     trainer = composer.Trainer(
         model=wrapper,

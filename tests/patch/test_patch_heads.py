@@ -82,14 +82,15 @@ def test_keywords_reach_the_cross_entropy(kind, state):
         model.get_output_embeddings().register_forward_hook(lambda *_: None)
     keywords = dict(token_weight=weight, label_smoothing=0.2, z_loss=0.1)
     assert_same_step(step(model, batch | keywords), step(stock, batch, by_hand), 1e-4)
-    with pytest.raises(ValueError, match="sample_weight does not apply to this model"):
-        model(**batch, sample_weight=torch.ones(2))
+    keywords["sample_weight"] = torch.tensor([0.5, 3.0])
+    keywords["token_weight"] = weight / keywords["sample_weight"][:, None]
+    assert_same_step(step(model, batch | keywords), step(stock, batch, by_hand), 1e-4)
     assert transformers.utils.find_labels(type(model)) == ["labels"]
 
 
-def named(logits, labels, *_, token_weight=None, **kwargs):
+def named(logits, labels, *_, token_weight=None, z_loss=None, **__):
     losses = F.cross_entropy(logits.mT, labels, reduction="none")
-    return (losses * token_weight).mean() + kwargs["z_loss"]
+    return (losses * token_weight).mean() + z_loss
 
 
 @pytest.mark.parametrize("owner", ["loss_function", "forward", "kwargs"])

@@ -61,12 +61,15 @@ def test_it_is_fused_or_left_with_a_reason(name, calls, formed, tmp_path):
         assert_same_step(run(token_weight=weight), without_last, 2e-4)
     if labels is not None:
         check_evaluation(model.eval(), batch, fused, tmp_path)
+    if weighs and "" in report.swapped and labels.dim() == 2:
+        calls.clear()
+        check_subclass(model.train(), batch, wanted, tmp_path)
+        assert any(function.endswith("_chunk") for _, function in calls) == fused
 
 
 def check_evaluation(model, batch, fused, folder):
     """Under a patched Trainer. Equal weights change nothing if it totals those that count."""
-    trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True))
-    trainer.label_names = ["labels"]
+    trainer = trainer_of(model, folder)
 
     def evaluate(**more):
         torch.manual_seed(1)
@@ -80,10 +83,50 @@ def check_evaluation(model, batch, fused, folder):
     before = sum(used.ran for used in heads)
     assert evaluate() == pytest.approx(wanted, rel=2e-4)
     assert (sum(used.ran for used in heads) > before) == fused
-    if "trainer.token_weight" in report.swapped:
+    if type(model).__name__.endswith("ForCTC"):
+        weight = torch.ones(len(batch["labels"]))
+        rows = len(weight) if model.config.ctc_loss_reduction == "sum" else 1
+        assert evaluate(sample_weight=0.5 * weight) == pytest.approx(mean / rows, rel=2e-4)
+    elif "trainer.token_weight" in report.swapped:
         weight = torch.full(batch["labels"].shape, 0.5)
-        if weight.dim() == 2:
-            assert evaluate(token_weight=weight) == pytest.approx(mean, rel=2e-4)
-        else:
-            with pytest.raises(ValueError, match="token_weight cannot be applied"):
-                evaluate(token_weight=weight)
+        assert evaluate(token_weight=weight) == pytest.approx(mean, rel=2e-4)
+
+
+def check_subclass(model, batch, wanted, folder):
+    """Under another name, with weights and accumulation. The two microbatches have the same rows,
+    and weights that add up to 3 for each label, so their step is the unweighted batch's."""
+    fastctc.unpatch(model)
+
+    class Renamed(type(model)):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    Renamed.accepts_loss_kwargs = trainer_of(model, folder).model_accepts_loss_kwargs
+    model.__class__ = Renamed
+    fastctc.patch(trainer := trainer_of(model, folder))
+
+    def accumulate(*weights):
+        given = [copy.deepcopy(batch) | dict(token_weight=weight) for weight in weights]
+        batches, items = trainer.get_batch_samples(iter(given), len(given), torch.device("cpu"))
+        trainer.current_gradient_accumulation_steps = len(batches)
+        model.zero_grad()
+        loss = 0
+        for each in batches:
+            torch.manual_seed(1)
+            np.random.seed(1)
+            loss += trainer.training_step(model, each, items)
+        return loss, {name: p.grad for name, p in model.named_parameters()}
+
+    weight = 3 * torch.rand(batch["labels"].shape) ** 2
+    if trainer.model_accepts_loss_kwargs:  # and then adds up the microbatches' auxiliary losses
+        auxiliary = accumulate(0 * weight)[0]
+        loss = accumulate(weight, 3 - weight)[0]
+        assert loss - auxiliary == pytest.approx(wanted[0].item(), rel=2e-4)
+    trainer.model_accepts_loss_kwargs = False
+    assert_same_step(accumulate(weight, 3 - weight), wanted, 2e-4)
+
+
+def trainer_of(model, folder):
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True))
+    trainer.label_names = ["labels"]
+    return trainer

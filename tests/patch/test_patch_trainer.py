@@ -1,6 +1,7 @@
 """`patch` on transformers' Trainer."""
 
 import copy
+import functools
 import os
 import pickle
 
@@ -10,12 +11,12 @@ import torch
 import fastctc
 from patch_cases import language_model, other_model, ran, with_lora
 from trainer_cases import (
-    SETTINGS,
     assert_one_weighted_step,
     assert_same_training,
     token_rows,
     tokenizer,
     trained,
+    trainer_for,
     weighted_mean,
 )
 
@@ -33,16 +34,7 @@ def model_of(kind):
 
 @pytest.fixture
 def build(tmp_path, no_collection):
-    def build(model, rows, collator=None, cls=transformers.Trainer, more=None, **settings):
-        seq2seq = cls is transformers.Seq2SeqTrainer
-        config = (
-            transformers.Seq2SeqTrainingArguments if seq2seq else transformers.TrainingArguments
-        )
-        collator = collator or transformers.DataCollatorForSeq2Seq(tokenizer(), model)
-        data = dict(train_dataset=rows, eval_dataset=rows[:4], data_collator=collator)
-        return cls(model, config(tmp_path, **SETTINGS | settings), **data | (more or {}))
-
-    return build
+    return functools.partial(trainer_for, tmp_path)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
@@ -73,31 +65,21 @@ def test_smoothing_in_mixed_precision(build, formed):
 
 @pytest.mark.release
 def test_smoothing_and_weights_in_a_compiled_model(build, formed, monkeypatch):
+    plain = token_rows(6, length=7)
+    smoothed = trained(build(language_model(), plain, label_smoothing_factor=0.2, **ONE_STEP))
     monkeypatch.setattr(os, "environ", os.environ.copy())  # where the arguments note the backend
     rows, settings = token_rows(6, True), dict(torch_compile_backend="aot_eager", **ONE_STEP)
     fastctc.patch(trainer := build(language_model(), rows, **settings))
     assert_one_weighted_step(trainer, language_model(), rows)
-    wanted = [weighted_mean(trainer.model, rows[i : i + 2]).item() for i in (0, 2)]
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(wanted) / 2, rel=1e-4)
+    wanted = weighted_mean(trainer.model, rows[:4]).item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(wanted, rel=1e-4)
 
-    settings |= dict(label_smoothing_factor=0.2)
-    stock, trainer = (
-        build(language_model(), token_rows(6, length=7), **settings) for _ in range(2)
-    )
-    report = fastctc.patch(trainer)
-    assert_same_training(trained(trainer), trained(stock))
-    assert report.calls["lm_head"].ran == 3
+    # Trainer itself does not shift the labels of a compiled model for its smoother.
+    fastctc.patch(trainer := build(language_model(), rows, label_smoothing_factor=0.2, **settings))
+    assert_one_weighted_step(trainer, language_model(), rows, smoothing=0.2)
+    fastctc.patch(trainer := build(language_model(), plain, label_smoothing_factor=0.2, **settings))
+    assert_same_training(trained(trainer), smoothed)
     assert len(formed) <= 1  # the compiler looks at them once
-
-
-def test_weights_are_refused_where_trainer_does_not_shift_a_causal_models_labels(build):
-    fastctc.patch(
-        trainer := build(language_model(), token_rows(2, True), label_smoothing_factor=0.1)
-    )
-    (batch,), items = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, "cpu")
-    trainer.model._get_name = lambda: "OptimizedModule"  # which is all that Trainer looks at
-    with pytest.raises(ValueError, match="without shifting its labels"):
-        trainer.compute_loss(trainer.model, batch, num_items_in_batch=items)
 
 
 def test_a_ctc_model_is_evaluated_without_logits(build, formed):
@@ -160,7 +142,7 @@ def test_weights_follow_the_collator_and_give_the_weighted_mean(name, build, for
     trainer = build(language_model(use_cache=False), given, collator_of(name), **ONE_STEP)
     report = fastctc.patch(trainer)
     assert_one_weighted_step(trainer, language_model(), rows)
-    assert (report.calls["lm_head"].ran, report.calls["trainer.token_weight"].ran) == (3, 1)
+    assert (report.calls["lm_head"].ran, report.calls["trainer.token_weight"].ran) == (3, 3)
     assert not formed
 
 
@@ -185,8 +167,8 @@ def test_the_weighted_mean_whatever_the_model_divides_by(kind, smoothing, counte
     trainer.model_accepts_loss_kwargs = counted
     fastctc.patch(trainer)
     options = dict(smoothing=smoothing, shift=shift)
-    by_batch = [weighted_mean(model_of(kind), rows[i : i + 2], **options).item() for i in (0, 2)]
-    assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(by_batch) / 2, rel=1e-4)
+    wanted = weighted_mean(model_of(kind), rows[:4], **options).item()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(wanted, rel=1e-4)
     trainer.state.log_history.clear()
     assert_one_weighted_step(trainer, model_of(kind), rows, **options)
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import importlib
+import inspect
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -65,6 +68,11 @@ CASES = {  # the trainer, a row, and settings
     "packed": ("SFT", lambda i: dict(text=words(i, 4 + i % 5)), dict(packing=True, max_length=16)),
     "assistant": ("SFT", chat, dict(assistant_only_loss=True)),
     "dpo": ("DPO", pair, {}),
+    "kto": (
+        "KTO",
+        lambda i: dict(prompt=words(i, 3), completion=" " + words(-i, 4), label=i % 3 > 0),
+        {},
+    ),
     "grpo": ("GRPO", lambda i: dict(prompt=words(i, 2 + i % 3)), GRPO),
 }
 
@@ -133,6 +141,7 @@ def test_training_is_stocks(case, lora, tmp_path):
         ("sft", "qwen3", dict(gradient_checkpointing=True, padding_free=True, max_length=None)),
         ("sft", "cohere", dict(label_smoothing_factor=0.1, eval_strategy="epoch")),
         ("sft", "llama", dict(torch_compile=True, torch_compile_backend="aot_eager")),
+        ("kto", "llama", {}),
         ("dpo", "granite", dict(use_weighting=True)),
         ("dpo", "gemma2", dict(ld_alpha=0.5, loss_type=["sigmoid", "sft"])),
         ("grpo", "gemma2", dict(top_entropy_quantile=0.5)),
@@ -188,12 +197,139 @@ def test_sft_takes_the_weighted_mean(settings, tmp_path):
     cut = slice(-6, None) if "truncation_mode" in settings else slice(settings.get("max_length"))
     rows = [{name: values[cut] for name, values in row.items()} for row in rows]
     stock = with_lora(stock) if "lora" in settings else stock
-    by_batch = [weighted_mean(stock, rows[i : i + 2], smoothing).item() for i in (0, 2)]
+    wanted = weighted_mean(stock, rows[:4], smoothing).item()
     for metrics in (None, lambda _: {}):
         trainer.compute_metrics = metrics
-        assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(by_batch) / 2, rel=1e-4)
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(wanted, rel=1e-4)
     assert_one_weighted_step(trainer, stock, rows, smoothing=smoothing)
     assert report.calls["base_model.model" if "lora" in settings else ""].ran == 7
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_sft_takes_signed_weights_for_whole_rows(padding_free, tmp_path):
+    rows = [row | dict(sample_weight=i - 3.5) for i, row in enumerate(token_rows(6))]
+    settings = dict(padding_free=padding_free, max_length=None, **ONE_STEP)
+    fastctc.patch(trainer := build(tmp_path, "sft", rows=rows, **settings))
+    rows = [row | dict(token_weight=[row["sample_weight"]] * len(row["labels"])) for row in rows]
+    assert_one_weighted_step(trainer, language_model(), rows)
+
+
+@pytest.mark.parametrize("column", ["token_weight", "sample_weight"])
+def test_weights_that_packing_has_dropped_are_refused(column, tmp_path):
+    rows = token_rows(6, True)
+    if column == "sample_weight":
+        rows = [dict(text=words(i, 5), sample_weight=i) for i in range(6)]
+    with pytest.raises(ValueError, match=f"{column} cannot be applied, since TRL's packing"):
+        fastctc.patch(build(tmp_path, "packed", rows=rows))
+    fastctc.patch(trainer := build(tmp_path, "packed"))
+    with pytest.raises(ValueError, match="TRL's packing has dropped it"):
+        trainer.evaluate(datasets.Dataset.from_list(rows))
+
+
+def test_rows_that_were_packed_with_their_weights(tmp_path):
+    rows = token_rows(6, True)
+    packed = trl.pack_dataset(datasets.Dataset.from_list(rows), 12).to_list()
+    assert 4 <= len(packed) < 6
+    settings = dict(padding_free=True, max_length=None, **ONE_STEP)
+    fastctc.patch(trainer := build(tmp_path, "sft", rows=packed, **settings))
+    assert_one_weighted_step(trainer, language_model(), rows)
+
+
+@slow
+@pytest.mark.parametrize("order", ["before TRL", "after TRL", "after the trainer"])
+def test_packing_is_seen_whenever_fastctc_is_imported(order, tmp_path):
+    script = """if True:
+        import sys
+        order = sys.argv[1]
+        if order == "before TRL":
+            import fastctc
+            assert "trl" not in sys.modules
+        import datasets, transformers, trl.trainer.base_trainer
+        from trl import SFTConfig, SFTTrainer
+        from trainer_cases import SETTINGS, token_rows, tokenizer
+        trl.trainer.base_trainer.send_telemetry = lambda *_, **__: None  # it would go online
+        if order == "after TRL":
+            import fastctc
+        sizes = dict(vocab_size=97, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+        trainer = SFTTrainer(
+            transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)),
+            SFTConfig(sys.argv[2], packing=True, max_length=16, **SETTINGS),
+            train_dataset=datasets.Dataset.from_list(token_rows(6, True)),
+            processing_class=tokenizer(),
+        )
+        import fastctc
+        fastctc.patch(trainer)
+    """
+    paths = [os.path.dirname(ranks.__file__), os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | dict(PYTHONPATH=os.pathsep.join(paths))
+    command = [sys.executable, "-c", script, order, str(tmp_path)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    unseen = order == "after the trainer"
+    assert (result.returncode == 0) == unseen, result.stderr
+    assert ("did not see its data" if unseen else "packing has dropped it") in result.stderr
+
+
+def other_trainer(name, folder):
+    import transformers
+
+    home = trl if name == "Reward" else importlib.import_module(f"trl.experimental.{name.lower()}")
+    model, more = language_model(), {}
+    if name == "Reward":
+        model = transformers.LlamaForSequenceClassification(language_model(num_labels=1).config)
+    elif name == "GKD":
+        more = dict(teacher_model=language_model())
+    rows = [chat(i) if name == "GKD" else pair(i) for i in range(4)]
+    with mock.patch("trl.trainer.base_trainer.send_telemetry", mock.Mock()):
+        return getattr(home, f"{name}Trainer")(
+            model=model,
+            args=getattr(home, f"{name}Config")(str(folder), **SETTINGS | dict(max_steps=1)),
+            train_dataset=datasets.Dataset.from_list(rows),
+            processing_class=tokenizer(),
+            **more,
+        )
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+@pytest.mark.parametrize("name", ["GKD", "Reward", "ORPO", "CPO"])
+def test_a_trainer_that_runs_no_loss_of_ours_is_reported_as_left(name, tmp_path, calls):
+    trainer = other_trainer(name, tmp_path)
+    with pytest.warns(UserWarning, match=f"nothing to swap in {name}Trainer"):
+        report = fastctc.patch(trainer)
+    assert report.left["trainer"].startswith(f"TRL's {name}Trainer computes its loss without")
+    assert "install" not in str(report)
+    trainer.train()
+    assert (trainer.state.global_step, calls) == (1, [])
+
+
+def test_a_head_with_more_parameters_runs_on_our_op_while_they_ask_for_nothing(tmp_path):
+    theirs = trl.trainer.utils._ChunkedLogProbFunction
+    signature = inspect.signature(theirs.forward)
+    later = inspect.Parameter("later", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None)
+
+    class Newer:
+        def forward(): ...
+
+        forward.__signature__ = signature.replace(
+            parameters=[*signature.parameters.values(), later]
+        )
+        apply = staticmethod(lambda *given: theirs.apply(*given[: len(signature.parameters) - 1]))
+
+    trainer = build(tmp_path, "sft")
+    with mock.patch.object(trl.trainer.utils, "_ChunkedLogProbFunction", Newer):
+        report = fastctc.patch(trainer)
+        trainer.evaluate()
+    assert (report.calls[""].ran, report.calls[""].declined) == (2, None)
+
+
+def test_a_head_with_rows_that_are_no_classes(tmp_path):
+    """TRL scores only the first rows of such a head from 1.21 on, and all of them before."""
+    models = (language_model(vocab_size=104) for _ in range(2))
+
+    def make():
+        (model := next(models)).config.unpadded_vocab_size = 97
+        return build(tmp_path, "sft", model, max_steps=1)
+
+    compare(make)
 
 
 def test_the_heads_own_loss_is_weighted(tmp_path):
@@ -245,7 +381,7 @@ def test_what_our_op_cannot_do_is_left_to_trl(tmp_path):
     batch["support_ids"] = torch.stack([batch["input_ids"], torch.ones(2, 9).long()], -1)
     wanted = build(tmp_path, "sft").model(**batch).log_probs
     torch.testing.assert_close(trainer.model(**batch).log_probs, wanted)
-    assert (report.calls[""].ran, "truncated" in report.calls[""].declined) == (0, True)
+    assert (report.calls[""].ran, "support_ids" in report.calls[""].declined) == (0, True)
 
 
 def test_a_head_that_is_unknown_or_missing_is_left(tmp_path):
@@ -255,12 +391,13 @@ def test_a_head_that_is_unknown_or_missing_is_left(tmp_path):
     with changed, pytest.warns(UserWarning, match="nothing to swap in SFTTrainer"):
         report = fastctc.patch(trainer)
     assert torch.equal(state, torch.get_rng_state())
-    assert (report.swapped, "install trl 1.20" in report.left[""]) == ({}, True)
+    assert (report.swapped, "a trial on a small copy differs" in report.left[""]) == ({}, True)
     with counting() as (of_trl, ours):
         trainer.evaluate()
     assert (of_trl.call_count, ours.call_count) == (2, 0)
     del trainer.model.forward
-    assert "has not given the model the head" in fastctc.patch(trainer).left["trainer"]
+    with pytest.warns(UserWarning, match="nothing to swap in SFTTrainer"):
+        assert "without TRL's fused head" in fastctc.patch(trainer).left["trainer"]
 
 
 def test_only_this_trainer_changes_and_unpatch_restores_it(tmp_path):
@@ -311,6 +448,15 @@ def main():
             options = dict(smoothing=smoothing, shift=shift)
             assert_one_weighted_step(trainer, copy.deepcopy(model), rows, **options)
             assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+            for size in (5, 7):  # accelerate repeats rows to fill the last batches
+                wanted = weighted_mean(trainer.model, rows[:size], **options).item()
+                assert trainer.evaluate(rows[:size])["eval_loss"] == pytest.approx(wanted, rel=1e-4)
+
+    joined = dict(padding_free=True, max_length=None, **settings)
+    fastctc.patch(trainer := build(folder, "sft", rows=rows, **joined))
+    assert_one_weighted_step(trainer, language_model(), rows)
+    found = trainer.evaluate(datasets.Dataset.from_list(rows[:5]))["eval_loss"]
+    assert found == pytest.approx(weighted_mean(trainer.model, rows[:5]).item(), rel=1e-4)
 
     fastctc.patch(trainer := sharded(build(folder, "sft", rows=rows, **settings)))
     assert_one_weighted_step(trainer, language_model(), rows)

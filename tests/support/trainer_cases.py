@@ -39,6 +39,17 @@ def token_rows(count=12, weighted=False, length=None):
     return rows
 
 
+def trainer_for(folder, model, rows, collator=None, cls=None, more=None, **settings):
+    import transformers
+
+    cls = cls or transformers.Trainer
+    seq2seq = cls is transformers.Seq2SeqTrainer
+    config = transformers.Seq2SeqTrainingArguments if seq2seq else transformers.TrainingArguments
+    collator = collator or transformers.DataCollatorForSeq2Seq(tokenizer(), model)
+    data = dict(train_dataset=rows, eval_dataset=rows[:4], data_collator=collator)
+    return cls(model, config(folder, **SETTINGS | settings), **data | (more or {}))
+
+
 def weighted_mean(model, rows, smoothing=0.0, shift=True):
     """The loss of these rows, each run alone."""
     losses, total = 0, 0
@@ -51,7 +62,7 @@ def weighted_mean(model, rows, smoothing=0.0, shift=True):
             logits, labels, weight = logits[:-1], labels[1:], weight[1:]
         options = dict(reduction="none", label_smoothing=smoothing)
         losses += (weight * torch.nn.functional.cross_entropy(logits, labels, **options)).sum()
-        total += weight[labels != -100].sum()
+        total += weight[labels != -100].abs().sum()
     return losses / total
 
 

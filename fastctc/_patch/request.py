@@ -1,0 +1,92 @@
+"""What one call of a patched model asks of its loss, and how a loss applies that."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fastctc
+from fastctc._patch.losses import Call
+from fastctc._patch.share import Share
+from fastctc._patch.unreduced import awaiting_mean
+from fastctc._patch.usage import note, usage
+from fastctc._patch.weights import COLUMNS, SAMPLE_WEIGHT, Places, weights_in
+
+
+class Request:
+    def __init__(self, model: nn.Module, keywords: dict[str, Any], labels: Any) -> None:
+        self.model = model
+        self.labels = labels  # as the call gave them
+        self.names = list(keywords)
+        self.weights = weights_in(keywords)
+        self.options = {name: value for name, value in keywords.items() if name not in COLUMNS}
+        self.share: Share | None = None  # from a patched trainer
+        self.items: object = None  # the trainer's number of tokens, if the call has it
+        self.parts: list[nn.Module] = []  # which look it up, where labels cannot carry it
+        self.inner: list[Request] = []  # of the models that this one passes its labels to
+        self.honoured = False
+        self.declined = "the model did not give its labels to cross_entropy or ctc_loss"
+
+    def note(self, logits: Any) -> None:
+        """Our op has run on these. A fused head has counted that for its models already."""
+        fused = [p for p in logits._projections() if p.fused] if hasattr(logits, "_value") else []
+        for request in (self, *self.inner):
+            request.honoured = True
+            if not any(used is usage(request.model) for p in fused for used in p.usages):
+                note(request.model, None)
+
+    def options_for_mean(
+        self, target: Tensor, places: Places | None, ignore_index: int, weight: Tensor | None = None
+    ) -> dict[str, Any]:
+        """For a mean cross-entropy over `target`, with these class weights."""
+        if self.weights is None or places is None:
+            return dict(self.options)
+        token_weight = self.weights.at(places, self.labels.shape).reshape(target.shape)
+        options = self.options | dict(token_weight=token_weight.to(target.device))
+        if self.share is not None:
+            total = fastctc.total_weight(
+                target, weight=weight, ignore_index=ignore_index, token_weight=token_weight
+            )
+            options["normalizer"] = self.share.divisor(total, places.shift(), self.items)
+        return options
+
+    def run(self, call: Call, places: Places | None) -> Tensor:
+        """The loss that the model has asked torch for, with these keywords."""
+        if call.op is fastctc.ctc_loss:
+            others = [name for name in self.names if name != SAMPLE_WEIGHT]
+            if others:
+                raise ValueError(f"{others[0]} does not apply to this model, whose loss is CTC")
+            loss = self._ctc_loss(call)
+        else:
+            loss = self._cross_entropy(call, places)
+        self.note(call.arguments[0])
+        return loss
+
+    def _cross_entropy(self, call: Call, places: Places | None) -> Tensor:
+        target = call.arguments[1]
+        ignore_index = call.options["ignore_index"]
+        options = self.options_for_mean(target, places, ignore_index, call.options["weight"])
+        if self.share is None:
+            return call.run(**options)
+        if call.options["reduction"] == "mean":
+            self.share.applied = True
+            return call.run(**options)
+        divisor = options.pop("normalizer")
+        losses = call.run(**options)
+        count = (target != ignore_index).sum()
+        return awaiting_mean(losses, losses, count, self.items, divisor, self.share)
+
+    def _ctc_loss(self, call: Call) -> Tensor:
+        if self.weights is None or self.weights.sample is None:
+            return call.run()
+        weight = self.weights.sample.to(call.arguments[0].device)
+        if self.share is None:
+            return call.run(sample_weight=weight)
+        self.share.applied = True
+        reduction = call.options["reduction"]
+        # In training a sum stays a sum. An evaluation's would grow with the size of the batches.
+        if reduction == "none" or (reduction == "sum" and not self.share.is_evaluation):
+            return call.run(sample_weight=weight)
+        total = weight.abs().sum(dtype=torch.float32)
+        divisor = self.share.divisor(total, None, self.items)
+        return call.run(sample_weight=weight, normalizer=divisor)
