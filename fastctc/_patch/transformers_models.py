@@ -48,7 +48,7 @@ def choose(module: Any) -> Iterator[Choice]:
     if not (found or is_users or any(name.endswith("ForCTC") for name in classes)):
         if headed:
             yield Choice(module, f"fastctc finds no Linear head in it: {OTHER_WAY}", Refusing)
-        elif takes_labels:
+        elif takes_labels and module.base_model is not module:  # a backbone computes no loss
             yield Choice(module, "it has no language or CTC head", Refusing)
         return
     if _is_ligers(module):
