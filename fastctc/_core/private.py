@@ -79,6 +79,7 @@ backward_may_repeat = find("torch._C:_autograd._get_current_graph_task_keep_grap
 backward_number = find("torch._C:_current_graph_task_id", lambda: -1)  # -1 outside of a pass
 after_backward = find("torch.autograd:Variable._execution_engine.queue_callback", lambda _: None)
 top_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks", stand_ins.top_hooks)
+graph_nodes = find("torch._C:_functions")  # without their types, no node is recognised
 exclude_key = find("torch._C:_SetExcludeDispatchKeyGuard")
 
 # The hooks of all modules. In doubt there is one.
