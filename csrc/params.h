@@ -10,6 +10,10 @@ namespace fastctc {
 
 enum class Dtype : int { float32, bfloat16, float16 };
 enum class Reduction : int { none, sum, mean };
+enum class DenseFrames : int { none, all, normalised };
+
+// A frame is normalised if its probabilities add up to 1 within this.
+constexpr float kNormalisedWithin = 1.0f / 32;
 
 // The lattice's exponents stop at kZero, which stands for probability zero; three of them add
 // without wrapping. Sums can lift a zero by log2(3) a frame, 2^25 in all, so it stays far below
@@ -42,13 +46,13 @@ struct RowStatsParams {
 struct RowGradientParams {
   Rows x;
   Rows grad;               // stride_v is 1
-  const float* stats;      // (B, T, 2), or null where x is normalised already
+  const float* stats;      // (B, T, 2), or null where x is not logits
   const int32_t* frames;   // (B)
   const float* scale;      // (B)
   Upstream upstream;       // (B), with data
   const int32_t* columns;  // (B, U)
   const float* posterior;  // (B, T, U)
-  bool dense;
+  DenseFrames dense;
   int64_t max_columns;  // U
 };
 

@@ -4,17 +4,32 @@
     grad  = g * (exp(x - m - s) - posterior), the posterior being zero outside a few columns
 
 Both are bound by memory: the first reads each element once, the second reads and writes it once.
+Finding out whether a row is normalised takes one more read, just before the other.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc._primitives.rows import RowGradient
+from fastctc._primitives.rows import DENSE_FRAMES, NORMALISED_WITHIN, RowGradient
 from fastctc.kernels.launch import launch
 from fastctc.kernels.row_math import exp, log1p
 from fastctc.kernels.row_scan import rest_of, scan
-from fastctc.kernels.row_tools import VARYING, aligned, cut, in_step, locate, read, step_of, tiling
+from fastctc.kernels.row_tools import (
+    VARYING,
+    aligned,
+    cut,
+    in_step,
+    locate,
+    read,
+    row_sum,
+    step_of,
+    tiling,
+)
+
+_ALL = tl.constexpr(DENSE_FRAMES.index("all"))
+_NORMALISED = tl.constexpr(DENSE_FRAMES.index("normalised"))
+_NORMALISED_WITHIN = tl.constexpr(NORMALISED_WITHIN)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "width"])
@@ -41,12 +56,39 @@ def _stats_kernel(
 
 
 @triton.jit
-def _exp(at: tl.tensor, mask: tl.tensor, top: tl.tensor, DENSE: tl.constexpr) -> tl.tensor:
+def _exp(at: tl.tensor, mask: tl.tensor, top: tl.tensor) -> tl.tensor:
     """exp(x - top), or zero where masked."""
-    return exp(read(at, mask) - top) if DENSE else tl.zeros(at.shape, tl.float32)
+    return exp(read(at, mask) - top)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "grad_b", "grad_t", "upstream_stride", "max_columns"])
+@triton.jit
+def _is_normalised(
+    x: tl.tensor,
+    start: tl.tensor,
+    stride_v: tl.tensor,
+    width: tl.tensor,
+    live: tl.tensor,
+    ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    head, body, edge, on_edge = cut(start, width)
+    x_body = x + aligned(start + head.to(tl.int64) * stride_v, ALIGNED)
+    sums = tl.zeros((start.shape[0], BLOCK), tl.float32)
+    for first in range(0, width, BLOCK):
+        v = first + tl.arange(0, BLOCK)[None, :]
+        sums += exp(read(x_body + v.to(tl.int64) * stride_v, live & (v < body)))
+    edges = exp(read(x + start + edge * stride_v, live & on_edge))
+    return tl.abs(row_sum(sums) + row_sum(edges) - 1) <= _NORMALISED_WITHIN
+
+
+# `dense_frames` follows from the caller's autograd graph, in which a CUDA graph capture may differ
+# from its warm-up. So it makes no variants.
+@triton.jit(
+    do_not_specialize=[
+        *VARYING,
+        *("grad_b", "grad_t", "upstream_stride", "max_columns", "dense_frames"),
+    ]
+)
 def _gradient_kernel(
     x: tl.tensor,
     grad: tl.tensor,
@@ -66,7 +108,7 @@ def _gradient_kernel(
     grad_t: tl.tensor,
     upstream_stride: tl.tensor,
     max_columns: tl.tensor,
-    DENSE: tl.constexpr,
+    dense_frames: tl.tensor,
     ALIGNED: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -81,19 +123,24 @@ def _gradient_kernel(
     g = tl.where(live, outer * inner, 0.0)
     if stats is None:
         top, share = 0.0, 1.0
+        dense = live & (dense_frames == _ALL)
+        if dense_frames == _NORMALISED:
+            start = b * stride_b + t * stride_t
+            dense = _is_normalised(x, start, stride_v, width, live, ALIGNED, BLOCK)
     else:
         top = tl.load(stats + 2 * row, mask=live, other=0.0)
         share = tl.exp(-tl.load(stats + 2 * row + 1, mask=live, other=0.0))
+        dense = live
 
     source, target = b * stride_b + t * stride_t, b * grad_b + t * grad_t
     head, body, edge, on_edge = cut(target, width)
-    values = _exp(x + source + edge * stride_v, live & on_edge, top, DENSE)
+    values = _exp(x + source + edge * stride_v, dense & on_edge, top)
     tl.store(grad + target + edge, values * (g * share), mask=exists & on_edge)
     x_body = x + aligned(source + head.to(tl.int64) * stride_v, ALIGNED)
     grad_body = grad + aligned(target + head, True)
     for first in range(0, width, BLOCK):
         v = first + tl.arange(0, BLOCK)[None, :]
-        block = _exp(x_body + v.to(tl.int64) * stride_v, live & (v < body), top, DENSE)
+        block = _exp(x_body + v.to(tl.int64) * stride_v, dense & (v < body), top)
         tl.store(grad_body + v, block * (g * share), mask=exists & (v < body))
 
     # The label columns are written again, by other threads, so that their difference is rounded
@@ -103,7 +150,8 @@ def _gradient_kernel(
         u = first + tl.arange(0, COLUMNS)[None, :]
         wanted = live & (g == g) & (u < max_columns)
         label = tl.load(columns + b * max_columns + u, mask=wanted, other=-1).to(tl.int64)
-        softmax = _exp(x + source + label * stride_v, label >= 0, top, DENSE) * share
+        is_read = dense & (label >= 0) if stats is None else label >= 0
+        softmax = _exp(x + source + label * stride_v, is_read, top) * share
         occupancy = tl.load(posterior + row * max_columns + u, mask=label >= 0, other=0.0)
         tl.store(grad + target + label, (softmax - occupancy) * g, mask=label >= 0)
 
@@ -128,7 +176,7 @@ def row_gradient(p: RowGradient) -> None:
         grid,
         *(x, grad, stats, frames, scale, upstream, columns, posterior, batch, time, width),
         *(x_b, x_t, x_v, grad_b, grad_t, step_of(upstream), columns.shape[1]),
-        DENSE=dense,
+        DENSE_FRAMES.index(dense),
         ALIGNED=in_step(x, grad),
         COLUMNS=256 // tile["ROWS"] if tile["ROWS"] < 8 else 32,
         **tile,

@@ -14,6 +14,31 @@ namespace {
 
 constexpr int64_t kShortRow = 64;
 
+// Writes g * exp(x), which is right if the row is normalised, and returns whether it is.
+template <class Format>
+FASTCTC_INLINE bool write_as_normalised(const Row<Format> grad, const Row<Format> x, float g) {
+  const int64_t body = x.width / kLanes * kLanes;
+  double total = 0;
+  for (int64_t start = 0; start < body; start += kBlock) {
+    const int64_t end = min(start + kBlock, body);
+    Floats sums{};
+    for (int64_t v = start; v < end; v += kLanes) {
+      prefetch_ahead(x, v);
+      prefetch_ahead(grad, v);
+      const Floats probabilities = exp(x.read(v));
+      sums += probabilities;
+      grad.write(v, probabilities * g);
+    }
+    total += fold_sum(sums);
+  }
+  if (body < x.width) {
+    const Floats probabilities = exp(x.read_some(body));
+    total += fold_sum(probabilities);
+    grad.place(x.width - body, [=](int i) { return body + i; }, probabilities * g);
+  }
+  return __builtin_fabs(total - 1) <= kNormalisedWithin;
+}
+
 template <class Format>
 FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t t) {
   const Row<Format> x(p.x, b, t), grad(p.grad, b, t);
@@ -22,13 +47,15 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
   const float g = upstream * p.scale[b];
   if (g != g) return map_row(grad, [](Floats) { return splat(kNan); }, x);
 
+  const bool by_sum = p.dense == DenseFrames::normalised;
+  const bool dense = by_sum ? write_as_normalised(grad, x, g) : p.dense == DenseFrames::all;
   const int64_t row = b * p.x.time + t;
   const float top = p.stats ? p.stats[2 * row] : 0.0f;
   const float share = p.stats ? __builtin_expf(-p.stats[2 * row + 1]) : 1.0f;
   const int32_t* columns = p.columns + b * p.max_columns;
   const float* posterior = p.posterior + row * p.max_columns;
   const int64_t count = count_columns(columns, p.max_columns);
-  if (x.width <= kShortRow && p.dense) {  // the posterior is spread out, and the row written once
+  if (x.width <= kShortRow && dense) {  // the posterior is spread out, and the row written once
     alignas(64) float spread[kShortRow];
     for (int64_t v = 0; v < x.width; v += kLanes) store(spread + v, Floats{});
     for (int64_t u = 0; u < count; ++u) spread[columns[u]] = posterior[u];
@@ -37,10 +64,10 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
   }
   for (int64_t u = 0; u < count; u += 64 / sizeof(float)) __builtin_prefetch(posterior + u);
   const auto softmax = [top, share](Floats v) { return exp(v - top) * share; };
-  if (p.dense) {
-    map_row(grad, [top, factor = g * share](Floats v) { return exp(v - top) * factor; }, x);
-  } else {
+  if (!dense) {
     clear_row(grad);
+  } else if (!by_sum) {
+    map_row(grad, [top, factor = g * share](Floats v) { return exp(v - top) * factor; }, x);
   }
 
   // The label columns are written again, so that their difference is rounded only once. Gathering
@@ -53,7 +80,7 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
       store(values + u, x.pick(n - u, [&](int i) { return at[u + i]; }));
     }
     for (int64_t u = 0; u < n; u += kLanes) {
-      store(values + u, p.dense ? softmax(load<Floats>(values + u)) : Floats{});
+      store(values + u, dense ? softmax(load<Floats>(values + u)) : Floats{});
     }
     for (int64_t u = 0; u < n; ++u) values[u] = (values[u] - posterior[first + u]) * g;
     for (int64_t u = 0; u < n; u += kLanes) {

@@ -4,7 +4,7 @@
 //   grad  = g * (exp(x - m - s) - posterior), the posterior being zero outside a few columns
 //
 // Both are bound by memory. Each reads a row once, however wide it is, and the second writes it
-// once.
+// once. Finding out whether a row is normalised takes one more read, just before the other.
 #include "cuda/rows.cuh"
 
 namespace fastctc::cuda {
@@ -27,6 +27,17 @@ __global__ void __launch_bounds__(kThreads) stats_kernel(const RowStatsParams p)
 }
 
 template <class T, int Size>
+__device__ __forceinline__ bool is_dense(const RowGradientParams& p, int64_t b, int64_t t) {
+  if (p.dense != DenseFrames::normalised) return p.dense == DenseFrames::all;
+  float total = 0;
+  scan_row<T, Size>(p.x, b, t, [&](const auto& values, auto) {
+#pragma unroll
+    for (float value : values) total += exp_flushed(value);
+  });
+  return fabsf(Team<Size>::reduce(total, Sum{}) - 1) <= kNormalisedWithin;
+}
+
+template <class T, int Size>
 __global__ void __launch_bounds__(kThreads) gradient_kernel(const RowGradientParams p) {
   using Us = Team<Size>;
   const int64_t row = Us::row(), b = row / p.x.time, t = row % p.x.time;
@@ -37,7 +48,7 @@ __global__ void __launch_bounds__(kThreads) gradient_kernel(const RowGradientPar
   const bool live = t < p.frames[b] && upstream != 0 && scale != 0;
   const float g = live ? upstream * scale : 0.0f;
   const bool computed = live && g == g;  // otherwise the whole row is g
-  const bool read = computed && p.dense;
+  const bool read = computed && is_dense<T, Size>(p, b, t);
   const float top = read && p.stats ? p.stats[2 * row] : 0.0f;
   const float share = read && p.stats ? expf(-p.stats[2 * row + 1]) : 1.0f;
   const float factor = g * share, constant = computed ? 0.0f : g;

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastctc._core.checks import as_flag, require_floats
 from fastctc._core.modules import describe, settings
 from fastctc._core.op import SHAPES_ONLY, Backend, Maker, Needs, Op, Tensors, entry
+from fastctc._core.origin import Origin, origin_of_rows
 from fastctc._ops.label_values import check_values, labels_on, load_for_capture
 from fastctc._ops.labels import MAX_TARGET_LENGTH, Lengths, Names, as_labels, example_labels
 from fastctc._primitives import contiguous, empty_gradient, result_dtype
@@ -21,6 +22,9 @@ _NAMES = {
     first: Names("log_probs", "log_probs", f"should batch_first be {not first}?")
     for first in (False, True)
 }
+# The frames to which torch's `exp(log_probs)` is added. A log-softmax takes it out again, along
+# with the error of its own rounded result.
+_DENSE_FRAMES: dict[Origin, str] = {"log_softmax": "all", "unknown": "normalised", "other": "none"}
 
 
 @entry(Tensor)
@@ -35,7 +39,7 @@ def ctc_loss(
     *,
     from_logits: bool = False,
     batch_first: bool = False,
-    exact_grad: bool = False,
+    exact_grad: bool | None = None,
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
 ) -> Any:
@@ -55,17 +59,21 @@ def ctc_loss(
             `inf` and NaN.
         from_logits: apply `log_softmax(-1)` first, without ever storing its result.
         batch_first: `log_probs` is `(B, T, V)`.
-        exact_grad: return the true derivative by `log_probs`. The default is torch's, which adds
-            `exp(log_probs)` to it and is right only directly behind a log-softmax.
+        exact_grad: True gives the true derivative by `log_probs`. False gives torch's, which adds
+            `exp(log_probs)` and is right only behind a log-softmax. None gives torch's where the
+            autograd graph leads to one, and the true one behind any other graph. For a leaf or a
+            traced call, it gives torch's to the frames whose probabilities add up to 1.
         sample_weight: `(B,)` factors for the losses. A zero masks its sample.
         normalizer: the divisor, in place of the total weight (`"mean"`) or of 1 (`"sum"`).
 
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
-    if not type(from_logits) is type(batch_first) is type(exact_grad) is bool:
-        flags = dict(from_logits=from_logits, batch_first=batch_first, exact_grad=exact_grad)
-        from_logits, batch_first, exact_grad = map(as_flag, flags, flags.values())
+    if not type(from_logits) is type(batch_first) is bool:
+        from_logits = as_flag("from_logits", from_logits)
+        batch_first = as_flag("batch_first", batch_first)
+    if exact_grad is not None:
+        exact_grad = as_flag("exact_grad", exact_grad)
     given = require_floats("log_probs", log_probs).shape
     if len(given) not in (2, 3):
         layout = "(B, T, V)" if batch_first else "(T, B, V)"
@@ -76,7 +84,11 @@ def ctc_loss(
     checked, ctc = as_labels(log_probs, shape, _NAMES[batch_first], labels, options)
     if len(given) == 2 and ctc.reduction == "none":
         ctc = CtcOptions(ctc.blank, ctc.longest, "sum", ctc.zero_infinity)
-    return Inputs(log_probs, checked), Options(ctc, from_logits, batch_first, exact_grad)
+    if exact_grad is None and not from_logits:
+        dense = _DENSE_FRAMES[origin_of_rows(log_probs)]
+    else:
+        dense = "none" if exact_grad and not from_logits else "all"
+    return Inputs(log_probs, checked), Options(ctc, from_logits, batch_first, dense)
 
 
 class CTCLoss(nn.CTCLoss):
@@ -90,7 +102,7 @@ class CTCLoss(nn.CTCLoss):
         *,
         from_logits: bool = False,
         batch_first: bool = False,
-        exact_grad: bool = False,
+        exact_grad: bool | None = None,
     ) -> None:
         super().__init__(blank, reduction, zero_infinity)
         self.from_logits = from_logits
@@ -154,7 +166,7 @@ class Options(NamedTuple):
     ctc: CtcOptions
     from_logits: bool
     batch_first: bool
-    exact_grad: bool
+    dense: str  # as in `RowGradient`
 
 
 class Saved(NamedTuple):
@@ -194,10 +206,10 @@ class _Op(Op, of=ctc_loss, plain=plain_ctc_loss, named="CTCLoss"):
     def backward(
         self, backend: Backend, s: Saved, o: Options, needs: Needs, upstream: Any, owned: bool
     ) -> Tensors:
-        (x, stats, frames, scale, columns, posterior), dense = s, o.from_logits or not o.exact_grad
+        x, stats, frames, scale, columns, posterior = s
         x = x[None] if (unbatched := x.dim() == 2) else x
         grad, time_major = empty_gradient(x), not (unbatched or o.batch_first)
         rows = (contiguous(stats), frames.contiguous(), scale.contiguous(), upstream[0])
         labels = (columns.contiguous(), contiguous(posterior))
-        backend.row_gradient(RowGradient(x, grad, *rows, *labels, dense, time_major))
+        backend.row_gradient(RowGradient(x, grad, *rows, *labels, o.dense, time_major))
         return [grad[0] if unbatched else grad]

@@ -7,13 +7,16 @@ from torch import Tensor
 
 from fastctc._primitives import counts, frame_runs, widen
 
+DENSE_FRAMES = ("none", "all", "normalised")  # DenseFrames in csrc/params.h
+NORMALISED_WITHIN = 2**-5  # how far from 1 a normalised frame's probabilities may add up to
+
 
 class RowGradient(NamedTuple):
     """`grad = upstream * scale * (p - posterior)`, from the fields of `CtcResults`.
 
-    `p` is the softmax of `x`, or `exp(x)` without `stats`, or zero unless `dense`. Frames that do
-    not count, and samples where either factor is zero, get zeros; a NaN factor gives NaN whatever
-    is in `posterior`.
+    `p` is the softmax of `x`, or `exp(x)` without `stats`. It is zero outside the `dense` frames.
+    Frames that do not count, and samples where either factor is zero, get zeros; a NaN factor gives
+    NaN whatever is in `posterior`.
     """
 
     x: Tensor
@@ -24,7 +27,7 @@ class RowGradient(NamedTuple):
     upstream: Tensor  # real (), or (B,) with any stride
     columns: Tensor
     posterior: Tensor
-    dense: bool
+    dense: str  # one of DENSE_FRAMES; "all" with `stats`
     time_major: bool = False  # `x` and `grad` are (T, B, V), which spares a small call two views
 
 
@@ -45,7 +48,9 @@ def row_gradient(problem: RowGradient) -> None:
         rows = widen(x[:, t])
         if stats is not None:
             rows = rows - stats[:, t, :1] - stats[:, t, 1:]
-        p = rows.exp() if dense else torch.zeros_like(rows)
+        p = torch.zeros_like(rows) if dense == "none" else rows.exp()
+        if dense == "normalised":
+            p = p.where((p.sum(-1, keepdim=True) - 1).abs() <= NORMALISED_WITHIN, 0)
         # Unused columns add zero to class 0, which no order of additions can change.
         occupancy = widen(posterior[:, t]).where(columns >= 0, 0)
         p.scatter_add_(2, columns.clamp(min=0).expand_as(occupancy), -occupancy)

@@ -9,7 +9,7 @@ from fastctc._primitives import REDUCTIONS
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk
 from fastctc._primitives.conv import ACTIVATIONS, ConvGradients, ConvProblem, ConvResults
 from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem, CtcResults
-from fastctc._primitives.rows import RowGradient
+from fastctc._primitives.rows import DENSE_FRAMES, RowGradient
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults
 from fastctc.backends.base import Backend
 
@@ -80,9 +80,11 @@ class Native(Backend):
         self.call("ctc_chunk", p.logits, (*inputs, p.upstream, p.excess, p.scratch, time, width))
 
     def row_gradient(self, p: RowGradient) -> None:
-        x, grad, *others, time_major = p  # csrc/bindings.h swaps a tensor that is alone in a tuple
+        x, grad, *others, dense, time_major = p
+        # csrc/bindings.h swaps B and T in a tensor that is alone in a tuple.
         rows = ((x,), (grad,)) if time_major else (x, grad)
-        self.call("row_gradient", x, (*rows, *others, p.columns.shape[1]))
+        fields = (*rows, *others, DENSE_FRAMES.index(dense), p.columns.shape[1])
+        self.call("row_gradient", x, fields)
 
     def token_loss(self, p: TokenProblem, out: TokenResults) -> None:
         self.call("token_loss", p.x, token_fields(p, *out))

@@ -27,7 +27,7 @@ GOOD = dict(
     zero_infinity=False,
 )
 OURS = dict(
-    from_logits=False, batch_first=False, exact_grad=False, sample_weight=None, normalizer=None
+    from_logits=False, batch_first=False, exact_grad=None, sample_weight=None, normalizer=None
 )
 UNBATCHED = dict(log_probs=X[:, 0], input_lengths=(6,), target_lengths=(3,), reduction="none")
 

@@ -141,7 +141,8 @@ def test_masks_that_leave_an_alignment(device, mask, from_logits):
     hidden[:9, 0, 2] = hidden[12:, 0, 1] = hidden[5, 0, 0] = hidden[:, 0, 5] = True
     options = dict(from_logits=from_logits)
     wanted = expected(case.with_x(case.x.masked_fill(hidden, -1e4)), **options)
-    loss, grad = run(case.with_x(case.x.masked_fill(hidden, mask)), device, **options)
+    masked = case.with_x(case.x.masked_fill(hidden, mask))
+    loss, grad = run(masked, device, exact_grad=False, **options)
     assert_matches((loss, grad), wanted)
     assert (grad[hidden] == 0).all()
 
@@ -154,7 +155,7 @@ def test_impossible_targets(device, zero_infinity, from_logits):
     x[:, 2, 2] = x[1, 3] = -math.inf
     case = by_hand(x, [[1, 2, 3, 1, 2, 3], [1, 1, 1], [1, 2], [1], [1, 2]], [4, 4, 4, 4, 5])
     options = dict(reduction="none", zero_infinity=zero_infinity, from_logits=from_logits)
-    loss, grad = run(case, device, **options)
+    loss, grad = run(case, device, exact_grad=False, **options)
     assert loss[:4].tolist() == [0 if zero_infinity else math.inf] * 4
     assert (grad[:4, :4] == 0 if zero_infinity else grad[:4, :4].isnan()).all()
     assert (grad[4, :4] == 0).all()

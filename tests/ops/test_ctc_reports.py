@@ -40,11 +40,11 @@ def test_label_priors_get_the_true_gradient(device):
 
     x, *rest = case
     wanted = finite_differences(lambda x: with_priors(F.ctc_loss, x, *rest), x.double())
-    _, grad = run(case, device, op=lambda *a: with_priors(fastctc.ctc_loss, *a, exact_grad=True))
+    _, grad = run(case, device, op=lambda *a: with_priors(fastctc.ctc_loss, *a))
     assert relative_error(grad, wanted) < 2e-6
-    _, default = run(case, device, op=lambda *a: with_priors(fastctc.ctc_loss, *a))
+    _, forced = run(case, device, op=lambda *a: with_priors(fastctc.ctc_loss, *a, exact_grad=False))
     _, torchs = run(case, op=lambda *a: with_priors(F.ctc_loss, *a))
-    assert relative_error(default, torchs.double()) < 1e-5 < 0.1 < relative_error(torchs, wanted)
+    assert relative_error(forced, torchs.double()) < 1e-5 < 0.1 < relative_error(torchs, wanted)
 
 
 @pytest.mark.parametrize("from_logits", [False, True])

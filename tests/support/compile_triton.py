@@ -51,7 +51,9 @@ CASES = {
     "char": (2, 300, 32, 200, {}),
     "owsm": (2, 9, 50_002, 5, {"dtype": BF16, "padded": False, "weighted": True}),
     "ones": (1, 1, 1, 1, {"dtype": F16, "reduction": "none", "from_logits": False}),
-    "tiled": (2, 5_001, 5, 5_000, {"dense": False, "from_logits": False, "reduction": "sum"}),
+    "tiled": (2, 5_001, 5, 5_000, {"dense": "none", "from_logits": False, "reduction": "sum"}),
+    "log-probs": (2, 9, 50_002, 5, {"dtype": BF16, "from_logits": False, "dense": "normalised"}),
+    "char log-probs": (2, 300, 32, 200, {"from_logits": False}),
     "widest": (2, 1_600, 500, 1_500, {"dtype": F16, "normalized": True}),
     "strided": (2, 40, 77, 9, {"strides": (1 << 31, 1, 40), "grad": False}),
 }
@@ -69,7 +71,7 @@ def call(
     normalized=False,
     reduction="mean",
     from_logits=True,
-    dense=True,
+    dense="all",
     grad=True,
     strides=None,
 ):

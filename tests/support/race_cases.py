@@ -50,6 +50,10 @@ def given(**options):
     return lambda arguments: arguments | options
 
 
+def normalised(arguments):
+    return arguments | dict(log_probs=arguments["log_probs"].log_softmax(-1), from_logits=False)
+
+
 def with_documents(arguments):
     """Two that span tiles, one that is shorter than a halo, and padding."""
     row = [0] * 50 + [1] * 120 + [2] * 3 + [3] * 120 + [-1] * 7
@@ -60,6 +64,7 @@ CASES = {
     "ctc": Case("ctc_loss", (2, 40, 32, 12)),
     "ctc-evaluation": Case("ctc_loss", (2, 40, 32, 12), trains=False),
     "ctc-wide": Case("ctc_loss", (2, 6, 9_001, 2)),
+    "ctc-leaf": Case("ctc_loss", (2, 6, 9_001, 2), change=normalised),
     "ctc-tiles": Case("ctc_loss", (1, 300, 32, 270), segment_frames=64),
     "ce": Case("cross_entropy", (5, 9_001)),
     "ce-narrow": Case("cross_entropy", (70, 21), torch.float32),

@@ -19,7 +19,7 @@ from fastctc._primitives.lattice import (
     CtcResults,
     Labels,
 )
-from fastctc._primitives.rows import RowGradient
+from fastctc._primitives.rows import DENSE_FRAMES, RowGradient
 from fastctc._verify.miniature import Miniature
 from fastctc._verify.trials import trial
 from fastctc._verify.trials.tokens import logits_like, upstream_like
@@ -132,8 +132,17 @@ def _posterior(make: Miniature, like: Tensor, *shape: int) -> Tensor:
     return make.factors(like, *shape).add_(1)
 
 
+def _normalise_some(x: Tensor) -> None:
+    """In place, although `x` may have been expanded."""
+    own = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    whole_rows = own.expand(-1, -1, x.shape[2])
+    own[::2, ::2] -= whole_rows[::2, ::2].float().logsumexp(2, keepdim=True)
+
+
 def row_gradient(make: Miniature, real: RowGradient) -> Iterator[Trial]:
     x = logits_like(make, real.x)
+    if real.stats is None:
+        _normalise_some(x)
     by_sample = x.transpose(0, 1) if real.time_major else x
     batch, time, classes = by_sample.shape
     columns = _columns(make, real.columns, batch, classes)
@@ -147,7 +156,8 @@ def row_gradient(make: Miniature, real: RowGradient) -> Iterator[Trial]:
         columns=columns,
         posterior=_posterior(make, real.posterior, batch, time, columns.shape[1]),
     )
-    yield Trial((problem,), lambda problem, _: [problem.grad])
+    for dense in DENSE_FRAMES if real.stats is None else [real.dense]:  # they share a variant
+        yield Trial((problem._replace(dense=dense),), lambda problem, _: [problem.grad])
 
 
 def ctc_chunk(make: Miniature, real: CtcChunk) -> Iterator[Trial]:

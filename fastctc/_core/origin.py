@@ -1,0 +1,105 @@
+"""Where a tensor's rows come from, as far as its autograd graph shows. A row is its last dimension.
+
+A node is known by its type, which only torch's own op can have. Dimensions count from the end.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from fastctc._core import internals, private
+
+Origin: TypeAlias = Literal["log_softmax", "unknown", "other"]
+_Shape: TypeAlias = Sequence[int]
+# From a node, a dimension of its result, and the shapes of its result and its source, to the
+# dimension that this was in the source. One before the source's first stands for none.
+_Rule: TypeAlias = Callable[[Any, int, _Shape, _Shape], int]
+
+
+def _from_end(saved: int, shape: _Shape) -> int:
+    """A node gives a negative dimension back as an unsigned number."""
+    signed = saved - (1 << 64) if saved >= 1 << 63 else saved
+    return signed if signed < 0 else signed - len(shape)
+
+
+def _kept(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
+    return dim
+
+
+def _selected(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
+    return dim - 1 if _from_end(node._saved_dim, source) >= dim else dim
+
+
+def _transposed(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
+    first = _from_end(node._saved_dim0, source)
+    second = _from_end(node._saved_dim1, source)
+    return {first: second, second: first}.get(dim, dim)
+
+
+def _reversed(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
+    return -len(shape) - 1 - dim
+
+
+def _permuted(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
+    return _from_end(node._saved_dims[dim], source)
+
+
+def _reshaped(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
+    """It is the one of the same size, with as many elements in the dimensions after it."""
+    wanted = 1
+    for later in range(dim + 1, 0):
+        wanted *= shape[later]
+    candidate, inner = -1, 1
+    while candidate >= -len(source) and (source[candidate], inner) != (shape[dim], wanted):
+        inner *= source[candidate]
+        candidate -= 1
+    return candidate
+
+
+def _node_type(name: str) -> object:
+    return getattr(private.graph_nodes, name, None)
+
+
+_OPS: dict[_Rule, tuple[str, ...]] = {
+    _kept: ("ToCopy", "Clone", "Alias", "Expand", "Slice", "Split", "SplitWithSizes"),
+    _selected: ("Select", "Unbind"),
+    _transposed: ("Transpose",),
+    _reversed: ("T",),
+    _permuted: ("Permute",),
+    _reshaped: ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"),
+}
+_RULES = {_node_type(f"{op}Backward0"): rule for rule, ops in _OPS.items() for op in ops}
+_RULES[_node_type("SqueezeBackward1")] = _reshaped  # of one dimension
+_RULES[_node_type("SqueezeBackward2")] = _reshaped  # of several
+_LOG_SOFTMAX = _node_type("LogSoftmaxBackward0")
+_LEAF = _node_type("AccumulateGrad")
+
+
+def origin_of_rows(x: Tensor) -> Origin:
+    """Follows the casts and views that keep whole rows, to a log-softmax over those rows or to some
+    other op. It is unknown behind a leaf, and in a trace, which is run on other tensors later."""
+    if is_dynamo_compiling() or isinstance(x, internals.PutOff):
+        return "unknown"
+    node = x.grad_fn
+    if node is None or internals.is_jit_tracing() or internals.is_making_fx():
+        return "unknown"
+    try:
+        return _origin(node, x.shape)
+    except (AttributeError, RuntimeError):  # torch has renamed a field, or a source has no shape
+        return "other"
+
+
+def _origin(node: Any, shape: _Shape) -> Origin:
+    dim, width = -1, shape[-1]
+    while rule := _RULES.get(type(node)):
+        source, index = node.next_functions[0]
+        source_shape = source._input_metadata[index].shape
+        dim = rule(node, dim, shape, source_shape)
+        if dim < -len(source_shape) or source_shape[dim] != width:
+            return "other"
+        node, shape = source, source_shape
+    if type(node) is _LOG_SOFTMAX and _from_end(node._saved_dim, shape) == dim:
+        return "log_softmax"
+    return "unknown" if type(node) is _LEAF else "other"
