@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 import fastctc
 from ce_cases import differentiate
 from fastctc._core.op import TABLE
+from fastctc._core.schema import pack, unpack
 from op_cases import LABELS, example, slow
 
 NO_OPS = {
@@ -46,6 +47,13 @@ def test_the_autograd_function_has_the_ops_arguments_and_defaults(name):
         for function in (getattr(fastctc, name), op.Function.forward)
     )
     assert positional == public
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1), (0, 1), (2, 0, 0)], ids=str)
+def test_a_result_in_bytes_is_not_taken_for_a_marker(shape):
+    given, result = torch.ones(2), torch.ones(shape, dtype=torch.uint8)
+    found = unpack(pack([result, None, given], [given], given), [given])
+    assert list(map(id, found)) == list(map(id, [result, None, given]))
 
 
 def registered_calls(label):
