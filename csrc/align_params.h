@@ -13,6 +13,8 @@ struct AlignParams {
   int64_t blank, longest;
   bool from_logits;
   int64_t target_width;
+  bool has_wildcard;
+  int64_t wildcard;
 
   int64_t* labels;  // (B, T)
   float* scores;    // (B, T)

@@ -34,6 +34,7 @@ _INF = tl.constexpr(float("inf"))
 # The bits of a move: the blank came from `before`; the label from its blank; or else from `before`.
 _ENTERS, _STARTS, _SKIPS = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
 _SIZES = ["time", "width", "stride_b", "stride_t", "stride_v", "room", "blank", "longest", "span"]
+_SIZES += ["wildcard"]
 _UNALIGNED = ["x", "targets", "input_lengths", "target_lengths", "checkpoints", "edges"]
 
 
@@ -49,9 +50,23 @@ def _lengths(
 
 
 @triton.jit
+def _certainty(stats: tl.tensor, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """The score that stands for probability 1 in a row, which has `stats` if it is logits."""
+    if stats is None:
+        score = tl.zeros((), tl.float64)
+    else:
+        top = tl.load(stats + 2 * row, mask=exists, other=0.0)
+        log_sum = tl.load(stats + 2 * row + 1, mask=exists, other=0.0)
+        score = tl.where(log_sum == -_INF, 0.0, top.to(tl.float64) + log_sum.to(tl.float64))
+    return score
+
+
+@triton.jit
 def _sweep(
     source: tl.tuple,
     target: tl.tuple,
+    wildcard: tl.tensor,
+    stats: tl.tensor,
     checkpoint: tl.tensor,
     slots: tl.tensor,
     inflow: tl.tensor,
@@ -66,12 +81,14 @@ def _sweep(
 ) -> tuple[tl.tensor, ...]:
     """The states of the lanes' slots after `steps` frames, rounded up to groups. Lane 0 stands for
     the last slot of the tile below, whose label it loads at each step if it `receives`."""
-    x, stride_t, stride_v, width, frames = source
+    x, stride_t, stride_v, width, frames, first_row = source
     labels, size, last, blank_class = target
     lane = tl.arange(0, BLOCK)
     neighbour, own = tl.maximum(lane - 1, 0), (lane > 0) & (slot <= last)
     label_class = tl.load(labels + slot, mask=own & (slot < size), other=0)
     may_skip = label_class != tl.load(labels + slot - 1, mask=own & (slot > 0), other=0)
+    if wildcard is not None:
+        wild = label_class == wildcard
     label_class = tl.where((label_class >= 0) & (label_class < width), label_class, 0)
     blank_y = x + (blank_class.to(tl.int64) + lane * 0) * stride_v
     label_y = x + label_class * stride_v
@@ -87,9 +104,9 @@ def _sweep(
             y_blank = tl.load(blank_y + t.to(tl.int64) * stride_t, mask=t < frames, other=0.0)
             y_label = tl.load(label_y + t.to(tl.int64) * stride_t, mask=t < frames, other=0.0)
             below = tl.load(inflow + first + k, mask=receives & (lane == 0), other=-_INF)
-            loaded += ((y_blank, y_label, below),)
+            loaded += ((y_blank, y_label, below, _certainty(stats, first_row + t, t < frames)),)
         for k in tl.static_range(_GROUP):
-            y_blank, y_label, below = loaded[k]
+            y_blank, y_label, below, certainty = loaded[k]
             tl.store(outflow + first + k, label, mask=lane == BLOCK - 1)
             before = tl.gather(tl.where(lane == 0, below, label), neighbour, 0)
             enters = before > blank
@@ -100,7 +117,10 @@ def _sweep(
                 move = tl.where(leaves, tl.where(enters & may_skip, _SKIPS, _STARTS), 0)
                 move |= tl.where(enters, _ENTERS, 0)
                 tl.store(moves + (first + k) * pitch + lane, move.to(tl.int8), mask=own)
-            label = tl.where(leaves, other, label) + y_label.to(tl.float32).to(tl.float64)
+            emitted = y_label.to(tl.float32).to(tl.float64)
+            if wildcard is not None:
+                emitted = tl.where(wild, certainty, emitted)
+            label = tl.where(leaves, other, label) + emitted
             blank = either + y_blank.to(tl.float32).to(tl.float64)
     return blank, label
 
@@ -122,6 +142,8 @@ def _checkpoint_kernel(
     blank: tl.tensor,
     longest: tl.tensor,
     span: tl.tensor,
+    wildcard: tl.tensor,
+    stats: tl.tensor,
     turn: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -134,8 +156,10 @@ def _checkpoint_kernel(
         lane = tl.arange(0, BLOCK)
         slot = tile * (BLOCK - 1) + lane - 1
         blanks, labels = _sweep(
-            (x + b * stride_b, stride_t, stride_v, width, frames),
+            (x + b * stride_b, stride_t, stride_v, width, frames, b * time),
             (targets + b * room, size, size, blank),
+            wildcard,
+            stats,
             checkpoints - 2 * slots,
             slots,
             edges + (1 - tile % 2) * span,
@@ -169,6 +193,8 @@ def _path_kernel(
     blank: tl.tensor,
     longest: tl.tensor,
     span: tl.tensor,
+    wildcard: tl.tensor,
+    stats: tl.tensor,
     moves: tl.tensor,
     path: tl.tensor,
     found: tl.tensor,
@@ -194,8 +220,10 @@ def _path_kernel(
             # its edge is stale, and reaches only slots that the path cannot be in either.
             above = tl.maximum(last - low - base - (BLOCK - 1), 0)
             _sweep(
-                (x + b * stride_b, stride_t, stride_v, width, frames),
+                (x + b * stride_b, stride_t, stride_v, width, frames, b * time),
                 (targets + b * room, size, last, blank),
+                wildcard,
+                stats,
                 checkpoints + (b * later + segment - 1) * 2 * slots,
                 slots,
                 edges + (1 - tile % 2) * span,
@@ -234,6 +262,7 @@ def _scores_kernel(
     stride_v: tl.tensor,
     room: tl.tensor,
     blank: tl.tensor,
+    wildcard: tl.tensor,
     FROM_LOGITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -248,15 +277,18 @@ def _scores_kernel(
         state = tl.load(path + row, mask=live, other=0)
         on_label = state % 2 == 1
         label = tl.load(targets + b * room + state // 2, mask=on_label, other=0)
-        bad = on_label & ((label < 0) | (label >= width) | (label == blank))
+        wild = tl.zeros_like(on_label) if wildcard is None else on_label & (label == wildcard)
+        bad = on_label & ~wild & ((label < 0) | (label >= width) | (label == blank))
         label = tl.where(on_label & ~bad, label, blank)
-        at = x + b * stride_b + t * stride_t + label * stride_v
-        score = tl.load(at, mask=live, other=0.0).to(tl.float32)
+        at = x + b * stride_b + t * stride_t + tl.where(wild, 0, label) * stride_v
+        score = tl.load(at, mask=live & ~wild, other=0.0).to(tl.float32)
         top = tl.load(stats + 2 * row, mask=live, other=0.0)
         log_sum = tl.load(stats + 2 * row + 1, mask=live, other=0.0)
         faults |= (bad | (score == -_INF) | ~(top + log_sum < _INF)).to(tl.int32)
         tl.store(path + row, label, mask=t < time)
-        tl.store(scores + row, score - top - log_sum if FROM_LOGITS else score, mask=t < time)
+        if FROM_LOGITS:
+            score = tl.where(wild, 0.0, score - top - log_sum)
+        tl.store(scores + row, score, mask=t < time)
     has_path &= tl.max(faults) == 0
     tl.debug_barrier()  # other threads may have read or written what follows
     tl.store(found + b, has_path)
@@ -275,15 +307,16 @@ def align(p: AlignProblem, out: Alignment) -> None:
     edges = new((batch, later + 1, 2, span), dtype=torch.float64)  # of even and odd tiles
     moves = new((batch, span, min(p.longest, span) + 1), dtype=torch.int8)
     stats = new((batch, time, 2), dtype=torch.float32)  # which also show NaN and +inf
+    row_stats(p.x, p.input_lengths, stats)
+    wildcard_stats = stats if p.from_logits and p.wildcard is not None else None
 
     sizes = (time, width, *p.x.stride(), p.targets.shape[1], p.blank)
-    shared = (*p[:4], checkpoints, edges, *sizes, p.longest, span)
+    shared = (*p[:4], checkpoints, edges, *sizes, p.longest, span, p.wildcard, wildcard_stats)
     settings = dict(BLOCK=block, num_warps=min(ceil_div(block, 32), 8))
     tiles = ceil_div(slots, block - 1)
     for turn in range(later + tiles - 1 if later else 0):
         launch(_checkpoint_kernel, (batch, tiles), *shared, turn, **settings)
     launch(_path_kernel, (batch,), *shared, moves, out.labels, out.found, **settings)
-    row_stats(p.x, p.input_lengths, stats)
     # No two threads share a lane, or one could overwrite a state that the other has yet to read.
     options = dict(FROM_LOGITS=p.from_logits, BLOCK=512, num_warps=8)
-    launch(_scores_kernel, (batch,), *p[:3], stats, *out, *sizes, **options)
+    launch(_scores_kernel, (batch,), *p[:3], stats, *out, *sizes, p.wildcard, **options)

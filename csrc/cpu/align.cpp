@@ -53,6 +53,7 @@ class Aligner {
   Aligner(const AlignParams& p, Arena& arena, const float* stats, int threads, const bool* stop)
       : p_(p), stats_(stats), threads_(threads), stop_(stop) {
     classes_ = arena.take<int32_t>(p.longest + 1 + kLanes);
+    entries_ = arena.take<int32_t>(p.longest + 1 + kLanes);
     differs_ = arena.take<double>(p.longest + 1 + kLanes);
     edge_ = arena.take<double>(p.longest < kLeastTile ? 0 : p.x.time);
     progress_ = arena.take<Progress>(p.longest / kLeastTile + 1);
@@ -74,6 +75,11 @@ class Aligner {
     if (!found) return;
     with_format(p_.x.dtype, [&](auto format) {
       for (int64_t t = 0; t < counted; ++t) {
+        if (path_[t] == p_.x.width) {
+          path_[t] = p_.wildcard;
+          scores[t] = 0;
+          continue;
+        }
         const Row<decltype(format)> x(p_.x, b, t);
         const float score = x.pick(1, [&](int) { return path_[t]; })[0];
         scores[t] = stats_ ? score - stats_of(t)[0] - stats_of(t)[1] : score;
@@ -93,11 +99,16 @@ class Aligner {
     const int64_t* target = p_.targets + b_ * p_.target_width;
     int64_t needed = size_;
     for (int64_t i = 0; i < size_; ++i) {
-      if (target[i] < 0 || target[i] >= p_.x.width || target[i] == p_.blank) return false;
+      const bool wild = p_.has_wildcard && target[i] == p_.wildcard;
+      const bool is_class = target[i] >= 0 && target[i] < p_.x.width && target[i] != p_.blank;
+      if (!wild && !is_class) return false;
       const bool repeat = i > 0 && target[i] == target[i - 1];
-      classes_[i] = int32_t(target[i]), differs_[i] = !repeat, needed += repeat;
+      classes_[i] = int32_t(wild ? 0 : target[i]);
+      entries_[i] = int32_t(wild ? p_.x.width : target[i]);
+      differs_[i] = !repeat, needed += repeat;
     }
-    for (int64_t i = size_; i <= size_ + kLanes; ++i) classes_[i] = 0, differs_[i] = 0;
+    for (int64_t i = size_; i <= size_ + kLanes; ++i)
+      classes_[i] = entries_[i] = 0, differs_[i] = 0;
     return needed <= frames_;
   }
 
@@ -189,10 +200,21 @@ class Aligner {
     }
   }
 
+  // The score that stands for probability 1 in frame t.
+  double certainty(int64_t t) const {
+    const double log_sum_exp = stats_ ? double(stats_of(t)[0]) + stats_of(t)[1] : 0;
+    return log_sum_exp == kNever ? 0 : log_sum_exp;
+  }
+
   void look_up(Emissions& y, int64_t t, int64_t slot, int64_t slots) const {
+    const SlotLabels labels{classes_ + slot, entries_ + slot, slots};
     with_format(p_.x.dtype, [&](auto format) {
-      y.fill<decltype(format)>(p_.x, b_, t, frames_ - 1, p_.blank, classes_ + slot, slots);
+      y.fill<decltype(format)>(p_.x, b_, t, frames_ - 1, p_.blank, labels);
     });
+    if (!p_.has_wildcard) return;
+    double certain[kPass];
+    for (int k = 0; k < kPass; ++k) certain[k] = certainty(min(t + k, frames_ - 1));
+    y.set_wildcard(p_.x.width, labels, certain);
   }
 
   // Keeps all of a short cone's states. Of equal predecessors, the one furthest along is taken.
@@ -214,7 +236,7 @@ class Aligner {
       on_label = moves | (on_label & (label >= blank));
       if (t == frames_ && !moves && blank == kNever) return false;
       slot -= moves;
-      path_[t - 1] = p_.blank + on_label * (classes_[slot] - p_.blank);
+      path_[t - 1] = p_.blank + on_label * (entries_[slot] - p_.blank);
     }
     slot_ = slot, on_label_ = on_label;
     return true;
@@ -224,8 +246,9 @@ class Aligner {
   const float* stats_;
   const int threads_;
   const bool* stop_;
-  int32_t* classes_;  // of each slot's label
-  double* differs_;   // 1 where that is not the class of the label before
+  int32_t* classes_;  // of each slot's label, as in SlotLabels
+  int32_t* entries_;  // likewise. The path holds these until its scores are read.
+  double* differs_;   // 1 where a slot's label is not the one before
   double* edge_;      // at each time, the last label of the highest tile that has been there
   Progress* progress_;
   double* rows_[kLevels];

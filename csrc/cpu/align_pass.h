@@ -79,19 +79,26 @@ struct Counting {
 };
 constexpr Counting kCounting;
 
+// Some slots' labels. The wildcard's entry is V, the one after the classes, and its class is 0.
+struct SlotLabels {
+  const int32_t *classes, *entries;
+  int64_t count;
+};
+
 // The y of one pass. The table has every class if there are few, and otherwise each slot's own.
 struct Emissions {
   alignas(64) double table[kPass / 2][kTile][2];
   double blank[kPass];
   const int32_t* entries;  // of each slot
 
-  // From frame t on, where `last` stands in for those after it. `classes` are the slots' own.
+  // From frame t on, where `last` stands in for those after it.
   template <class Format>
   FASTCTC_INLINE void fill(const Rows& x, int64_t b, int64_t t, int64_t last, int64_t blank_class,
-                           const int32_t* classes, int64_t slots) {
-    const bool by_class = x.width <= min(kTile, kSlots * slots);
-    const int64_t count = by_class ? x.width : slots;
-    entries = by_class ? classes : kCounting.numbers;
+                           const SlotLabels& labels) {
+    const bool by_class = x.width <= min(kTile - 1, kSlots * labels.count);
+    const int64_t count = by_class ? x.width : labels.count;
+    const int32_t* classes = labels.classes;
+    entries = by_class ? labels.entries : kCounting.numbers;
     for (int k = 0; k < kPass; k += 2) {
       const Row<Format> even(x, b, min(t + k, last)), odd(x, b, min(t + k + 1, last));
       const auto put = [&](int64_t j, Floats first, Floats second) {
@@ -108,6 +115,17 @@ struct Emissions {
       }
       blank[k] = even.pick(1, [=](int) { return blank_class; })[0];
       blank[k + 1] = odd.pick(1, [=](int) { return blank_class; })[0];
+    }
+  }
+
+  // After `fill`, gives the wildcard its y in each frame of the pass.
+  FASTCTC_INLINE void set_wildcard(int64_t width, const SlotLabels& labels, const double* y) {
+    const auto set = [&](int64_t entry) {
+      for (int k = 0; k < kPass; ++k) table[k / 2][entry][k % 2] = y[k];
+    };
+    if (entries == labels.entries) return set(width);
+    for (int64_t i = 0; i < labels.count; ++i) {
+      if (labels.entries[i] == width) set(i);
     }
   }
 };

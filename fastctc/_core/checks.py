@@ -93,6 +93,14 @@ def as_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def as_label(name: str, value: object) -> int:
+    """One that targets may hold although it need not be a class."""
+    label = as_integer(name, value)
+    if not -(1 << 63) <= label < 1 << 63:
+        raise ValueError(f"{name} is {label}, which does not fit in int64")
+    return label
+
+
 def as_flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value

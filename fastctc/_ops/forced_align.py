@@ -18,6 +18,10 @@ from fastctc.backends import current
 MAX_LABELS = 1 << 20
 
 
+class NoAlignmentError(ValueError, RuntimeError):
+    """A ValueError like the other ops' errors, and a RuntimeError like torchaudio's."""
+
+
 def forced_align(
     log_probs: Tensor,
     targets: Tensor,
@@ -27,6 +31,7 @@ def forced_align(
     *,
     from_logits: bool = False,
     strict: bool = True,
+    wildcard: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`torchaudio.functional.forced_align` for a whole batch: of the paths that CTC collapses to
     each target, the one with the highest sum of `log_probs`. There is no gradient.
@@ -38,8 +43,10 @@ def forced_align(
         target_lengths: each sample's labels, or all L.
         blank: the blank class.
         from_logits: apply `log_softmax(-1)` first, without ever storing its result.
-        strict: raise `ValueError` for a sample that has no alignment. Otherwise its frames get the
-            blank and a score of `-inf`.
+        strict: for a sample that has no alignment, raise an error that is both a `ValueError` and
+            a `RuntimeError`. Otherwise its frames get the blank and a score of `-inf`.
+        wildcard: a label for speech that the transcript leaves out. It need not be a class, and it
+            has probability 1 in every frame.
 
     Returns:
         Each frame's class on that path, and its log-probability, both `(B, T)`. Past a sample's end
@@ -48,9 +55,10 @@ def forced_align(
     given = (log_probs, targets, input_lengths, target_lengths, blank)
     if is_dynamo_compiling():  # it reads values to raise its errors, so it runs between two graphs
         eager = torch.compiler.disable(forced_align)
-        return eager(*given, from_logits=from_logits, strict=strict)  # type: ignore[no-any-return]
+        options = dict(from_logits=from_logits, strict=strict, wildcard=wildcard)
+        return eager(*given, **options)  # type: ignore[no-any-return]
     strict = checks.as_flag("strict", strict)
-    p = _problem(*given, checks.as_flag("from_logits", from_logits))
+    p = _problem(*given, checks.as_flag("from_logits", from_logits), wildcard)
     new, shape = p.x.new_empty, p.x.shape[:2]
     labels, scores = new(shape, dtype=torch.int64), new(shape, dtype=result_dtype(p.x))
     found = new(shape[0], dtype=torch.bool)
@@ -60,7 +68,7 @@ def forced_align(
         _check_values(p)
         if strict:
             others = f", nor have {len(failed) - 1} more" if failed[1:] else ""
-            raise ValueError(
+            raise NoAlignmentError(
                 f"sample {failed[0]} has no alignment{others}: {_why_no_path(p, failed[0])}. "
                 "With strict=False such a sample gets blanks and scores of -inf"
             )
@@ -74,6 +82,7 @@ def _problem(
     target_lengths: Lengths | None,
     blank: int,
     from_logits: bool,
+    wildcard: int | None,
 ) -> AlignProblem:
     x = _values("log_probs", checks.require_floats("log_probs", log_probs))
     targets = _values("targets", checks.require_tensor("targets", targets))
@@ -95,6 +104,7 @@ def _problem(
             raise ValueError(f"{name} has {count} {unit}, above the limit of {limit}")
     if not 0 <= blank < width:
         raise ValueError(f"blank is {blank}, but log_probs has {width} classes")
+    wildcard = None if wildcard is None else _as_wildcard(wildcard, blank)
     if is_capturing(x.device):
         raise RuntimeError("forced_align waits for its results, so a CUDA graph cannot capture it")
 
@@ -106,7 +116,14 @@ def _problem(
     targets = to_device("targets", targets, x.device)
     frames = to_device("input_lengths", frames, x.device)
     sizes = to_device("target_lengths", sizes, x.device)
-    return AlignProblem(x, targets, frames, sizes, blank, longest, from_logits)
+    return AlignProblem(x, targets, frames, sizes, blank, longest, from_logits, wildcard)
+
+
+def _as_wildcard(value: object, blank: int) -> int:
+    wildcard = checks.as_label("wildcard", value)
+    if wildcard == blank:
+        raise ValueError(f"wildcard is {wildcard}, but that is the blank")
+    return wildcard
 
 
 def _values(name: str, tensor: Tensor) -> Tensor:
@@ -134,7 +151,7 @@ def _check_values(p: AlignProblem) -> None:
     (_, time, width), room = p.x.shape, p.targets.shape[1]
     check_lengths("input_lengths", p.input_lengths.tolist(), time, "the frames of log_probs")
     check_lengths("target_lengths", p.target_lengths.tolist(), room, "the width of targets")
-    bad = (p.targets < 0) | (p.targets >= width) | (p.targets == p.blank)
+    bad = p.is_bad(p.targets)
     bad &= torch.arange(room, device=bad.device) < p.target_lengths[:, None]
     for b, position in bad.nonzero()[:1].tolist():
         label = int(p.targets[b, position])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastctc._core import checks
-from fastctc._core.checks import as_constant, as_int64, as_integer, as_number, require_tensor
+from fastctc._core.checks import as_constant, as_int64, as_number, require_tensor
 from fastctc._core.devices import debugging, to_device
 from fastctc._primitives import result_dtype
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats, stats_of
@@ -24,10 +24,7 @@ def as_tokens(
 
 
 def as_ignore_index(value: object) -> int:
-    ignored = -100 if value is None else as_integer("ignore_index", value)
-    if not -(1 << 63) <= ignored < 1 << 63:
-        raise ValueError(f"ignore_index is {ignored}, which does not fit in int64")
-    return ignored
+    return -100 if value is None else checks.as_label("ignore_index", value)
 
 
 def as_weights(

@@ -3,6 +3,9 @@
 Every backend adds a path's scores in float64, from the first frame to the last, so all of them
 compare the same numbers and find the same path. Of equal predecessors the one furthest along the
 target is taken, and so is the final blank where it ties with the last label.
+
+Among logits, the wildcard scores each frame's log-sum-exp, or 0 if that is -inf. Only that number
+is rounded differently by each backend.
 """
 
 from math import inf, isqrt
@@ -24,7 +27,18 @@ class AlignProblem(NamedTuple):
     target_lengths: Tensor  # int64 (B,)
     blank: int
     longest: int  # no target that can be aligned is longer; at most S
-    from_logits: bool  # which changes the scores, but not the path
+    from_logits: bool  # which changes the scores, and only with a wildcard the path
+    wildcard: int | None = None  # a label of probability 1, which is not the blank
+
+    def is_wildcard(self, labels: Tensor) -> Tensor:
+        if self.wildcard is None:
+            return torch.zeros_like(labels, dtype=torch.bool)
+        return labels == self.wildcard
+
+    def is_bad(self, labels: Tensor) -> Tensor:
+        """Which of them may not be in a target."""
+        is_class = (labels >= 0) & (labels < self.x.shape[2]) & (labels != self.blank)
+        return ~(is_class | self.is_wildcard(labels))
 
 
 class Alignment(NamedTuple):
@@ -47,22 +61,33 @@ def align(p: AlignProblem, out: Alignment) -> None:
         out.scores[b, : len(x)] = -inf
         if frames != len(x) or not 0 <= size <= p.longest or not (x < inf).all():
             continue
-        if ((target < 0) | (target >= x.shape[1]) | (target == p.blank)).any():
+        if p.is_bad(target).any():
             continue
-        if (path := _best_path(x, target, p.blank)) is None:
+        if (path := _best_path(p, x, target)) is None:
             continue
         out.found[b], out.labels[b, :frames] = True, path
+        wild = p.is_wildcard(path)
+        classes = path.masked_fill(wild, 0)
         for t in frame_runs(x[None]):
             rows = widen(x[t]).log_softmax(-1) if p.from_logits else x[t]
-            out.scores[b, :frames][t] = rows.gather(1, path[t, None])[:, 0]
+            scores = rows.gather(1, classes[t, None])[:, 0]
+            out.scores[b, :frames][t] = scores.masked_fill(wild[t], 0)
 
 
-def _best_path(x: Tensor, target: Tensor, blank: int) -> Tensor | None:
+def _best_path(p: AlignProblem, x: Tensor, target: Tensor) -> Tensor | None:
     """The states are the labels, with a blank before, between and after them. Only every √T-th
     frame's are kept, and the others are computed again on the way back."""
-    classes = target.new_full((2 * len(target) + 1,), blank)
-    classes[1::2] = target
-    no_skip = classes == F.pad(classes, (2, 0), value=blank)[:-2]
+    labels = target.new_full((2 * len(target) + 1,), p.blank)
+    labels[1::2] = target
+    no_skip = labels == F.pad(labels, (2, 0), value=p.blank)[:-2]
+    wild = p.is_wildcard(labels)
+    classes = labels.masked_fill(wild, 0)
+
+    def emissions(row: Tensor) -> Tensor:
+        if p.wildcard is None:
+            return row[classes]
+        certainty = widen(row).logsumexp(0).nan_to_num(neginf=0) if p.from_logits else 0
+        return widen(row[classes]).where(~wild, certainty)
 
     def step(best: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
         """The next scores, and by how many states the path to each has moved."""
@@ -70,7 +95,7 @@ def _best_path(x: Tensor, target: Tensor, blank: int) -> Tensor | None:
         near, far = padded[1:-1], padded[:-2].masked_fill(no_skip, -inf)
         either = torch.maximum(best, near)
         moves = (near > best).byte().masked_fill(far > either, 2)
-        return torch.maximum(either, far) + row[classes], moves
+        return torch.maximum(either, far) + emissions(row), moves
 
     best = widen(x.new_full(classes.shape, -inf))
     best[0], checkpoints = 0, []
@@ -89,4 +114,4 @@ def _best_path(x: Tensor, target: Tensor, blank: int) -> Tensor | None:
         for moves in reversed(moved):
             states.append(state)
             state -= int(moves[state])
-    return classes[states[::-1]]
+    return labels[states[::-1]]

@@ -41,7 +41,9 @@ class Cpu(Native):
         return getattr(kernels(), kernel)(_threads(), *arguments)
 
     def align(self, p: AlignProblem, out: Alignment) -> None:
-        self.call("align", p.x, (*p, p.targets.shape[1], *out), allocator(p.x))
+        *problem, wildcard = p
+        fields = (*problem, p.targets.shape[1], wildcard is not None, wildcard or 0, *out)
+        self.call("align", p.x, fields, allocator(p.x))
 
     def token_loss(self, p: TokenProblem, out: TokenResults) -> None:
         self.call("token_total", p.x, (token_fields(p, *out), None, None, None))

@@ -30,6 +30,9 @@ ONE = torch.ones(1, 1, 1)
         (dict(input_lengths=[9]), ValueError, "input_lengths has 1 entries"),
         (dict(target_lengths=[1.5, 2]), TypeError, r"target_lengths\[0\] must be an integer"),
         (dict(blank=5), ValueError, "blank is 5, but log_probs has 5 classes"),
+        (dict(wildcard=0), ValueError, "wildcard is 0, but that is the blank"),
+        (dict(wildcard="*"), TypeError, "wildcard must be an integer"),
+        (dict(wildcard=2**63), ValueError, "wildcard is .* does not fit in int64"),
         (dict(strict="no"), TypeError, "strict must be True or False"),
     ],
 )
@@ -59,6 +62,8 @@ def test_compiled_code_runs_it_between_graphs():
     compiled = torch.compile(lambda x: fastctc.forced_align(2 * x, TARGETS), backend="eager")
     for x in (X, X.flip(1)):
         assert_best(compiled(x), 2 * x, TARGETS)
+    compiled = torch.compile(fastctc.forced_align, backend="eager")
+    assert (compiled(X, torch.full((2, 1), -1), wildcard=-1)[0] == -1).all()
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,6 +1,7 @@
 """`forced_align` finds the best path on every backend."""
 
 import itertools
+import pickle
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from math import inf, nan
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fastctc
 from align_cases import assert_best, collapse, random_case, spoken_case
@@ -102,7 +104,7 @@ def test_no_samples_frames_or_labels(device, shape):
 
 @everywhere
 @pytest.mark.parametrize("mask", [-inf, torch.finfo(torch.float32).min])
-def test_masked_classes_and_a_wildcard(device, mask):
+def test_masked_classes_and_one_that_is_certain(device, mask):
     x, targets = random_case(2, 30, 5, 6)
     x = torch.cat([x, torch.zeros(2, 30, 1)], -1)
     targets[:, 3] = 5
@@ -150,6 +152,76 @@ def test_a_sample_without_an_alignment(device, from_logits):
             align(device, x[[0, b]], targets[:2], [7, frames[b]], from_logits=from_logits)
 
 
+@pytest.mark.parametrize("caught", [ValueError, RuntimeError])
+def test_too_few_frames_is_an_error_that_torchaudios_users_catch_too(caught):
+    with pytest.raises(caught, match="it has 2 frames") as raised:
+        fastctc.forced_align(*random_case(1, 2, 5, 3))
+    assert type(pickle.loads(pickle.dumps(raised.value))) is raised.type  # as from a worker
+
+
+def with_a_certain_class(x, targets, frames, sizes, wildcard, from_logits):
+    """What a wildcard means: in float64, one more class whose log-probability is zero."""
+    log_probs = x.double().log_softmax(-1) if from_logits else x.double()
+    extra = x.shape[2]
+    case = (F.pad(log_probs, (0, 1)), targets.where(targets != wildcard, extra), frames, sizes)
+    labels, scores = by_the_reference(*case)
+    return labels.where(labels != extra, wildcard), scores
+
+
+def assert_wildcard_is_certain(device, x, targets, frames, sizes, wildcard, from_logits):
+    options = dict(wildcard=wildcard, from_logits=from_logits)
+    labels, scores = align(device, x, targets, frames, sizes, **options)
+    wanted = with_a_certain_class(x, targets, frames, sizes, **options)
+    assert torch.equal(labels, wanted[0])
+    torch.testing.assert_close(scores, wanted[1], rtol=1e-6, atol=0)
+    for b, size in enumerate(sizes):
+        spans = fastctc.merge_tokens(labels[b], scores[b].exp())
+        assert [span.token for span in spans] == targets[b, :size].tolist()
+        assert {span.score for span in spans if span.token == wildcard} == {1}
+
+
+@everywhere
+@pytest.mark.parametrize("from_logits", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "width", "wildcard"),
+    [
+        (torch.float32, 7, 7),
+        (torch.bfloat16, 16, 3),
+        (torch.float16, 1100, -1),
+        (torch.float32, 40, 1 << 32 | 1),
+    ],
+)
+def test_a_wildcard(device, dtype, width, wildcard, from_logits):
+    x, targets = random_case(3, 45, width, 14)
+    x = (x + 9 * torch.randn(3, 45, 1) if from_logits else x).to(dtype)
+    targets[0, [0, 13]], targets[1, 4:6], targets[2, 0] = wildcard, wildcard, wildcard
+    x[1, 39:] = nan
+    assert_wildcard_is_certain(device, x, targets, [45, 39, 6], [14, 9, 1], wildcard, from_logits)
+
+
+@on(*CPU, "triton")
+@pytest.mark.long
+@pytest.mark.parametrize("width", [5, 1023, 1024])  # around the size of a CPU's table
+def test_wildcards_across_tiles_and_segments(device, threads, width):
+    threads(2)
+    x, targets = random_case(1, 2300, width, 1100)
+    targets[0, 5::97] = -1
+    assert_wildcard_is_certain(device, x + 3, targets, [2300], [1100], -1, from_logits=True)
+
+
+@everywhere
+@pytest.mark.parametrize("from_logits", [False, True])
+def test_a_wildcard_covers_an_impossible_frame_but_not_nan(device, from_logits):
+    x, targets = random_case(2, 5, 4, 3)[0], torch.tensor([[1, -1, 2]] * 2)
+    x[0, 2], x[1, 2, 3] = -inf, nan
+    labels, scores = align(device, x, targets, wildcard=-1, from_logits=from_logits, strict=False)
+    assert labels.tolist() == [[1, -1, -1, -1, 2], [0] * 5]
+    assert scores[0, 1:4].tolist() == [0, 0, 0]
+    targets[0, 0] = -2
+    with pytest.raises(ValueError, match="label -2 in sample 0 at position 0"):
+        align(device, x, targets, wildcard=-1, from_logits=from_logits, strict=False)
+
+
 @everywhere
 @pytest.mark.parametrize(
     ("label", "frames", "size", "message"),
@@ -185,6 +257,9 @@ def test_tritons_tiles_and_segments(device, monkeypatch):
     result = align(device, x, targets, *lengths, strict=False)
     assert result[1].sum(1).isinf().tolist() == [False, False, True]
     assert_equal(result, by_the_reference(x, targets, *lengths))
+    x, targets = random_case(2, 64, 9, 40)
+    targets[:, [14, 29]] = -1
+    assert_wildcard_is_certain(device, x + 3, targets, [64, 50], [40, 30], -1, from_logits=True)
 
 
 @pytest.fixture(scope="module", params=[(1100, 5, 600), (2300, 1500, 2100)], ids=["narrow", "wide"])

@@ -152,9 +152,9 @@ def call_head(width, dtype, modes):
     backend.rescale(grad, real, grad)
 
 
-def call_align(time, size, dtype, from_logits=False):
+def call_align(time, size, dtype, from_logits=False, wildcard=None):
     x, labels = torch.empty(2, time, 32, dtype=dtype), torch.empty(2, time, dtype=torch.int64)
-    problem = AlignProblem(x, labels, labels, labels, 0, size, from_logits)
+    problem = AlignProblem(x, labels, labels, labels, 0, size, from_logits, wildcard)
     backend.align(problem, Alignment(labels, labels.float(), labels.bool()))
 
 
@@ -185,6 +185,8 @@ HEAD_CASES = {
     "one class": lambda: call_head(1, F16, ["gradient"]),
     "align": lambda: call_align(750, 200, BF16, from_logits=True),
     "align long": lambda: call_align(2_100, 1_500, F32),
+    "wildcard": lambda: call_align(750, 200, F16, wildcard=-1),
+    "wildcard long": lambda: call_align(2_100, 1_500, F32, from_logits=True, wildcard=32),
 }
 GELU = {"activation": "gelu", "dropout_p": 0.1}
 MAMBA = {"activation": "silu", "padding": "causal"}

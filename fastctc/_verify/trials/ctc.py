@@ -237,6 +237,9 @@ def align(make: Miniature, real: AlignProblem, real_out: Alignment) -> Iterator[
     classes = make.width(real.x.shape[2], _SWEPT_CLASSES)
     blank = min(real.blank, classes - 1)
     targets = _targets(make, batch, size, classes, blank)
+    wildcard = -1 if real.wildcard == blank else real.wildcard
+    if wildcard is not None:
+        targets[:, 1::97] = wildcard
     time = max(_frames_for(targets), make.count(real.x.shape[1], trial.LONG_FRAMES))
     frames = time - make.lengths(batch, _SPARE_FRAMES // 2).flip(0)
     sizes = make.lengths(batch, size if classes > 1 else 0)
@@ -247,6 +250,7 @@ def align(make: Miniature, real: AlignProblem, real_out: Alignment) -> Iterator[
         target_lengths=make.holding(real.target_lengths, sizes),
         blank=blank,
         longest=size,
+        wildcard=wildcard,
     )
     out = Alignment(
         labels=make.result(real_out.labels, batch, time),

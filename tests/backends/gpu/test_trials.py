@@ -171,10 +171,12 @@ def test_a_causal_convolution_with_adjacent_frames(gpu, backend, shape, order):
 
 @release
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 0), (2, 750, 5_002, 200), (1, 9_000, 32, 3_000)])
-def test_an_alignment(gpu, backend, sizes):
+@pytest.mark.parametrize("wildcard", [None, 1 << 40])
+def test_an_alignment(gpu, backend, sizes, wildcard):
     batch, time, classes, size = sizes
     make = Maker(gpu, BF16)
     targets = make.labels(max(classes, 2), batch, size)
     with fastctc.use_backend(backend):
-        fastctc.forced_align(make.normal(batch, time, classes), targets, from_logits=True)
+        logits = make.normal(batch, time, classes)
+        fastctc.forced_align(logits, targets, from_logits=True, wildcard=wildcard)
     assert {variant.backend for variant in gate.trusted} == {"triton"}
