@@ -16,9 +16,14 @@ if TYPE_CHECKING:
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def run_example(clip: str | Path) -> dict[str, Any]:
-    """Its variables."""
-    code = re.findall(r"```py\n(.*?)```", (DOCS / "alignment.md").read_text(), re.DOTALL)[0]
+def examples() -> list[str]:
+    """Those that need a model: the first, and the one for long recordings."""
+    return re.findall(r"```py\n(.*?)```", (DOCS / "alignment.md").read_text(), re.DOTALL)
+
+
+def run_example(clip: str | Path, code: str | None = None) -> dict[str, Any]:
+    """The variables of the first example, or of other `code` in its place."""
+    code = code or examples()[0]
     variables: dict[str, Any] = {}
     exec(code.replace('"clip.flac"', repr(str(clip))), variables)
     return variables
