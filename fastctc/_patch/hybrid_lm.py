@@ -5,8 +5,8 @@ that would change every model in the process. So the swap runs a copy of the mix
 that looks the name up in a namespace of its own.
 """
 
-import contextlib
 import inspect
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -19,22 +19,16 @@ from transformers import Cache
 import fastctc
 from fastctc._core import watching
 from fastctc._ops.conv_arguments import MAX_KERNEL_SIZE
+from fastctc._patch.hybrid_packing import Backbone, proven_mixers
 from fastctc._patch.proof import why_unproven
 from fastctc._patch.sharing import shared, sharing
-from fastctc._patch.swap import (
-    Choice,
-    Swap,
-    class_method,
-    forward_like,
-    names_in,
-    own_class,
-    why_declined,
-)
+from fastctc._patch.swap import Choice, Swap, class_method, forward_like, own_class, why_declined
 from fastctc._patch.usage import note, usage
 
 _FUNCTION, _HELPER = "causal_conv1d_fn", "causal_conv1d_forward"  # the second calls the first
 _UNKNOWN = (KeyError, ValueError, AttributeError)  # what code of another shape makes us raise
 _NOT_CALLED = "it did not call causal_conv1d_fn, as when mamba-ssm's kernel has the convolution"
+_STATES = ("initial_states", "final_states_out", "return_final_states")  # as the package has them
 
 
 def _why_not_ours(x: Any, weight: Any, bias: Any, activation: Any, more: Any) -> str | None:
@@ -44,14 +38,23 @@ def _why_not_ours(x: Any, weight: Any, bias: Any, activation: Any, more: Any) ->
         return "it has a dilation, or another activation than SiLU"
     if x.dim() != 3 or weight.dim() != 2 or weight.shape[1] > MAX_KERNEL_SIZE:
         return f"its shapes were unusual, or its width is above {MAX_KERNEL_SIZE}"
+    if any(more.get(name) is not None and more[name] is not False for name in _STATES):
+        return "it was given states, or asked for them"
+    return None
+
+
+def _why_not_packed(x: Tensor, more: dict[str, Any], may_pack: bool) -> str | None:
     if (documents := more.get("seq_idx")) is None:
         return None if more.get("cu_seqlens") is None else "it was given cu_seqlens without seq_idx"
+    if not may_pack:
+        return "it was given seq_idx, but the rest of the model may mix the documents"
     return None if documents.shape == (len(x), x.shape[2]) else "its seq_idx had another shape"
 
 
-def _ours_or(stock: Any) -> Any:
+def _ours_or(stock: Any, may_pack: bool) -> Any:
     def convolve(x: Any, weight: Any, bias: Any = None, activation: Any = None, **more: Any) -> Any:
         reason = _why_not_ours(x, weight, bias, activation, more)
+        reason = reason or _why_not_packed(x, more, may_pack)
         mixer = Mixer if is_dynamo_compiling() else shared(Mixer)
         if mixer is not None:
             note(mixer, reason)
@@ -89,24 +92,26 @@ def _looking_up(function: Any, names: dict[str, Any]) -> Any:
 class _Redirected:
     """A mixer class's `forward` with our function. It follows changes to the class or file."""
 
-    def __init__(self, cls: Any) -> None:
+    def __init__(self, cls: Any, may_pack: bool) -> None:
         self._cls = cls
+        self._may_pack = may_pack
         self._build()
 
     def _build(self) -> None:
         forward = self._cls.forward
-        namespace, sources = inspect.unwrap(forward).__globals__, [inspect.unwrap(forward)]
-        names = {_FUNCTION: _ours_or(namespace[_FUNCTION])}
+        namespace = inspect.unwrap(forward).__globals__
+        names = {_FUNCTION: _ours_or(namespace[_FUNCTION], self._may_pack)}
         if _HELPER in namespace:
-            sources.append(_plain_function(namespace[_HELPER]))
-            names[_HELPER] = _looking_up(sources[1], names)
+            names[_HELPER] = _looking_up(_plain_function(namespace[_HELPER]), names)
         self.function = _looking_up(forward, names)
-        used = {name for source in sources for name in source.__code__.co_names}
-        self._made_of = forward, namespace, [(name, namespace.get(name)) for name in used]
+        # torch.compile puts names of its own there, which begin with two underscores.
+        seen = {name: value for name, value in namespace.items() if not name.startswith("__")}
+        self._made_of = forward, namespace, seen
 
     def is_current(self) -> bool:
         forward, namespace, seen = self._made_of
-        if self._cls.forward is not forward or any(namespace.get(k) is not v for k, v in seen):
+        is_unchanged = all(map(operator.is_, map(namespace.get, seen), seen.values()))
+        if self._cls.forward is not forward or not is_unchanged:
             try:
                 self._build()
             except _UNKNOWN:
@@ -128,10 +133,11 @@ def _why_theirs(mixer: Any, values: Any, kwargs: Any) -> str | None:
 
 class Mixer(Swap):
     what = "causal_conv1d_fn, except in cached decoding"
+    may_pack = False  # whether a call with `seq_idx` is ours
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
-        return forward_like(original, cls) | {"_redirected": _Redirected(original)}
+        return forward_like(original, cls) | {"_redirected": _Redirected(original, cls.may_pack)}
 
     def _fastctc_patched(self: Any) -> None:
         self._redirected.is_current()  # for compiled calls, which cannot look
@@ -150,6 +156,12 @@ class Mixer(Swap):
         return result
 
 
+class PackingMixer(Mixer):
+    """In a model that keeps packed documents apart."""
+
+    may_pack = True
+
+
 class _Trial(nn.Module):
     def __init__(self, function: Any) -> None:
         super().__init__()
@@ -162,22 +174,43 @@ class _Trial(nn.Module):
 
 class _OurTrial(Swap):
     def forward(self: Any, x: Tensor) -> Any:
-        self.function = _ours_or(None)
+        self.function = _ours_or(None, may_pack=False)
         return super().forward(x)
 
 
+def _namespace(module: nn.Module) -> dict[str, Any]:
+    return getattr(inspect.unwrap(class_method(module, "forward")), "__globals__", {})
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    """It holds a depthwise convolution, in a file of transformers that has the function. If it does
+    not call that after all, the swap changes nothing and says so."""
+    if not any(isinstance(part, nn.Conv1d) and part.groups > 1 for part in module.children()):
+        return False
+    namespace = _namespace(module)
+    is_transformers = namespace.get("__name__", "").startswith("transformers.")
+    return is_transformers and namespace.get(_FUNCTION) is not None
+
+
+def _why_not_swapped(mixer: nn.Module) -> str | None:
+    if "forward" in mixer.__dict__ and not isinstance(mixer, Mixer):
+        return "its forward has been wrapped: patch the model before that"
+    try:
+        stock = _plain_function(_namespace(mixer)[_FUNCTION])
+        _Redirected(own_class(mixer), may_pack=False)
+    except _UNKNOWN:
+        return "this release of transformers is not supported"
+    return why_unproven(_OurTrial, lambda: (_Trial(stock), (torch.randn(2, 3, 7),)))
+
+
 def choose(module: Any) -> Iterator[Choice]:
-    if not {_FUNCTION, _HELPER} & {*names_in(module)}:
-        return
-    forward = class_method(module, "forward")
-    namespace = inspect.unwrap(forward).__globals__
-    if not namespace["__name__"].startswith("transformers.") or not namespace.get(_FUNCTION):
-        return
-    reason: str | None = "this release of transformers is not supported"
-    with contextlib.suppress(*_UNKNOWN):
-        stock, _ = _plain_function(namespace[_FUNCTION]), _Redirected(own_class(module))
-        reason = why_unproven(_OurTrial, lambda: (_Trial(stock), (torch.randn(2, 3, 7),)))
-    if "forward" in module.__dict__ and not isinstance(module, Mixer):
-        reason = "its forward has been wrapped: patch the model before that"
-    yield Choice(module, reason or Mixer)
-    yield from (Choice(part, None) for part in module.children() if isinstance(part, nn.Conv1d))
+    if classes := proven_mixers(module, _is_mixer, PackingMixer):
+        yield Choice(module, Backbone)
+        for part in module.modules():
+            if own_class(part) in classes:
+                yield Choice(part, _why_not_swapped(part) or PackingMixer)
+    elif _is_mixer(module):
+        yield Choice(module, _why_not_swapped(module) or Mixer)
+        for part in module.children():
+            if isinstance(part, nn.Conv1d):
+                yield Choice(part, None)

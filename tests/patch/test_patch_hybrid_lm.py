@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch.profiler import profile
 
 import fastctc
 from patch_cases import (
+    HYBRID_MODELS,
+    SMALL,
     assert_patch_changes_nothing,
     assert_same_step,
     language_model,
@@ -18,9 +22,15 @@ from patch_cases import (
     text_batch,
 )
 
-pytest.importorskip("transformers", "5")
+transformers = pytest.importorskip("transformers", "5")
 BATCH = text_batch()
 KINDS = ["lfm2", "mamba", "mamba2", "qwen3_next", "granitemoehybrid"]
+PACKED = dict(
+    input_ids=torch.tensor([[5, 6, 7, 8, 9, 10, 11]]),
+    position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3]]),
+    seq_idx=torch.tensor([[0, 0, 0, 1, 1, 1, 1]], dtype=torch.int32),
+    use_cache=False,
+)
 
 
 def mixers(report):
@@ -64,6 +74,112 @@ def test_a_packed_lfm2_batch_equals_its_documents_run_alone():
     batch = dict(input_ids=ids, labels=labels, position_ids=positions, seq_idx=documents)
     fastctc.patch(model)
     assert_same_step(step(model, batch | dict(use_cache=False)), step(exact, {}, alone), 1e-4)
+
+
+def zamba():
+    layers = dict(num_hidden_layers=3, layers_block_type=["mamba", "hybrid", "hybrid"])
+    config = transformers.ZambaConfig(**SMALL | layers, mamba_d_state=4, use_mamba_kernels=False)
+    return transformers.ZambaForCausalLM(config)
+
+
+@torch.no_grad()
+def treatment_of_documents(model, **changes):
+    """Whether the first of two packed documents changes the second's logits."""
+    given, other = PACKED | changes, PACKED["input_ids"] + 20 * (PACKED["seq_idx"] == 0)
+    try:
+        first, second = (
+            model.eval()(**given | dict(input_ids=ids)).logits[0, 3:].clone()
+            for ids in (given["input_ids"], other)
+        )
+    except ValueError:
+        return "refused"
+    return "apart" if torch.allclose(first, second, rtol=0, atol=1e-6) else "mixed"
+
+
+def assert_no_refusal_is_lost(model):
+    changes = [{}, dict(position_ids=None), dict(attention_mask=torch.ones(1, 7).long())]
+    stock = [treatment_of_documents(model, **change) for change in changes]
+    fastctc.patch(model)
+    for change, before in zip(changes, stock, strict=True):
+        after = treatment_of_documents(model, **change)
+        assert after != "mixed" or before == "mixed", change
+
+
+@pytest.mark.parametrize("kind", ["zamba", *HYBRID_MODELS])
+def test_documents_that_would_be_mixed_are_still_refused(kind):
+    assert_no_refusal_is_lost(zamba() if kind == "zamba" else language_model(kind))
+
+
+def every_hybrid_class():
+    for file in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        if "causal_conv1d_fn" in (source := file.read_text()):
+            yield from re.findall(
+                r"(?m)^class (\w+For(?:CausalLM|ConditionalGeneration))\(", source
+            )[:1]
+
+
+@pytest.mark.release
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", list(every_hybrid_class()))
+def test_no_hybrid_model_loses_a_refusal(name):
+    from tiny_transformers import build
+
+    if isinstance(built := build(name), str):
+        pytest.skip(built.partition(":")[0])
+    assert_no_refusal_is_lost(built[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict(position_ids=None),
+        dict(position_ids=torch.arange(7)[None]),
+        dict(position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2]])),
+        dict(attention_mask=torch.ones(1, 7).long()),
+    ],
+    ids=["no positions", "running on", "starting elsewhere", "a padding mask"],
+)
+def test_lfm2_refuses_documents_that_its_attention_would_mix(change):
+    fastctc.patch(model := language_model("lfm2"))
+    with pytest.raises(ValueError, match="attention would mix them"):
+        model(**PACKED | change)
+
+
+def test_lfm2_takes_the_callers_own_mask_and_a_padded_end():
+    fastctc.patch(model := language_model("lfm2"))
+    documents = PACKED["seq_idx"]
+    mask = (documents[:, None, :, None] == documents).tril()
+    assert treatment_of_documents(model, position_ids=None, attention_mask=mask) == "apart"
+    padded = documents.index_fill(1, torch.tensor(6), -1)
+    assert treatment_of_documents(model, seq_idx=padded) == "apart"
+
+
+def test_a_release_of_lfm2_that_mixes_documents_elsewhere_keeps_its_refusal(monkeypatch):
+    from transformers.models.lfm2.modeling_lfm2 import Lfm2MLP
+
+    forward = Lfm2MLP.forward
+    monkeypatch.setattr(Lfm2MLP, "forward", lambda self, x: forward(self, x.cumsum(1)))
+    assert_no_refusal_is_lost(language_model("lfm2"))
+
+
+def test_lfm2_still_records_its_hidden_states():
+    stock, model = language_model("lfm2"), language_model("lfm2")
+    assert "model" in fastctc.patch(model).swapped
+    found, wanted = (m(**BATCH, output_hidden_states=True).hidden_states for m in (model, stock))
+    assert len(wanted) == 3
+    torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.release
+def test_packed_rows_compiled():
+    torch._dynamo.reset()
+    fastctc.patch(model := language_model("lfm2"))
+    compiled = torch.compile(model.model, fullgraph=True, backend="aot_eager")
+    # The eager call comes first, since it installs transformers' hooks under a lock.
+    wanted, found = (m(**PACKED, output_hidden_states=True) for m in (model.model, compiled))
+    torch.testing.assert_close(found.hidden_states, wanted.hidden_states)
+    with pytest.raises(Exception, match="attention would mix them"):
+        compiled(**PACKED | dict(position_ids=None))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
