@@ -6,6 +6,7 @@ been hooked, wrapped or replaced is still called, on a view in the layout that i
 
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from fastctc._core.internals import is_readable, is_unhooked
 from fastctc._core.watching import has_global_hooks
 from fastctc._patch.conformer_rows import LAST, ROWS, Row
 from fastctc._patch.proof import miniature, why_unproven
+from fastctc._patch.signature import Signature, is_absent
 from fastctc._patch.swap import (
     Choice,
     Swap,
@@ -33,6 +35,7 @@ from fastctc._patch.torch_modules import is_pointwise, why_not_filters
 from fastctc._patch.usage import note
 
 _LIBRARIES = ("torch.nn.modules.", "transformers.")  # which have all the parts that are bypassed
+_NEMOS_CONVOLUTIONS = "nemo.collections.asr.parts.submodules.causal_convs"
 # On AMD's AVX-512 cores (only AMD has SSE4a), torch's float32 matrix products can be half as fast
 # as its convolutions, which the stock module uses.
 _PRODUCTS_ARE_SLOW = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
@@ -84,11 +87,22 @@ def _call(part: Any, x: Tensor) -> Any:
     return part(x.mT if is_unhooked(part) else x.mT.contiguous()).mT
 
 
+def _only_pads_and_convolves(conv: Any) -> bool:
+    forward = type(conv).forward
+    if forward is not nn.Conv1d.forward:
+        nemos = getattr(sys.modules.get(_NEMOS_CONVOLUTIONS), "CausalConv1D", nn.Conv1d)
+        if forward is not nemos.forward:
+            return False
+    return _is_convolution(conv)
+
+
 def _why_not_fused(module: Any, row: Row) -> str | None:
-    conv, bypassed = _part(module, row.depthwise), [_part(module, name) for name in row.bypassed]
-    # NeMo's only pads.
-    usual = type(conv).forward is nn.Conv1d.forward or type(conv).__name__ == "CausalConv1D"
-    usual = usual and _is_convolution(conv)
+    conv = _part(module, row.depthwise)
+    bypassed = [_part(module, name) for name in row.bypassed]
+    usual = _only_pads_and_convolves(conv)
+    if row.glu is not None:
+        bypassed.append(_part(module, row.glu))
+        usual = usual and type(bypassed[-1]).forward is nn.GLU.forward
     if not usual or not all(type(part).__module__.startswith(_LIBRARIES) for part in bypassed):
         return "its GLU or its depthwise convolution has been wrapped or replaced"
     if has_global_hooks() or not all(is_unhooked(part) for part in (conv, *bypassed)):
@@ -147,23 +161,26 @@ def _run(module: Any, row: Row, given: Tensor, mask: Any, filters: Any) -> Any:
 class ConvolutionModule(Swap):
     what = "glu_conv1d, with its channels last throughout"
     _row: Row
-    _names: tuple[str, ...]
+    _signature: Signature
     _tried: list[Any]  # the forward of its class, in a list so that it is not bound
 
     @classmethod
     def members_for(cls, original: type[Any]) -> dict[str, Any]:
-        names = tuple(inspect.signature(original.forward).parameters)[1:]
-        row, forwards = (_known(original) or (None, None))[1], [original.forward]
-        return forward_like(original, cls) | {"_row": row, "_names": names, "_tried": forwards}
+        return forward_like(original, cls) | {
+            "_row": (_known(original) or (None, None))[1],
+            "_signature": Signature(original.forward),
+            "_tried": [original.forward],
+        }
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        row, others = self._row, dict(zip(self._names, args, strict=False)) | kwargs
-        x = others.pop(self._names[0], None)
-        mask = others.pop(self._names[1], None) if row.mask and len(self._names) > 1 else None
-        mask = None if _is_absent(mask) else mask
-        reason = _why_not_fused(self, row) or why_declined(x, mask) or _why_unusual(row, x, mask)
-        for name, value in others.items():  # a cache, or chunks
-            reason = reason or (None if _is_absent(value) else f"it was given {name}")
+        row, names = self._row, self._signature.names
+        mask_name = names[1] if row.mask and len(names) > 1 else None
+        given = self._signature.named(args, kwargs)
+        reason = _why_not_fused(self, row) or self._signature.why_unusual(given, mask_name)
+        if reason is None:
+            x = given[names[0]]
+            mask = None if is_absent(given.get(mask_name)) else given[mask_name]
+            reason = why_declined(x, mask) or _why_unusual(row, x, mask)
         if self._fastctc_original.forward is not self._tried[0]:
             reason = "the forward of its class has been replaced"
         if reason is None:
@@ -173,10 +190,6 @@ class ConvolutionModule(Swap):
         if not note(self, reason):
             return super().forward(*args, **kwargs)
         return _run(self, row, x, mask, filters)
-
-
-def _is_absent(value: object) -> bool:
-    return value is None or (type(value) is Tensor and value.numel() == 0)  # as WeNet has it
 
 
 def _why_unusual(row: Row, x: Tensor, mask: Any) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastctc._patch.torch_modules import own_padding
 
@@ -33,9 +33,10 @@ class Row(NamedTuple):
     before: tuple[str, ...] = ()
     first: str = "pointwise_conv1"
     depthwise: str = "depthwise_conv"
-    bypassed: tuple[str, ...] = ()  # the other modules whose work the fused op does
+    bypassed: tuple[str, ...] = ()  # the other modules whose work the fused op does, but for `glu`
     padding: Callable[[Any, Any], tuple[int, int]] = lambda module, conv: own_padding(conv)
     mask: Mask | None = None
+    glu: str | None = None  # its `nn.GLU`, if it has one
     gate: Callable[[Any], str | None] = lambda module: "sigmoid"
     more_bias: Callable[[Any], Tensor] | None = None  # for `first`
     norm_is_last: Callable[[Any], bool] = lambda module: False  # its channels, in the first step
@@ -63,14 +64,18 @@ def _speechbrains_padding(module: Any, conv: Any) -> tuple[int, int]:
 
 
 def _phis_gate(module: Any) -> str | None:
-    kinds = dict(SiLU="silu", SiLUActivation="silu", Sigmoid="sigmoid")
-    return kinds.get(type(module.glu.glu_act).__name__)
+    from transformers import activations
+
+    cls = type(module.glu.glu_act)
+    if cls is nn.Sigmoid:
+        return "sigmoid"
+    return "silu" if cls in (nn.SiLU, getattr(activations, "SiLUActivation", None)) else None
 
 
 _VALID = Mask(("input",), "BT", lambda mask: mask == 0, lambda padding: ~padding)
 _ONE_ROW = Mask(("gated",), "B1T", lambda mask: mask[:, 0] == 0, lambda padding: ~padding[:, None])
 _WAV2VEC2 = Row(("batch_norm", "activation", "pointwise_conv2", "dropout"), ("layer_norm",))
-_WAV2VEC2 = _WAV2VEC2._replace(bypassed=("glu",))
+_WAV2VEC2 = _WAV2VEC2._replace(glu="glu")
 _W2V_BERT = _WAV2VEC2._replace(
     after=("depthwise_layer_norm", *_WAV2VEC2.after[1:]),
     padding=_causal,
@@ -89,8 +94,9 @@ _GRANITE = Row(
     ("norm",),
     "up_conv",
     "depth_conv.conv",
-    ("glu", "depth_conv"),
+    ("depth_conv",),
     lambda module, conv: module.depth_conv.padding,
+    glu="glu",
 )
 
 # By the start of the class's package, and its name.
@@ -131,9 +137,10 @@ ROWS = {
         ("layer_norm",),
         "bottleneck.0",
         "conv",
-        ("bottleneck", "bottleneck.1"),
+        ("bottleneck",),
         _speechbrains_padding,
         Mask(("output",), "BT1", lambda mask: mask[..., 0], lambda padding: padding[..., None]),
+        glu="bottleneck.1",
     ),
     ("nemo", "ConformerConvolution"): Row(
         ("batch_norm", "activation", "pointwise_conv2"),
@@ -147,7 +154,8 @@ ROWS = {
         ("layer_norm",),
         "sequential.0",
         "sequential.2",
-        ("sequential", "sequential.1"),
+        ("sequential",),
+        glu="sequential.1",
     ),
     ("wenet", "ConvolutionModule"): _ESPNET._replace(
         padding=lambda module, conv: (module.lorder, 0) if module.lorder else own_padding(conv),

@@ -30,7 +30,7 @@ class LabelSmoothingLoss(Swap):
 
     def forward(self: Any, x: Tensor, target: Tensor) -> Any:
         reason = why_declined(x, target) or _why_not_fused(self)
-        if reason is None and x.shape != (*target.shape, self.size):
+        if reason is None and (x.dim() != 3 or x.shape != (*target.shape, self.size)):
             reason = "its arguments had unusual shapes"
         if not note(self, reason):
             return super().forward(x, target)

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._core.internals import is_unhooked
+from fastctc._core.internals import is_readable, is_unhooked
 from fastctc._patch.proof import miniature, why_unproven
 from fastctc._patch.sharing import shared, sharing
+from fastctc._patch.signature import Signature
 from fastctc._patch.swap import Choice, Swap, own, why_declined, why_not_stock
 from fastctc._patch.torch_modules import why_not_depthwise, why_not_same
 from fastctc._patch.usage import note
@@ -40,29 +41,46 @@ def _why_not_fused(unit: Any) -> str | None:
     return why_not_same(unit.conv)
 
 
+def _lengths(counts: Tensor) -> Tensor:
+    """Of a `(B, T)` mask. A sample whose padding is not at its end gets -1, for which `conv_gate`
+    gives NaN. On a GPU, finding such a sample any sooner would make the host wait in each layer."""
+    is_scattered = (counts[:, 1:] > counts[:, :-1]).any(1)
+    return counts.sum(1).masked_fill(is_scattered, -1)
+
+
 class GatingUnit(Swap):
     what = "conv_gate, or where ESPnet masks padding, its own code on depthwise_conv1d"
     ignores_padding = False  # whether nothing in training reads the result's padding frames
+    _signature: Signature
 
-    def forward(self: Any, x: Tensor, gate_add: Any = None, mask_pad: Any = None) -> Any:
+    @classmethod
+    def members_for(cls, original: type[Any]) -> dict[str, Any]:
+        return {"_signature": Signature(original.forward)}
+
+    def _why_not_masked(self, x: Tensor, mask: Tensor) -> str | None:
+        if mask.shape not in ((len(x), 1, x.shape[1]), (1, 1, x.shape[1])):
+            return "its mask had an unusual shape"
+        # Ours is zero in the padding, where ESPnet's is not, and its error rates read that.
+        if not (self.ignores_padding and self.training):
+            return "ESPnet's values in padding frames might be read"
+        if mask.is_cpu and is_readable(mask) and (_lengths(mask[:, 0] != 0) < 0).any():
+            return "its padding was not at the end"
+        return None
+
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         activation = shared(self)  # which the GELU before this has left to it
-        reason = _why_not_fused(self) or (None if gate_add is None else "it was given gate_add")
+        given = self._signature.named((x, *args), kwargs)
+        reason = _why_not_fused(self) or self._signature.why_unusual(given, "mask_pad")
         parts = () if reason else (self.norm, self.conv)
         weights = [weight for part in parts for weight in (part.weight, part.bias)]
         reason = reason or why_declined(x, *weights)
-        # Releases with `mask_pad` keep padding out of the convolution, if the mask has this shape.
-        lengths = None
-        if reason is None and mask_pad is not None and mask_pad.shape[1:] == (1, x.shape[1]):
-            counts = (mask_pad[:, 0] != 0).expand(x.shape[:2])
-            lengths = counts.sum(1)
-            # Ours is zero in the padding, where ESPnet's is not, and its error rates read that.
-            fused = self.ignores_padding and self.training
-            # It pads at the end. Only on the host is it cheap to make sure.
-            fused = fused and not (counts.is_cpu and (counts[:, 1:] > counts[:, :-1]).any())
-            reason = None if fused else "ESPnet's values in padding frames might be read"
+        # Releases with `mask_pad` keep padding out of the convolution.
+        mask = None if reason else given.get("mask_pad")
+        if mask is not None:
+            reason = self._why_not_masked(x, mask)
         if not note(self, reason):
-            masks = () if mask_pad is None else (mask_pad,)
-            return super().forward(F.gelu(x) if activation else x, gate_add, *masks)
+            return super().forward(F.gelu(x) if activation else x, *args, **kwargs)
+        lengths = None if mask is None else _lengths((mask[:, 0] != 0).expand(x.shape[:2]))
         note(self.conv, None)
         return fastctc.conv_gate(
             x,
@@ -127,16 +145,16 @@ def _trial(unit: Any) -> Any:
         return small, (x,)
     mask = torch.arange(9) < torch.tensor([[9], [6]])
     small.register_forward_hook(lambda _, inputs, result: result * mask[..., None])
-    return small, (x, None, mask[:, None])
+    small.register_forward_pre_hook(
+        lambda _, inputs, __: (inputs, dict(mask_pad=mask[:, None])), with_kwargs=True
+    )
+    return small, (x,)
 
 
 def _why_not_swapped(unit: Any) -> str | None:
     cls = loaded("asr.layers.cgmlp", "ConvolutionalSpatialGatingUnit")
     if reason := why_not_stock(unit, cls) or _why_not_fused(unit) or why_not_depthwise(unit.conv):
         return reason
-    known = set(inspect.signature(own(unit)).parameters) <= {"self", "x", "gate_add", "mask_pad"}
-    if not known:
-        return "its forward has arguments that fastctc does not know"
     return why_unproven(GatingUnitOfRecogniser, lambda: _trial(unit))
 
 

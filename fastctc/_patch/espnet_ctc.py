@@ -24,12 +24,12 @@ from fastctc._patch.sharing import shared, sharing
 from fastctc._patch.swap import Choice, Swap, own, why_declined, why_not_stock
 from fastctc._patch.usage import note
 
-# Each has a list of layers, `encoders`, that return their states and the mask.
+# Each file's encoder, and the layers in its `encoders`, which return their states and the mask.
 _ENCODERS = (
-    ("e_branchformer_ctc_encoder", "EBranchformerCTCEncoder"),
-    ("e_branchformer_encoder", "EBranchformerEncoder"),
-    ("conformer_encoder", "ConformerEncoder"),
-    ("transformer_encoder", "TransformerEncoder"),
+    ("e_branchformer_ctc_encoder", "EBranchformerCTCEncoder", "EBranchformerEncoderLayer"),
+    ("e_branchformer_encoder", "EBranchformerEncoder", "EBranchformerEncoderLayer"),
+    ("conformer_encoder", "ConformerEncoder", "EncoderLayer"),
+    ("transformer_encoder", "TransformerEncoder", "EncoderLayer"),
 )
 
 
@@ -215,7 +215,8 @@ def _why_not_swapped(ctc: Any) -> str | None:
 
 
 def _why_not_fused(model: Any, cls: Any) -> str | None:
-    encoder, kinds = model.encoder, (loaded(f"asr.encoder.{m}", name) for m, name in _ENCODERS)
+    encoder = model.encoder
+    kinds = [loaded(f"asr.encoder.{file}", name) for file, name, _ in _ENCODERS]
     if not any(isinstance(encoder, kind) and own(encoder) is kind.forward for kind in kinds):
         return (
             "fastctc does not know its encoder: replace conditioning_layer(ctc.softmax(states)) "
@@ -244,6 +245,7 @@ def choose(module: Any) -> Iterator[Choice]:
             yield Choice(module, reason or swap)
             if reason is None:
                 yield Choice(module.encoder.conditioning_layer, Conditioning)
+                layers = tuple(loaded(f"asr.encoder.{file}", name) for file, _, name in _ENCODERS)
                 for part in module.encoder.encoders[0].modules():  # it may have been wrapped
-                    if type(part).__name__.endswith("EncoderLayer"):
+                    if isinstance(part, layers):
                         yield Choice(part, FirstLayer)

@@ -255,6 +255,11 @@ class Doubled(nn.Conv1d):
         return super()._conv_forward(x, 2 * weight, bias)
 
 
+class CausalConv1D(nn.Conv1d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 class Transposing(nn.LayerNorm):
     def forward(self, x):
         return super().forward(x.mT).mT
@@ -268,6 +273,8 @@ class Product(nn.Module):
 spectral = nn.utils.parametrizations.spectral_norm
 CHANGES = {
     "glu": lambda m: setattr(m, "glu", Product()),
+    "glu of torch's modules": lambda m: setattr(m, "glu", nn.Sequential(m.glu, nn.Tanh())),
+    "a namesake of NeMo's": lambda m: setattr(m.depthwise_conv, "__class__", CausalConv1D),
     "depthwise": lambda m: setattr(m.depthwise_conv, "__class__", Doubled),
     "pointwise": lambda m: setattr(m.pointwise_conv2, "__class__", Doubled),
     "norm": lambda m: setattr(m, "batch_norm", Transposing(D)),
@@ -297,6 +304,23 @@ def test_a_mask_that_the_stock_module_broadcasts(shape):
     stock, mask = build("parakeet")[0], [torch.rand(shape) > 0.8]
     fastctc.patch(module := copy.deepcopy(stock))
     assert_all_close(run(module, mask), [v.double() for v in run(stock, mask)], 2e-5)
+
+
+@quiet
+@pytest.mark.parametrize(
+    ("name", "args", "kwargs"),
+    [
+        ("wav2vec2_conformer", [X, VALID], {}),  # which takes no mask
+        ("wav2vec2_bert", [X], dict(attention_masks=None)),
+        ("wav2vec2_bert", [X, VALID], dict(attention_mask=None)),
+        ("wenet's order", [X], {}),
+    ],
+)
+def test_arguments_that_the_stock_module_refuses(name, args, kwargs):
+    module, _ = build(name)
+    assert list(fastctc.patch(module).swapped) == [""]
+    with pytest.raises(TypeError, match="argument"):
+        module(*args, **kwargs)
 
 
 def test_export_sees_the_stock_signature():

@@ -1,13 +1,16 @@
 """`patch` on transformers' CTC models and on ESPnet."""
 
 import copy
+import inspect
 import json
 import pickle
 
 import pytest
 import torch
+from masked_gating import AT_THE_END, AT_THE_START, units
 
 import fastctc
+from fastctc._patch.swap import own_class
 from head_cases import Watcher
 from patch_cases import (
     NO_DROPOUT,
@@ -214,3 +217,44 @@ def test_espnet_with_other_tools(espnet, how, patch_first, calls):
     assert_same_step(build(True), build(False), 0.1 if how == "autocast" else 1e-4)
     assert ran(calls).count("ctc_forward") == 2
     assert "conv_backward" in ran(calls)
+
+
+@pytest.mark.parametrize(
+    ("mask", "declined"),
+    [
+        (AT_THE_END, None),
+        (AT_THE_END[1:].long(), None),
+        (AT_THE_START, "its padding was not at the end"),
+    ],
+)
+def test_espnets_gating_unit_with_a_mask(espnet, monkeypatch, mask, declined):
+    """The stand-in for later releases also has an argument that fastctc does not know."""
+    unit, record, exact = units(monkeypatch)
+    x = torch.randn(2, 40, 64)
+    found, wanted = unit(x, mask_pad=mask), exact(x.double(), mask_pad=mask).float()
+    torch.testing.assert_close(found * mask.mT, wanted * mask.mT, rtol=1e-4, atol=1e-4)
+    assert (record.ran, record.declined) == (int(declined is None), declined)
+
+
+def test_espnets_gating_unit_refuses_a_mask_that_its_release_cannot_take(espnet):
+    fastctc.patch(model := owsm_model())
+    unit = model.encoder.encoders[0].cgmlp.csgu
+    if "mask_pad" in inspect.signature(own_class(unit).forward).parameters:
+        pytest.skip("this release takes one")
+    with pytest.raises(TypeError, match="mask_pad"):
+        unit(torch.randn(2, 40, 64), mask_pad=AT_THE_END)
+
+
+def test_espnets_attention_loss_still_refuses_flat_logits(espnet):
+    from espnet2.asr.espnet_model import LabelSmoothingLoss
+
+    loss = LabelSmoothingLoss(5, -1, 0.1)
+    assert "" in fastctc.patch(loss).swapped
+    with pytest.raises(IndexError):
+        loss(torch.randn(6, 5), torch.arange(6) % 5)
+
+
+def test_espnets_first_layer_is_found_whatever_its_class_is_called(espnet):
+    first = (model := owsm_model()).encoder.encoders[0]
+    first.__class__ = type("Tuned", (type(first),), {})
+    assert "encoder.encoders.0" in assert_patch_changes_nothing(model, owsm_batch(), 1e-4).swapped
