@@ -16,14 +16,15 @@ _WRAPPERS = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl")
 
 def miniature(module: nn.Module, **changes: Any) -> Any:
     """A module of its class, with its settings but for `changes`. It has no hooks, and new weights
-    and statistics on the CPU, whatever has become of the module's own."""
+    and statistics on the default device, whatever has become of the module's own."""
     cls = swap.own_class(module)
     cls = cls.__bases__[-1] if hasattr(cls, "_get_fsdp_state") else cls
     small = object.__new__(nn.BatchNorm1d if cls is nn.SyncBatchNorm else cls)
     nn.Module.__init__(small)
     for name, value in vars(module).items():
         if name not in vars(small) and name not in _WRAPPERS:
-            vars(small)[name] = value
+            # Its forward may keep a log in one of these.
+            vars(small)[name] = value.copy() if type(value) in (list, dict, set) else value
     for name, weight in module._parameters.items():
         if name not in changes:
             small.register_parameter(name, None if weight is None else _random_like(weight))
@@ -84,3 +85,20 @@ def why_unproven(chosen: Any, trial: Callable[[], tuple[nn.Module, tuple[Any, ..
         used.append(usage(small))
 
     return why_failed(compare) or cast(str | None, used[0].declined)
+
+
+def is_bypassed(
+    module: nn.Module, chosen: type[swap.Swap], example: Callable[[], tuple[Any, ...]]
+) -> bool:
+    """Whether its own `forward` is seen to return without a call of the method that `chosen` swaps.
+    The copy has no values. If it raises, as for other arguments, nothing has been seen."""
+    was_called = []
+
+    def call() -> None:
+        with torch.device("meta"):
+            small = miniature(module)
+            swap.apply(small, chosen)
+            small(*example())
+        was_called.append(usage(small).declined is not None)  # as every swap does without values
+
+    return why_failed(call) is None and not was_called[0]

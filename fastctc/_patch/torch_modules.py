@@ -1,6 +1,6 @@
 """torch's own modules, in any model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,14 +11,8 @@ import fastctc
 from fastctc._ops.conv_arguments import MAX_KERNEL_SIZE
 from fastctc._patch import losses
 from fastctc._patch.labels import Labels
-from fastctc._patch.swap import (
-    Choice,
-    Swap,
-    names_in,
-    why_declined,
-    why_not_plain_weights,
-    why_not_stock,
-)
+from fastctc._patch.proof import is_bypassed
+from fastctc._patch.swap import Choice, Swap, why_declined, why_not_plain_weights, why_not_stock
 from fastctc._patch.usage import note
 
 # From the first width on, ours measured faster than torch on a CPU even with a transposed copy each
@@ -135,30 +129,52 @@ def why_not_depthwise(conv: Any) -> str | None:
     )
 
 
-def _calls_torchs(module: nn.Module) -> bool:
-    """A subclass, such as NeMo's loss or a causal convolution, may call torch's `forward`."""
-    names = {*names_in(module)}
-    return "forward" not in module.__dict__ and (
-        {"super", "forward"} <= names or "_conv_forward" in names
-    )
-
-
-def _why_not_loss(module: nn.Module, cls: Any, line: str) -> str | None:
+def _why_not_reached(
+    module: nn.Module, cls: Any, chosen: type[Swap], example: Callable[[], tuple[Tensor, ...]]
+) -> str | None:
+    """A subclass, such as NeMo's loss or a causal convolution, may call torch's `forward`. The swap
+    comes only before torch's own code, so it is right for any subclass, but may be of no use."""
     reason = why_not_stock(module, cls)
-    return None if reason is None or _calls_torchs(module) else f"{reason}: call {line} in it"
+    if reason is None or "forward" in module.__dict__:
+        return reason
+    return reason if is_bypassed(module, chosen, example) else None
+
+
+def _choose_ctc_loss(module: nn.CTCLoss) -> type[Swap] | str:
+    def example() -> tuple[Tensor, ...]:
+        lengths = torch.ones(1, dtype=torch.int64, device="cpu")
+        return torch.empty(1, 1, module.blank + 2), torch.empty(1, 1).long(), lengths, lengths
+
+    reason = _why_not_reached(module, nn.CTCLoss, CTCLoss, example)
+    return CTCLoss if reason is None else f"{reason}: call fastctc.ctc_loss in it"
+
+
+def _choose_cross_entropy(module: nn.CrossEntropyLoss) -> type[Swap] | str:
+    def example() -> tuple[Tensor, ...]:
+        classes = 2 if module.weight is None else len(module.weight)
+        return torch.empty(1, classes), torch.empty(1).long()
+
+    reason = _why_not_reached(module, nn.CrossEntropyLoss, CrossEntropyLoss, example)
+    return CrossEntropyLoss if reason is None else f"{reason}: call fastctc.cross_entropy in it"
+
+
+def _choose_convolution(module: nn.Conv1d) -> type[Swap] | str:
+    def example() -> tuple[Tensor, ...]:
+        return (torch.empty(1, module.in_channels, module.kernel_size[0]),)
+
+    reason = _why_not_padded(module) or why_not_stock(module, nn.Conv1d, "_conv_forward")
+    reason = reason or _why_not_reached(module, nn.Conv1d, DepthwiseConv1d, example)
+    if module.kernel_size[0] < _WIDE_IN_TRAINING and own_padding(module) == (0, 0):
+        reason = reason or _CHANNELS_FIRST  # `F.pad`, which comes before it, gives that layout
+    return reason or why_not_plain_weights(module) or DepthwiseConv1d
 
 
 def choose(module: Any) -> Iterator[Choice]:
     if isinstance(module, (fastctc.CTCLoss, fastctc.CrossEntropyLoss)):
         return
     if isinstance(module, nn.CTCLoss):
-        yield Choice(module, _why_not_loss(module, nn.CTCLoss, "fastctc.ctc_loss") or CTCLoss)
+        yield Choice(module, _choose_ctc_loss(module))
     elif isinstance(module, nn.CrossEntropyLoss):
-        reason = _why_not_loss(module, nn.CrossEntropyLoss, "fastctc.cross_entropy")
-        yield Choice(module, reason or CrossEntropyLoss)
+        yield Choice(module, _choose_cross_entropy(module))
     elif isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1:
-        methods = ("_conv_forward", *["forward"] * (not _calls_torchs(module)))
-        reason = _why_not_padded(module) or why_not_stock(module, nn.Conv1d, *methods)
-        if module.kernel_size[0] < _WIDE_IN_TRAINING and own_padding(module) == (0, 0):
-            reason = reason or _CHANNELS_FIRST  # `F.pad`, which comes before it, gives that layout
-        yield Choice(module, reason or why_not_plain_weights(module) or DepthwiseConv1d)
+        yield Choice(module, _choose_convolution(module))
