@@ -134,6 +134,11 @@ FASTCTC_SCALAR void finish_stats(const TokenLossParams& p, int64_t i, const RowS
            (soft - g.log_prob * expm1f(log_prob)) * row.slope};
 }
 
+// An infinite divisor would turn the loss and the gradients into zeros, so it becomes NaN.
+FASTCTC_SCALAR float as_total_weight(double sum) {
+  return fabsf(float(sum)) < INFINITY ? float(sum) : NAN;
+}
+
 // The factor of a token's gradient: zero where all of it is zero, whatever its logits hold.
 FASTCTC_SCALAR float token_factor(const Upstream& from, const float* divided_by, int32_t label,
                                   int64_t i) {

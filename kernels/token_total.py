@@ -25,8 +25,8 @@ def _total_kernel(
     span: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The divisor is the sum of the `weights`, or the `normalizer`, or there is none. Only a
-    program that is alone divides by it."""
+    """The divisor is the sum of the `weights`, as in `add_weights`, or the `normalizer`, or there
+    is none. Only a program that is alone divides by it."""
     part = tl.program_id(0)
     start = part.to(tl.int64) * span
     end = tl.minimum(start + span, count)
@@ -40,7 +40,11 @@ def _total_kernel(
 
     total = tl.sum(loss_sums)
     if weights is not None or normalizer is not None:
-        divisor = tl.sum(weight_sums) if normalizer is None else tl.load(normalizer)
+        if normalizer is None:
+            divisor = tl.sum(weight_sums)
+            divisor = tl.where(tl.abs(divisor) < float("inf"), divisor, float("nan"))
+        else:
+            divisor = tl.load(normalizer)
         quotient = tl.where(divisor != 0, tl.div_rn(total, divisor), 0.0)
         total = tl.where(tl.num_programs(0) == 1, quotient, total)
         if divisor_out is not None:

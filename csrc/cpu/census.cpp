@@ -19,7 +19,7 @@ int64_t count_tokens(const CountTokensParams& p) {
     total += token.size() * token.class_weight(p.tokens);
     all_valid &= token.valid;
   }
-  if (p.total_weight) *p.total_weight = float(total);
+  if (p.total_weight) *p.total_weight = as_total_weight(total);
   return all_valid ? live : -1;
 }
 

@@ -341,7 +341,7 @@ bool token_total(const TokenTotalParams& q, int threads) {
   if (!q.loss) return all_valid;
   double loss = 0, weight = 0;
   for (int64_t task = 0; task < tasks; ++task) loss += losses[task], weight += weights[task];
-  const float divisor = q.normalizer ? *q.normalizer : q.divisor ? float(weight) : 1.0f;
+  const float divisor = q.normalizer ? *q.normalizer : q.divisor ? as_total_weight(weight) : 1.0f;
   if (q.divisor) *q.divisor = divisor;
   *q.loss = divisor == 0 ? 0.0f : float(loss / divisor);
   return all_valid;

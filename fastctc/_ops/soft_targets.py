@@ -8,6 +8,7 @@ from torch import Tensor
 from fastctc._core.checks import require_floats
 from fastctc._ops.tokens import as_weights, token_shape
 from fastctc._primitives import result_dtype
+from fastctc._primitives.tokens import add_weights
 
 
 def soft_cross_entropy(
@@ -28,7 +29,7 @@ def soft_cross_entropy(
     if mask is not None:
         factor = factor.where(mask.to(input.device), 0)
     if divisor is None:
-        divisor = factor.abs().sum() if reduction == "mean" else factor.new_ones(())
+        divisor = add_weights(factor.abs()) if reduction == "mean" else factor.new_ones(())
     divisor = divisor.to(input.device)
     factor = (factor / divisor).where(divisor != 0, 0)
     counts = (factor != 0)[..., None]

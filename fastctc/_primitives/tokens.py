@@ -28,7 +28,12 @@ class Tokens(NamedTuple):
         if self.weight is not None:
             by_class = self.weight.take(self.target.clamp(0, len(self.weight) - 1))
             weights = by_class if weights is None else weights * by_class
-        return counts.sum().to(dtype) if weights is None else weights.where(counts, 0).sum()
+        return counts.sum().to(dtype) if weights is None else add_weights(weights.where(counts, 0))
+
+
+def add_weights(shares: Tensor) -> Tensor:
+    """An infinite divisor would turn the loss and the gradients into zeros, so it becomes NaN."""
+    return shares.sum().nan_to_num(nan, nan, nan)
 
 
 class TokenOptions(NamedTuple):

@@ -13,7 +13,13 @@ from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
 from fastctc._primitives.ctc_head import LabelLayer
 from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem
 from fastctc._primitives.rows import RowGradient
-from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
+from fastctc._primitives.tokens import (
+    TokenGradient,
+    TokenProblem,
+    TokenResults,
+    Tokens,
+    add_weights,
+)
 
 
 class KernelError(RuntimeError):
@@ -48,8 +54,10 @@ class Backend:
         """`token_loss`, reduced: the loss, its divisor if it has one, the labels and the terms."""
         losses, weights, labels, terms = self._by_token(p)
         # torch's sums are in a fixed order and use the whole device, for millions of tokens too.
-        divisor = weights.sum() if reduction == "mean" and normalizer is None else None
-        divisor = divisor if normalizer is None else normalizer.clone()
+        divisor = None if normalizer is None else normalizer.clone()
+        if reduction == "mean" and normalizer is None:
+            is_count = p.tokens.token_weight is None and p.tokens.weight is None
+            divisor = weights.sum() if is_count else add_weights(weights)
         loss = losses if reduction == "none" else self.total(losses, divisor)
         return loss, divisor, labels, terms, self is SHAPES_ONLY
 

@@ -143,6 +143,19 @@ def test_minus_infinity_masks_a_class(device, names):
     assert_all_close(run_ce(x, target, device, **options), expected_ce(x, target, **options))
 
 
+@pytest.mark.parametrize("weights", [[torch.inf, 1], [3e38, -3e38]])
+@pytest.mark.parametrize("name", ["token_weight", "weight"])
+def test_a_total_weight_that_overflows_gives_nan_and_not_zeros(device, name, weights):
+    x, target = 9 * torch.eye(2), torch.arange(2)
+    given = torch.tensor(weights)
+    options = {name: given if name == "token_weight" else given.abs()}
+    found = run_ce(x, target, device, **options)
+    found += run_linear([x, torch.eye(2)], target, device, **options)
+    found += run_ce(x, torch.eye(2), token_weight=given)
+    assert all(tensor.isnan().all() for tensor in found)
+    assert fastctc.total_weight(target, **options).isnan()
+
+
 @pytest.mark.parametrize(
     "nothing",
     [
