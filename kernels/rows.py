@@ -15,17 +15,7 @@ from fastctc._primitives.rows import DENSE_FRAMES, NORMALISED_WITHIN, RowGradien
 from fastctc.kernels.launch import launch
 from fastctc.kernels.row_math import exp, log1p
 from fastctc.kernels.row_scan import rest_of, scan
-from fastctc.kernels.row_tools import (
-    VARYING,
-    aligned,
-    cut,
-    in_step,
-    locate,
-    read,
-    row_sum,
-    step_of,
-    tiling,
-)
+from fastctc.kernels.row_tools import VARYING, aligned, cut, in_step, locate, read, step_of, tiling
 
 _ALL = tl.constexpr(DENSE_FRAMES.index("all"))
 _NORMALISED = tl.constexpr(DENSE_FRAMES.index("normalised"))
@@ -59,26 +49,6 @@ def _stats_kernel(
 def _exp(at: tl.tensor, mask: tl.tensor, top: tl.tensor) -> tl.tensor:
     """exp(x - top), or zero where masked."""
     return exp(read(at, mask) - top)
-
-
-@triton.jit
-def _is_normalised(
-    x: tl.tensor,
-    start: tl.tensor,
-    stride_v: tl.tensor,
-    width: tl.tensor,
-    live: tl.tensor,
-    ALIGNED: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    head, body, edge, on_edge = cut(start, width)
-    x_body = x + aligned(start + head.to(tl.int64) * stride_v, ALIGNED)
-    sums = tl.zeros((start.shape[0], BLOCK), tl.float32)
-    for first in range(0, width, BLOCK):
-        v = first + tl.arange(0, BLOCK)[None, :]
-        sums += exp(read(x_body + v.to(tl.int64) * stride_v, live & (v < body)))
-    edges = exp(read(x + start + edge * stride_v, live & on_edge))
-    return tl.abs(row_sum(sums) + row_sum(edges) - 1) <= _NORMALISED_WITHIN
 
 
 # `dense_frames` follows from the caller's autograd graph, in which a CUDA graph capture may differ
@@ -125,8 +95,8 @@ def _gradient_kernel(
         top, share = 0.0, 1.0
         dense = live & (dense_frames == _ALL)
         if dense_frames == _NORMALISED:
-            start = b * stride_b + t * stride_t
-            dense = _is_normalised(x, start, stride_v, width, live, ALIGNED, BLOCK)
+            sums = scan(x, b * stride_b + t * stride_t, stride_v, width, live, ALIGNED, BLOCK)
+            dense = tl.abs(exp(sums.top) * sums.total - 1) <= _NORMALISED_WITHIN
     else:
         top = tl.load(stats + 2 * row, mask=live, other=0.0)
         share = tl.exp(-tl.load(stats + 2 * row + 1, mask=live, other=0.0))
@@ -171,6 +141,7 @@ def row_gradient(p: RowGradient) -> None:
     if time_major:
         batch, time, x_b, x_t, grad_b, grad_t = time, batch, x_t, x_b, grad_t, grad_b
     grid, tile = tiling(batch, time, width)
+    registers = 255 if stats is None and width <= 2048 else None  # as in `row_stats`
     launch(
         _gradient_kernel,
         grid,
@@ -179,5 +150,6 @@ def row_gradient(p: RowGradient) -> None:
         DENSE_FRAMES.index(dense),
         ALIGNED=in_step(x, grad),
         COLUMNS=256 // tile["ROWS"] if tile["ROWS"] < 8 else 32,
+        maxnreg=registers,
         **tile,
     )

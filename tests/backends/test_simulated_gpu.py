@@ -49,7 +49,8 @@ def checked_variants(cache, *arguments):
 @pytest.mark.parametrize("index", [1, pytest.param(0, marks=release)])
 def test_the_gpus_own_tests(index):
     folders = sorted(ROOT.glob("tests/*/gpu"))
-    assert passed(*folders, f"--gpu={index}", may_skip=7) > 200  # those 7 need transformers
+    # Those that may skip need transformers or ESPnet.
+    assert passed(*folders, f"--gpu={index}", may_skip=8) > 200
 
 
 # gpu_check's dry run has both backends on cuda:1.

@@ -69,7 +69,7 @@ def test_every_half_precision_value_is_read_and_written_right(device, dtype):
     values = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
     values = values[~((values.abs() > 80) & values.isfinite())]
     x = torch.cat([values.new_zeros(1), values])[None, None]
-    _, grad = run(by_hand(x, [[]]), device, upstream=torch.tensor(-0.75))
+    _, grad = run(by_hand(x, [[]]), device, upstream=torch.tensor(-0.75), exact_grad=False)
     exact = -0.75 * values.double().exp()
     step = torch.finfo(dtype).eps * exact.abs().clamp(min=torch.finfo(dtype).tiny)
     close = (grad[0, 0, 1:] - exact).abs() <= step * (bfloat16_roundings() / 2 + 0.01)
