@@ -29,7 +29,7 @@ def _run(options: argparse.Namespace) -> None:
         trainer = Trainer(options, task, world, folder)
         settings = {name: getattr(options, name) for name in FIXED if name in options}
         settings |= dict(data=task.data, model=model_digest(task))
-        folder.claim(settings, options.resume, task.once_misread)
+        folder.claim(settings, options.resume, task.reading)
         trainer.run()
 
 

@@ -5,9 +5,9 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from tqdm import tqdm
 
 from fastctc.train.task import Task, UserError, explaining
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def rank() -> int:
@@ -44,6 +48,24 @@ def on_first(action: Callable[..., Any]) -> Callable[..., Any]:
         return outcome[0]
 
     return call
+
+
+def shared_map(work: Callable[[Item], Result], items: Sequence[Item], title: str) -> list[Result]:
+    """Every rank must call this. Each does a part of the work, and gets all of the results."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    each = 32  # so few that no rank waits in a collective for long
+    results: list[Result] = []
+    with tqdm(desc=title, total=len(items), delay=3, disable=rank() > 0) as bar:
+        for start in range(0, len(items), each * ranks):
+            first = start + each * rank()
+            mine = [work(item) for item in items[first : first + each]]
+            parts = [mine] * ranks
+            if ranks > 1:
+                dist.all_gather_object(parts, mine)
+            for part in parts:
+                results += part
+                bar.update(len(part))
+    return results
 
 
 def whole(tensor: Tensor) -> Tensor:

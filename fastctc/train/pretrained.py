@@ -4,6 +4,7 @@ import argparse
 import gc
 import itertools
 import logging
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -26,14 +27,26 @@ def _set_dropout(config: Any, rate: float | None) -> None:
             setattr(config, name, rate)
 
 
+def _choose_context(asked: int | None, positions: int | None) -> int:
+    limit = positions if positions and positions > 0 else math.inf
+    if asked and asked > limit:
+        raise UserError(f"--context {asked} is more than the model's {limit} tokens")
+    return asked or int(min(1024, limit))
+
+
 class Pretrained(Task):
     def __init__(self, options: argparse.Namespace, shards: int) -> None:
         super().__init__()
         self.options, self.parts = options, 2 * shards
         self.adapter: list[tuple[nn.Module, str, Tensor]] = []
-        with explaining(f"cannot load --model {options.model}"):
+        failure = f"cannot load --model {options.model}"
+        with explaining(failure):
             self.config = transformers.AutoConfig.from_pretrained(options.model)
-            _set_dropout(self.config.get_text_config(), options.dropout)
+            text_config = self.config.get_text_config()
+        positions = getattr(text_config, "max_position_embeddings", None)
+        options.context = _choose_context(options.context, positions)  # before the weights load
+        with explaining(failure):
+            _set_dropout(text_config, options.dropout)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
             if not shards:
                 self.lm = self._load()

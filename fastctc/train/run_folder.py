@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 from fastctc.train.checkpoint import FORMAT, State, read_versioned
+from fastctc.train.notes import READING
 from fastctc.train.parallel import on_first, rank, say
 from fastctc.train.task import Task, UserError, explaining
 
@@ -87,7 +88,7 @@ class RunFolder:
     require_unused = on_first(_require_unused)
 
     @on_first
-    def claim(self, settings: dict[str, Any], resume: bool, once_misread: bool) -> None:
+    def claim(self, settings: dict[str, Any], resume: bool, reading: int) -> None:
         """Locks the folder, and records the settings or checks them against the record."""
         self.path.mkdir(parents=True, exist_ok=True)
         with explaining(f"another run is still writing to {self.path}", filelock.Timeout):
@@ -97,15 +98,15 @@ class RunFolder:
         if not self._held("run.json"):
             if held := self._held("checkpoints", *_LOGS, *_PRODUCTS):
                 raise UserError(f"cannot resume {self.path}: it has {held[0]} but no run.json")
-            first = dict(format=FORMAT, reading=2, settings=settings)
+            first = dict(format=FORMAT, reading=READING, settings=settings)
             with _publishing(self.path / "run.json") as draft:
                 draft.write_text(json.dumps(first, indent=1))
         record = read_versioned(self.path / "run.json", "settings")
         before = record["settings"]
-        if once_misread and "reading" not in record and before.pop("data", 0) != settings["data"]:
+        if record.get("reading", 1) < reading and before.pop("data", 0) != settings["data"]:
             say(
                 "The data differs from what this run began with. It goes on, as that release "
-                "misread tables, offsets and some MP3 files: check that you changed nothing"
+                "misread tables, fields or audio like these: check that you changed nothing"
             )
         changes = []
         for name, old in before.items():

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fastctc.train.manifest import Clip, as_clip, read_entries
+from fastctc.train.notes import Notes
 from fastctc.train.owsm import PRESETS, Batch, Labels, OwsmCTC
 from fastctc.train.owsm.features import LogMel, Normalize
 from fastctc.train.parallel import say
@@ -34,26 +35,14 @@ def _initialize(model: OwsmCTC, path: Path, preset: str) -> dict[str, Tensor]:
     return state if model.embed.weight.is_meta else {}
 
 
-def _report(path: Path, clips: Sequence[Clip]) -> None:
-    short = [clip for clip in clips if clip.counts["too_short"]]
-    longer = [clip for clip in clips if clip.entry.outlasts_duration]
-    strange = [c for c in clips if any(UNKNOWN in t for t in (c.prefix, *c.targets))]
-    for faulty, fault in (
-        (short, "are too short for their transcript, which adds nothing to the loss"),
-        (longer, 'outlast their "duration" and are used whole: "offset": 0 cuts them'),
-        (strange, "have text outside the vocabulary, which becomes <unk>"),
-    ):
-        if lines := ", ".join(str(clip.entry.record.line) for clip in faulty[:10]):
-            lines = f"line{'s' * (len(faulty) > 1)} {lines}{', ...' * (len(faulty) > 10)}"
-            say(f"{path}: {len(faulty)} of {len(clips)} clips {fault} ({lines})")
-
-
 class Speech(OwsmCTC, Task):
     adam, loss_scale = dict(betas=(0.9, 0.98), eps=1e-6), 2.0**6
 
     def __init__(self, options: argparse.Namespace, shards: int = 0) -> None:
-        entries = read_entries(options.manifest)
-        held_out = read_entries(options.eval) if options.eval else []
+        notes = Notes()
+        held_out_notes = Notes()
+        entries = read_entries(options.manifest, notes)
+        held_out = read_entries(options.eval, held_out_notes) if options.eval else []
         listed = options.init and options.init.with_name("tokens.txt")
         vocabulary, config = Vocabulary(options.tokenizer, listed, entries), PRESETS[options.preset]
         classes = max(config.classes, len(vocabulary.tokens))
@@ -75,14 +64,16 @@ class Speech(OwsmCTC, Task):
         self.held_out = [as_clip(entry, vocabulary, config) for entry in held_out]
         clips = ((c.entry.samples, c.prefix, c.prompt, c.targets) for c in self.examples)
         starts = (entry.start for entry in entries if entry.start)
-        self.data = digest(itertools.chain(vocabulary.tokens, clips, starts))
-        self.once_misread = any(
-            e.record.has("offset") or e.path.suffix.lower() == ".mp3" for e in entries
+        weights = ((n, e.weight) for n, e in enumerate(entries) if e.weight != 1)
+        chosen = (
+            (n, e.channels) for n, e in enumerate(entries) if e.record.has("channel_selector")
         )
+        self.data = digest(itertools.chain(vocabulary.tokens, clips, starts, weights, chosen))
+        self.reading = notes.reading
         size = f"{sum(p.numel() for p in self.parameters()):,} parameters"
         say(f"{options.manifest}: {len(entries):,} clips; {options.preset}: {size}")
-        _report(options.manifest, self.examples)
-        _report(options.eval, self.held_out)
+        notes.report(options.manifest, "clips")
+        held_out_notes.report(options.eval, "clips")
 
     def share_of_peak(self, step: int, warm_up: int) -> float:
         """It rises to a quarter in the first half of the warm-up, then to 1, and decays."""
@@ -121,7 +112,7 @@ class Speech(OwsmCTC, Task):
 
     def collate(self, examples: Sequence[Clip], seeds: list[int] | None) -> Any:
         absent, no_language = self.vocabulary.numbers([NA, NO_LANGUAGE])
-        filler = Clip(self.examples[0].entry, [no_language] * 2, [absent], ([], []), [], {})
+        filler = Clip(self.examples[0].entry, [no_language] * 2, [absent], ([], []), [0, 0], {})
         clips = examples or [filler]
         prefix = torch.tensor([clip.prefix for clip in clips])
         prompts = [clip.prompt for clip in clips]
@@ -133,7 +124,8 @@ class Speech(OwsmCTC, Task):
         def labels(kind: int) -> Labels:
             targets = [torch.tensor(clip.targets[kind] or [UNKNOWN]) for clip in clips]
             lengths = torch.tensor([len(clip.targets[kind]) for clip in clips])
-            return Labels(pad_sequence(targets, batch_first=True), lengths, (lengths > 0).float())
+            weights = torch.tensor([clip.totals[kind] for clip in clips], dtype=torch.float32)
+            return Labels(pad_sequence(targets, batch_first=True), lengths, weights)
 
         inputs = Batch(
             audio=[clip.entry.load() for clip in examples] or [torch.zeros(0)],

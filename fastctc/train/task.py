@@ -41,7 +41,7 @@ class Task(nn.Module):
     examples: Sequence[Any]
     held_out: Sequence[Any]
     data: str  # a digest of the examples, which a resumed run must find unchanged
-    once_misread: bool  # whether releases that wrote no `reading` took other data from the files
+    reading: int  # the earliest version of the rules for input files that gives that digest
     product = "model"  # the folder that `export` fills
 
     # A task that is made for shards has tensors on the meta device. Once they have memory, this

@@ -1,7 +1,6 @@
 """The `text` task: a transformers causal language model, with the fused loss through `patch`."""
 
 import argparse
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import fastctc
 from fastctc._ops.cross_entropy import plain_cross_entropy
 from fastctc._patch.causal_lm import has_stock_causal_loss
 from fastctc.train.documents import Window, read_windows
+from fastctc.train.notes import Notes
 from fastctc.train.parallel import say
 from fastctc.train.pretrained import Pretrained
 from fastctc.train.task import UserError, digest
@@ -26,18 +26,18 @@ class Text(Pretrained):
         transformers.utils.logging.disable_progress_bar()
         super().__init__(options, shards)
         lm, config = self.lm, self.lm.config.get_text_config()
-        limit = max(getattr(config, "max_position_embeddings", None) or 0, 0) or math.inf
-        options.context = options.context or min(1024, limit)
-        if options.context > limit:
-            raise UserError(f"--context {options.context} is more than the model's {limit} tokens")
 
         reading = (self.tokenizer, options.context, len(lm.get_input_embeddings().weight))
-        self.examples = read_windows(options.data, *reading)
-        self.held_out = read_windows(options.eval, *reading) if options.eval else []
+        notes = Notes()
+        held_out_notes = Notes()
+        self.examples = read_windows(options.data, *reading, notes)
+        self.held_out = read_windows(options.eval, *reading, held_out_notes) if options.eval else []
         self.data = digest((w.tokens.tolist(), w.first_target, w.weight) for w in self.examples)
-        self.once_misread = options.data.name.lower().endswith((".csv", ".tsv"))
+        self.reading = notes.reading
         targets = sum(window.counts["targets"] for window in self.examples)
         say(f"{options.data}: {len(self.examples):,} windows, {targets:,} targets")
+        notes.report(options.data, "documents")
+        held_out_notes.report(options.eval, "documents")
 
         self.keywords = {"use_cache": False}
         if any(getattr(c, "output_router_logits", False) for c in (config, lm.config)):

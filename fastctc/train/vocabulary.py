@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fastctc.train.records import read_text
 from fastctc.train.task import UserError, explaining
 
 BLANK, UNKNOWN = 0, 1
@@ -12,10 +13,12 @@ NA, NO_LANGUAGE, TRANSCRIBE, SPACE = "<na>", "<nolang>", "<asr>", "<space>"
 
 def _read(path: Path, in_pieces: bool) -> list[str]:
     """A token on each line, whatever its characters: dropping one would shift the others."""
-    with explaining(f"cannot read {path}"):
-        tokens = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
+    tokens = [line.strip(" \t") for line in read_text(path).rstrip(" \t\n").split("\n")]
     if tokens[:2] != ["<blank>", "<unk>"]:
         raise UserError(f"{path} must start with the lines <blank> and <unk>")
+    if "" in tokens:
+        cause = "an empty line would shift the tokens after it: remove it, or name its token"
+        raise UserError(f"{path}:{tokens.index('') + 1}: {cause}")
     if (SPACE in tokens) == in_pieces:
         fix = "characters: leave out" if in_pieces else "pieces: give their model as"
         raise UserError(f"{path} lists {fix} --tokenizer")

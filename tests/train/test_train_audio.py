@@ -13,12 +13,16 @@ pytest.importorskip("soxr")
 
 from fastctc.train import audio  # noqa: E402
 from fastctc.train.manifest import read_entries  # noqa: E402
+from fastctc.train.task import UserError  # noqa: E402
 
 WAVE = tones(4, pitch=100).float()
 
 
 def read(path):
-    return audio.load(path, audio.count_samples(path))
+    (entry,) = read_entries(
+        write_lines(path.with_name("one.jsonl"), [dict(audio=path.name, text="a")])
+    )
+    return entry.load()
 
 
 def error(actual, wanted):
@@ -83,7 +87,7 @@ def test_a_file_that_was_cut_off(tmp_path, suffix):
     write_audio(path, WAVE)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
     with pytest.raises(ValueError, match="has been cut off"):
-        audio.count_samples(path)
+        audio.survey(path)
 
 
 @pytest.mark.parametrize(("suffix", "size"), [("flac", 1), ("flac", 3000), ("mp3", 3000)])
@@ -92,7 +96,7 @@ def test_damage_in_the_middle(tmp_path, suffix, size):
     write_audio(path, WAVE)
     data, middle = path.read_bytes(), path.stat().st_size // 3
     path.write_bytes(data[:middle] + b"\x55" * size + data[middle + size :])
-    with pytest.raises(ValueError, match="is damaged"):
+    with pytest.raises(UserError, match=r"one\.jsonl:1: .* is damaged"):
         read(path)
 
 
@@ -107,4 +111,5 @@ def test_segments(tmp_path, suffix, rate):
     whole = read(tmp_path / name)
     for entry, part in zip(read_entries(manifest), parts, strict=True):
         assert error(entry.load(), whole[slice(*part)]) < (1e-5 if rate == 16_000 else 5e-3)
-        assert entry.outlasts_duration == (part == (0, None))
+    faults = entry.record.notes.faults
+    assert [faults[fault] for fault in faults if "outlast" in fault] == [{5}]

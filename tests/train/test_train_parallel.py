@@ -1,6 +1,5 @@
 """Every strategy follows one process. Run as a script, this file is one of four ranks."""
 
-import math
 import os
 import shutil
 import sys
@@ -82,7 +81,7 @@ def main():
 @pytest.mark.release
 def test_four_processes(tmp_path, subtests):
     folder = make_inputs(tmp_path)
-    spoilt = dict(audio=write_audio(folder / "nan.wav", tones(0.5) * math.nan), text="a")
+    spoilt = dict(audio=write_audio(folder / "loud.wav", tones(0.5) * 1e30), text="a")
     write_lines(folder / "faulty-speech.jsonl", [*speech_rows(folder)[:3], spoilt])
     save_language_model(folder / "bart", "bart", **BART)
     weights = (1, 0, 1e39, 2)  # float32 overflows on the third

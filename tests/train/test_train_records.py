@@ -62,7 +62,7 @@ def test_the_same_documents(tmp_path, name, data):
         ("a.csv", b'id,text\n1,"a\n2,b\n', ":2: a quote is out of place"),
         ("a.csv", b"1,a\n2,b\n", ':2: "text" is missing; the row has ["1", "a"]'),
         ("a.csv", b"text,Text\na,b\n", ':1: the header has "text" twice'),
-        ("a.csv", b"text;weight\na;0,5\n", '"weight" must be a finite number'),
+        ("a.csv", b"text;weight\na;0,5,1\n", '"weight" must be a finite number'),
         ("a.csv", "text\nnaïve\n".encode("cp1252"), ":2: byte 0xef is not UTF-8"),
         ("a.json", b'[\n{"text": "a"},\n{"text": 1}\n]', ':3: "text" must be a string'),
         ("a.json", b'[\n{"text": "a"},\n', "at line 3"),

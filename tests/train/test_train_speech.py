@@ -84,7 +84,9 @@ def test_any_rate_and_channel_count(tmp_path, rate, channels, suffix):
     gains = torch.arange(1, channels + 1) * 2 / (channels + 1)  # their mean is 1
     path = tmp_path / f"a.{suffix}"
     write_audio(path, tones(0.5, rate)[:, None] * gains, rate)
-    wave, wanted = audio.load(path, audio.count_samples(path)), tones(0.5).float()
+    recording = audio.survey(path)
+    wave = audio.load(recording, 0, recording.samples, range(channels))
+    wanted = tones(0.5).float()
     assert (wave - wanted).norm() < (5e-2 if suffix == "ogg" else 1e-3) * wanted.norm()
 
 
