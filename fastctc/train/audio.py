@@ -42,7 +42,7 @@ class Recording(NamedTuple):
     skipped: float  # what the joints of MP3 files cost
     has_bad_packets: bool
     not_finite: list[tuple[float, float]]  # the frames with such samples
-    products: NDArray[np.float64]  # of each channel with each, summed over time
+    products: NDArray[np.float64]  # of each channel with each, summed over time, if there are two
 
     def lost(self, start: float, end: float) -> float:
         """How much of this part does not decode."""
@@ -59,12 +59,17 @@ class Recording(NamedTuple):
 
 class _Block(NamedTuple):
     time: float
-    rate: int
-    samples: NDArray[np.float32]  # (time, channels)
+    frame: "av.AudioFrame"
+    as_floats: "av.AudioResampler"
+
+    def samples(self) -> NDArray[np.float32]:
+        """(time, channels)"""
+        (floats,) = self.as_floats.resample(self.frame)
+        return np.asarray(floats.to_ndarray().reshape(floats.samples, -1))
 
 
 class _Decoder:
-    """Gives a file's first track as blocks of floats."""
+    """Gives a file's first track a frame at a time."""
 
     def __init__(self, path: Path, container: "av.container.InputContainer") -> None:
         self.container = container
@@ -123,8 +128,7 @@ class _Decoder:
             for frame in frames:
                 time = end if frame.pts is None else frame.pts * tick - self.origin
                 end = time + frame.samples / rate
-                (floats,) = as_floats.resample(frame)
-                yield _Block(time, rate, floats.to_ndarray().reshape(frame.samples, -1))
+                yield _Block(time, frame, as_floats)
 
 
 @contextmanager
@@ -151,21 +155,27 @@ def survey(path: Path) -> Recording:
     rates = set()
     products = np.zeros((1, 1))
     with _decoding(path) as decoder:
-        for time, rate, samples in decoder.blocks():
-            length = len(samples) / rate
+        codec = decoder.codec.name
+        holds_floats = codec.startswith(("pcm_f", "wavpack"))
+        for block in decoder.blocks():
+            time = block.time
+            rate = block.frame.rate
+            length = block.frame.samples / rate
+            channels = block.frame.layout.nb_channels
             if abs(time - end) > 0.002:  # Matroska's clock has milliseconds
                 jumps.append((end, time))
-            if not np.isfinite(samples).all():
-                not_finite.append((time, time + length))
-            elif (channels := samples.shape[1]) > 1:
-                if channels > len(products):
-                    products = np.zeros((channels, channels))
-                products[:channels, :channels] += samples.T.astype(np.float64) @ samples
+            if channels > len(products):
+                products = np.zeros((channels, channels))
+            if holds_floats or channels > 1:  # converting takes longer than decoding
+                samples = block.samples().astype(np.float64)
+                if np.isfinite(samples).all():
+                    products[:channels, :channels] += samples.T @ samples
+                else:
+                    not_finite.append((time, time + length))
             rates.add(rate)
             decoded += length
             end = round(time * rate) / rate + length
         kind = decoder.container.format.name
-        codec = decoder.codec.name
         tracks = len(decoder.container.streams.audio)
         stated = decoder.stated_seconds()
         expected = float((decoder.stream.duration or 0) * decoder.stream.time_base)
@@ -213,14 +223,15 @@ def _pieces(
     with _decoding(recording.path) as decoder:
         if start > RATE and not recording.is_joined:  # a lossy decoder needs the frames before
             decoder.seek(start / RATE - 1)
-        for time, rate, block in decoder.blocks():
-            at = round((decoded if recording.is_joined else time) * rate)
-            decoded += len(block) / rate
+        for block in decoder.blocks():
+            rate = block.frame.rate
+            at = round((decoded if recording.is_joined else block.time) * rate)
+            decoded += block.frame.samples / rate
             first = round(start * rate / RATE)
             end = round((start + samples) * rate / RATE)
             if at >= end:
                 break
-            part = block[max(first - at, 0) : end - at]
+            part = block.samples()[max(first - at, 0) : end - at]
             if max(channels) < part.shape[1]:  # a joined file may have a stretch in mono
                 part = part[:, channels]
             yield rate, np.nan_to_num(part.mean(1), posinf=0, neginf=0)
