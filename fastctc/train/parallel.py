@@ -53,7 +53,7 @@ def on_first(action: Callable[..., Any]) -> Callable[..., Any]:
 def shared_map(work: Callable[[Item], Result], items: Sequence[Item], title: str) -> list[Result]:
     """Every rank must call this. Each does a part of the work, and gets all of the results."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
-    each = 32  # so few that no rank waits in a collective for long
+    each = min(len(items) // ranks + 1, 32)  # so few that no rank waits in a collective for long
     results: list[Result] = []
     with tqdm(desc=title, total=len(items), delay=3, disable=rank() > 0) as bar:
         for start in range(0, len(items), each * ranks):

@@ -191,13 +191,15 @@ def test_common_voice_saved_by_a_spreadsheet(tmp_path, header):
     assert [entry.text for entry in entries] == ['say "a" now', '"open', '"b"']
 
 
-def test_a_weight_counts_as_copies_of_its_clip(inputs, tmp_path):
+@pytest.mark.parametrize("ops", ["fastctc", "torch"])
+def test_a_weight_counts_as_copies_of_its_clip(inputs, tmp_path, ops):
     first = dict(audio=str(inputs / "0.wav"), text="a cat")
     second = dict(audio=str(inputs / "1.wav"), text="a")
     assert attempt(tmp_path / "start", *flags(inputs, "speech"), "--steps", 0) == 0
-    run = [*EXACT, "--init", tmp_path / "start/model/model.pt", "--steps", 1]
+    run = [*EXACT, "--init", tmp_path / "start/model/model.pt", "--steps", 1, "--ops", ops]
+    weighted = [first | dict(weight=2), second, *[second | dict(weight=0)] * 2]
     results = []
-    for rows in ([first | dict(weight=2), second], [first, first, second]):
+    for rows in (weighted, [first, first, second]):
         arguments = flags(inputs, "speech", write_lines(tmp_path / "m.jsonl", rows))
         (line,) = train(tmp_path / str(len(rows)), *arguments, *run, "--batch-size", len(rows))
         results.append((line["loss"], line["grad_norm"]))

@@ -26,7 +26,7 @@ from fastctc.train.owsm.layers import (
 class Labels:
     tokens: Tensor  # (B, L)
     lengths: Tensor  # (B,)
-    weight: Tensor  # (B,); where it is 0, so is the length
+    weight: Tensor  # (B,); 0 for a clip that has no such text
 
 
 @dataclass
