@@ -24,11 +24,6 @@ from fastctc._patch.weights import Places
 _OTHER_CLASSES = "the logits do not have the size of the vocabulary"
 
 
-def has_stock_causal_loss(model: Any) -> bool:
-    calls = getattr(model, "_calls_loss_function", False)
-    return calls and own_loss_function(model) is ForCausalLMLoss
-
-
 class CausalLM(LossModel):
     what = "cross_entropy or ctc_loss as its loss, with weights and the other keywords for it"
     _calls_loss_function: bool

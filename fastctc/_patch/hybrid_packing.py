@@ -36,14 +36,7 @@ _SMALL = dict(
 )
 
 
-class _PrintedAsStock(swap._Swapped):
-    """transformers looks up which outputs a model can record by the `str` of its class."""
-
-    def __str__(cls) -> str:
-        return type.__repr__(cls)
-
-
-class Backbone(Swap, metaclass=_PrintedAsStock):
+class Backbone(Swap):
     what = "its own code, after a check that attention keeps packed documents apart"
     _argument_names: tuple[str, ...]
 

@@ -6,7 +6,6 @@ copy of it uses its own weights. The subclass keeps the name of the class, which
 
 import functools
 import importlib
-import inspect
 import warnings
 from typing import Any, ClassVar, NamedTuple
 
@@ -79,6 +78,9 @@ class _Swapped(type):
 
     def __repr__(cls) -> str:  # in the errors of tools that look classes up
         return f"<{cls.__name__} swapped by fastctc.patch: call fastctc.unpatch(model) first>"
+
+    def __str__(cls) -> str:  # by which transformers looks up the outputs that a model can record
+        return type.__repr__(cls)
 
 
 class Choice(NamedTuple):
@@ -166,12 +168,6 @@ def class_method(module: nn.Module, method: str) -> Any:
         if method in vars(cls) and not ours:
             return vars(cls)[method]
     return None
-
-
-def names_in(module: nn.Module, method: str = "forward") -> tuple[str, ...]:
-    """The attributes and globals that its class's method mentions."""
-    code = getattr(inspect.unwrap(class_method(module, method)), "__code__", None)
-    return () if code is None else code.co_names
 
 
 def why_not_stock(module: nn.Module, cls: type[Any], *methods: str) -> str | None:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 import fastctc
 from fastctc._ops.cross_entropy import plain_cross_entropy
-from fastctc._patch.causal_lm import has_stock_causal_loss
 from fastctc.train.documents import Window, read_windows
 from fastctc.train.notes import Notes
 from fastctc.train.parallel import say
@@ -43,10 +42,9 @@ class Text(Pretrained):
         if any(getattr(c, "output_router_logits", False) for c in (config, lm.config)):
             self.keywords["output_router_logits"] = False
             say("The routers' balancing loss depends on the microbatch: it is left out")
-        self.fused, self.loss = False, plain_cross_entropy
+        self.loss = plain_cross_entropy
         if options.ops == "fastctc":
-            say(str(report := fastctc.patch(lm)))
-            self.fused = "" in report.swapped and has_stock_causal_loss(lm)
+            say(str(fastctc.patch(lm)))  # its head then runs as a part of this loss
             self.loss = fastctc.cross_entropy
         # The layers that transformers says belong together, inner ones first.
         names = getattr(lm, "_no_split_modules", None) or ()
@@ -63,12 +61,8 @@ class Text(Pretrained):
         device = self.lm.get_input_embeddings().weight.device
         if isinstance(batch, Tensor):
             return {"logits": self.lm(input_ids=batch.to(device), **self.keywords).logits}
-        (tensors, total), normalizer = batch, normalizers[0] or 1.0
-        tokens, labels, weight = (t.to(device, non_blocking=True) for t in tensors)
-        if self.fused:
-            # Not every model hands `num_items_in_batch` on to its loss, so rescale its mean.
-            mean = self.lm(input_ids=tokens, labels=labels, token_weight=weight, **self.keywords)
-            return {"loss": mean.loss * (total / normalizer)}
+        normalizer = normalizers[0] or 1.0
+        tokens, labels, weight = (t.to(device, non_blocking=True) for t in batch)
         logits = self.lm(input_ids=tokens, **self.keywords).logits.flatten(0, 1)
         # A row's first label is never a target, so its last token gets none.
         target, weight = labels.roll(-1, 1).flatten(), weight.roll(-1, 1).flatten()
@@ -83,7 +77,7 @@ class Text(Pretrained):
             scored = slice(window.first_target, len(window.tokens))
             labels[row, scored] = tokens[row, scored]
         weight = torch.tensor([[w.weight] for w in windows]).expand_as(tokens).contiguous()
-        return (tokens, labels, weight), sum(w.totals[0] for w in windows)
+        return tokens, labels, weight
 
     @torch.no_grad()
     def check_model(self) -> None:

@@ -46,7 +46,6 @@ def compare(world, *arguments):
     with mock.patch("fastctc.patch", side_effect=note):
         wanted, task = _load_task(options), _load_task(options, world.shards)
     assert len(set(reports)) == (options.task == "text")
-    assert getattr(task, "fused", None) == getattr(wanted, "fused", None)
     assert all(p.is_meta for p in task.parameters())
     assert [type(m) for m in task.modules()] == [type(m) for m in wanted.modules()]
     world.wrap(task)
