@@ -1,5 +1,6 @@
 """transformers' models whose labels go to a cross-entropy or a CTC loss."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -84,17 +85,15 @@ class CausalLM(LossModel):
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.squeeze()
         options = dict(ignore_index=ignore_index, normalizer=num_items_in_batch)
-        options |= request.options_for_mean(target, places, ignore_index)
-        if request.share is not None:
-            request.share.applied = True
 
         if traced and logits.real is None:
             x, matrix, bias = logits.layer
-            options |= logits.curve.options()
-            loss = fastctc.linear_cross_entropy(x, matrix, target, linear_bias=bias, **options)
+            options |= logits.curve.options() | dict(linear_bias=bias)
+            op = functools.partial(fastctc.linear_cross_entropy, x, matrix, target, **options)
         else:
             logits = logits.compute() if traced else logits
-            loss = fastctc.cross_entropy(logits, target, dim=-1, **options)
+            op = functools.partial(fastctc.cross_entropy, logits, target, dim=-1, **options)
+        loss = request.mean(op, target, places, ignore_index)
         request.note(logits)
         return loss
 

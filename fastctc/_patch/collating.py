@@ -36,7 +36,7 @@ class WeightCollator:
     collator: Any
     cut: slice  # what a trainer has done to the rows' labels, but not to their weights
     users: set[str]  # the columns that a user's own code may take, in whatever shape
-    refusal: str | None  # why fastctc cannot apply any
+    why_not: str | None  # why fastctc cannot apply any
     training: bool
 
     def __getattr__(self, name: str) -> Any:
@@ -47,8 +47,8 @@ class WeightCollator:
         if not columns:
             return self.collator(rows)
         for name in columns:
-            if self.refusal and name not in self.users:
-                raise refusal(name, f"{self.refusal}: remove or rename the column")
+            if self.why_not and name not in self.users:
+                raise refusal(name, f"{self.why_not}: remove or rename the column")
         batch = self._collate(rows, columns)
         if not isinstance(batch, Mapping):
             return batch
@@ -80,7 +80,7 @@ class WeightCollator:
             if not is_librarys(self.collator):  # which may have sorted the rows
                 self._layout(SAMPLE_WEIGHT, rows, batch)
             batch[SAMPLE_WEIGHT] = samples
-        elif SAMPLE_WEIGHT in self.users and self.refusal:
+        elif SAMPLE_WEIGHT in self.users and self.why_not:
             batch[SAMPLE_WEIGHT] = samples
         else:  # the rows are joined, so only their tokens can have weights
             layout = self._layout(SAMPLE_WEIGHT, rows, batch)

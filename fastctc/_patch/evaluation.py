@@ -34,11 +34,11 @@ def without_repeats(trainer: Any, batch: Mapping[str, Any], weights: Weights) ->
     ranks = data_ranks(trainer)
     if ranks == 1 or not state.end_of_dataloader or state.remainder <= 0:
         return {}
-    labels = batch["labels"]
+    labels = batch.get("labels")
     if not isinstance(labels, Tensor) or labels.dim() != 2 or weights.why_unfit(labels):
         return {}
     rank = trainer.accelerator.process_index // trainer.get_tp_size()
-    size = state.active_dataloader.total_batch_size // ranks
+    size = trainer.args.eval_batch_size // (ranks if trainer.accelerator.split_batches else 1)
     rows = torch.arange(len(labels), device=labels.device)[:, None]
     joined = len(labels) == 1 and size > 1 and "position_ids" in batch
     if joined:  # each row's positions start at 0

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from fastctc._core.watching import while_compiling
 from fastctc._patch import trl_forward
+from fastctc._patch.share import Share
+from fastctc._patch.sharing import shared
 from fastctc._patch.swap import Swap
 from fastctc._patch.weights import COLUMNS
 
@@ -110,8 +112,10 @@ class Refusing(TakesKeywords):
     passed_on: tuple[str, ...] = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A patched trainer checks for itself whether anybody has used its weights.
+        checked = COLUMNS if shared(Share) else ()
         for name in unclaimed(self):
-            if is_given(kwargs.get(name)) and name not in self.passed_on:
+            if is_given(kwargs.get(name)) and name not in (*self.passed_on, *checked):
                 raise ValueError(f"{name} was given, but patch left this model: see its report")
         return super().__call__(*args, **kwargs)
 

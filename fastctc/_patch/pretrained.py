@@ -14,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 
 from fastctc._core import watching
 from fastctc._patch import heads
-from fastctc._patch import share as shares
 from fastctc._patch.keywords import (
     TAKEN,
     TakesKeywords,
@@ -35,6 +34,7 @@ from fastctc._patch.usage import NO_LABELS, note, review_after, usage
 from fastctc._patch.weights import COLUMNS, Places, weights_in
 
 _NEVER = sys.maxsize  # the position of labels that can only be given by name
+_REPLICAS_SHARE = "_fastctc_share"
 
 
 def heads_of(model: Any) -> list[nn.Module]:
@@ -98,6 +98,12 @@ class LossModel(TakesKeywords):
         with sharing(request.parts, request):
             return _end(request, super().forward(*args, **kwargs))
 
+    def _replicate_for_data_parallel(self) -> Any:
+        """A replica lives for one call, in a thread that cannot see what this one shares."""
+        replica = super()._replicate_for_data_parallel()
+        vars(replica)[_REPLICAS_SHARE] = shared(Share)
+        return replica
+
     def _fastctc_patched(self) -> None:
         for head in heads_of(self) if self._fuses else ():
             heads.adopt(self, head)
@@ -131,11 +137,9 @@ def _without_labels(model: Any, keywords: dict[str, Any], share: Share | None) -
 def _begin(model: Any, args: Any, kwargs: dict[str, Any], way: str) -> tuple[Any, Request | None]:
     """Takes our keywords out of `kwargs`, and lets the labels carry them where they can."""
     keywords = _take_keywords(model, kwargs)
-    share = kwargs.pop(shares.KEYWORD, None)
-    if way != "whole":
-        share = share or shared(Share)
-        if share is not None and not share.is_for(weights_in(keywords)):
-            share = None
+    share = vars(model).get(_REPLICAS_SHARE) or shared(Share)
+    if share is not None and not share.is_for(weights_in(keywords)):
+        share = None
     if model.training and way != "whole":
         model._fastctc_patched()
 

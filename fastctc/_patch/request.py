@@ -1,5 +1,6 @@
 """What one call of a patched model asks of its loss, and how a loss applies that."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 import fastctc
 from fastctc._patch.losses import Call
 from fastctc._patch.share import Share
-from fastctc._patch.unreduced import awaiting_mean
+from fastctc._patch.unreduced import awaiting_mean, part_of
 from fastctc._patch.usage import note, usage
 from fastctc._patch.weights import COLUMNS, SAMPLE_WEIGHT, Places, weights_in
 
@@ -18,7 +19,8 @@ class Request:
         self.model = model
         self.labels = labels  # as the call gave them
         self.names = list(keywords)
-        self.weights = weights_in(keywords)
+        given = weights_in(keywords)
+        self.weights = given and given.plain()
         self.options = {name: value for name, value in keywords.items() if name not in COLUMNS}
         self.share: Share | None = None  # from a patched trainer
         self.items: object = None  # the trainer's number of tokens, if the call has it
@@ -35,20 +37,33 @@ class Request:
             if not any(used is usage(request.model) for p in fused for used in p.usages):
                 note(request.model, None)
 
-    def options_for_mean(
-        self, target: Tensor, places: Places | None, ignore_index: int, weight: Tensor | None = None
-    ) -> dict[str, Any]:
-        """For a mean cross-entropy over `target`, with these class weights."""
+    def options_at(self, target: Tensor, places: Places | None) -> dict[str, Any]:
+        """For a cross-entropy over `target`."""
         if self.weights is None or places is None:
             return dict(self.options)
-        token_weight = self.weights.at(places, self.labels.shape).reshape(target.shape)
-        options = self.options | dict(token_weight=token_weight.to(target.device))
-        if self.share is not None:
-            total = fastctc.total_weight(
-                target, weight=weight, ignore_index=ignore_index, token_weight=token_weight
-            )
-            options["normalizer"] = self.share.divisor(total, places.shift(), self.items)
-        return options
+        weight = self.weights.at(places, self.labels.shape).reshape(target.shape)
+        return self.options | dict(token_weight=weight.to(target.device))
+
+    def mean(
+        self,
+        loss: Callable[..., Tensor],
+        target: Tensor,
+        places: Places | None,
+        ignore_index: int,
+        class_weight: Tensor | None = None,
+    ) -> Tensor:
+        """Runs a mean cross-entropy, `loss`, with the options for it."""
+        options = self.options_at(target, places)
+        if self.share is None or places is None:
+            return loss(**options)
+        total = fastctc.total_weight(
+            target,
+            weight=class_weight,
+            ignore_index=ignore_index,
+            token_weight=options["token_weight"],
+        )
+        divisor = self.share.divisor(total, self.share.shift_at(places), self.items)
+        return self.share.applied(loss(**options, normalizer=divisor))
 
     def run(self, call: Call, places: Places | None) -> Tensor:
         """The loss that the model has asked torch for, with these keywords."""
@@ -65,16 +80,16 @@ class Request:
     def _cross_entropy(self, call: Call, places: Places | None) -> Tensor:
         target = call.arguments[1]
         ignore_index = call.options["ignore_index"]
-        options = self.options_for_mean(target, places, ignore_index, call.options["weight"])
-        if self.share is None:
-            return call.run(**options)
         if call.options["reduction"] == "mean":
-            self.share.applied = True
-            return call.run(**options)
-        divisor = options.pop("normalizer")
+            return self.mean(call.run, target, places, ignore_index, call.options["weight"])
+        options = self.options_at(target, places)
         losses = call.run(**options)
-        count = (target != ignore_index).sum()
-        return awaiting_mean(losses, losses, count, self.items, divisor, self.share)
+        if self.share is None or places is None:
+            return losses
+        counts = target != ignore_index
+        total = options["token_weight"].abs().where(counts, 0).sum()
+        part = part_of(losses, counts.sum(), total, self.share.shift_at(places))
+        return awaiting_mean(losses, part, self.share, self.items, always_scaled=True)
 
     def _ctc_loss(self, call: Call) -> Tensor:
         if self.weights is None or self.weights.sample is None:
@@ -82,11 +97,10 @@ class Request:
         weight = self.weights.sample.to(call.arguments[0].device)
         if self.share is None:
             return call.run(sample_weight=weight)
-        self.share.applied = True
         reduction = call.options["reduction"]
         # In training a sum stays a sum. An evaluation's would grow with the size of the batches.
         if reduction == "none" or (reduction == "sum" and not self.share.is_evaluation):
-            return call.run(sample_weight=weight)
+            return self.share.applied(call.run(sample_weight=weight))
         total = weight.abs().sum(dtype=torch.float32)
         divisor = self.share.divisor(total, None, self.items)
-        return call.run(sample_weight=weight, normalizer=divisor)
+        return self.share.applied(call.run(sample_weight=weight, normalizer=divisor))

@@ -1,6 +1,7 @@
 """`Trainer`'s label smoothing, on `cross_entropy`. Logits that have no values yet keep none."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -42,36 +43,37 @@ class Smoother(LabelSmoother):  # type: ignore[misc]
         target = labels
         if shift_labels:
             target = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
-        options: dict[str, Any] = dict(normalizer=items)
         if isinstance(items, Tensor):  # DataParallel has a copy for each GPU
-            options["normalizer"] = items.flatten()[0].to(logits.device)
-        share = shared(Share)  # the smoother is called with the labels alone
-        if share is not None and (share.offered is not None or share.applied):
-            options = self._weighted(share, target, shift_labels, items)
-        self.usage.ran += 1
-        return fastctc.cross_entropy(
+            items = items.flatten()[0].to(logits.device)
+        smoothed = functools.partial(
+            fastctc.cross_entropy,
             logits,
             target,
             dim=-1,
             ignore_index=self.ignore_index,
             label_smoothing=self.epsilon,
-            **options,
         )
-
-    def _weighted(self, share: Share, target: Tensor, shifted: bool, items: Any) -> dict[str, Any]:
-        weights = share.offered
-        if weights is None or weights.why_unfit(target):  # DataParallel offers each GPU a part
-            weights = share.weights
-        weights.check(target)
-        places = Places.of(target)
-        if share.follows_shift_labels and not shifted:
-            raise refusal(weights.name, "it follows shift_labels, which the smoother does not use")
-        if shifted and not share.follows_shift_labels:
-            places = places.shifted()
-        weight = weights.at(places, target.shape).to(target.device)
+        self.usage.ran += 1
+        share = shared(Share)  # the smoother is called with the labels alone
+        if share is None or (share.offered is None and not share.losses):
+            return smoothed(normalizer=items)
+        weight, shift = _weight_and_shift(share, target, shift_labels)
         total = fastctc.total_weight(target, ignore_index=self.ignore_index, token_weight=weight)
-        share.applied = True
-        return dict(token_weight=weight, normalizer=share.divisor(total, places.shift(), items))
+        divisor = share.divisor(total, shift, items)
+        return share.applied(smoothed(token_weight=weight, normalizer=divisor))
+
+
+def _weight_and_shift(share: Share, target: Tensor, shifted: bool) -> tuple[Tensor, Tensor]:
+    weights = share.offered
+    if weights is None or weights.why_unfit(target):  # DataParallel offers each GPU a part
+        weights = share.plan.weights
+    weights.check(target)
+    places = Places.of(target)
+    if share.plan.follows_shift_labels and not shifted:
+        raise refusal(weights.name, "it follows shift_labels, which the smoother does not use")
+    if shifted and not share.plan.follows_shift_labels:
+        places = places.shifted()
+    return weights.plain().at(places, target.shape).to(target.device), places.shift()
 
 
 def _is_shift_in_doubt(trainer: Any) -> bool:
@@ -93,6 +95,7 @@ def by_the_model_if_in_doubt(trainer: Any, inputs: Any) -> Iterator[Any]:
     smoother = trainer.label_smoother
     smooths = type(smoother) is Smoother and isinstance(inputs, Mapping) and "labels" in inputs
     has_other_loss = trainer.compute_loss_func is not None or weighting.trl_classes(trainer)
+    has_other_loss = has_other_loss or weighting.has_users_loss(trainer)
     if not smooths or has_other_loss or not _is_shift_in_doubt(trainer):
         yield inputs
         return

@@ -1,8 +1,9 @@
 """transformers' `Trainer` and its subclasses. Like a module, one gets a subclass of its class."""
 
+import copy
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,18 +12,18 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 import fastctc
 from fastctc._packing import packed_columns
-from fastctc._patch import heads, share, smoothing, trl_forward, trl_head, weighting
+from fastctc._patch import audit, heads, smoothing, trl_forward, trl_head, weighting
 from fastctc._patch.collating import WeightCollator
 from fastctc._patch.evaluation import WeightedMean, without_repeats
 from fastctc._patch.keywords import Refusing
 from fastctc._patch.pretrained import heads_of
-from fastctc._patch.share import Share, WatchedBatch
+from fastctc._patch.share import Share
 from fastctc._patch.sharing import shared, sharing
 from fastctc._patch.smoothing import Smoother
 from fastctc._patch.swap import Choice, Swap
-from fastctc._patch.unreduced import Unreduced
 from fastctc._patch.usage import count_with, usage
-from fastctc._patch.weights import COLUMNS, TOKEN_WEIGHT, refusal
+from fastctc._patch.watched import watched
+from fastctc._patch.weights import COLUMNS, TOKEN_WEIGHT, Weights, refusal, weights_in
 
 _PACK_FIRST = (
     f"pack the tokenised rows yourself with trl.pack_dataset, which keeps a {TOKEN_WEIGHT} column, "
@@ -66,10 +67,18 @@ def refuse_packed_weights(trainer: Any) -> None:
             raise refusal(column, f"TRL's packing has dropped it: {_PACK_FIRST}")
 
 
+def _with_watched_weights(inputs: Any, weights: Weights, share: Share) -> Any:
+    inputs = copy.copy(inputs)
+    for name, column in zip(COLUMNS, weights, strict=True):
+        if column is not None:
+            inputs[name] = watched(column, share.uses)
+    return inputs
+
+
 class Served:
     """The methods that come before a trainer's own."""
 
-    _fastctc: Any  # the `heads` that `patch` was given, and the trainer's `usage`
+    _fastctc: Any  # `patch`'s `heads`, the trainer's `usage`, and its `step`'s shares
 
     get_train_dataloader = _with_weights("get_train_dataloader")
     get_eval_dataloader = _with_weights("get_eval_dataloader")
@@ -84,12 +93,24 @@ class Served:
 
     def get_batch_samples(self: Any, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
-        weighted = any(weighting.weights_of(self, batch) for batch in batches)
-        if weighted and not weighting.why_not(self):
-            shares = weighting.shares_of_step(self, batches, items)
-            for batch, its_share in zip(batches, shares, strict=True):
-                batch[share.KEYWORD] = its_share
+        self._fastctc.step = []
+        if not any(weights_in(batch) for batch in batches if isinstance(batch, Mapping)):
+            if batches:
+                audit.refuse_lost_column(self)
+        elif weighting.weights_of(self, batches[0]) and not weighting.why_not(self):
+            plans = weighting.plans_of_step(self, batches, items)
+            self._fastctc.step = [Share(plan, items) for plan in plans]
         return batches, items
+
+    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes the shares in turn, since a subclass may do anything to the batches."""
+        step = vars(self._fastctc).get("step")
+        share = step.pop(0) if step else None
+        with sharing([Share], share):
+            loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+        if share is not None:
+            audit.check_step(self, share, loss)
+        return loss
 
     def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         compute = functools.partial(super().compute_loss, model)  # type: ignore[misc]
@@ -98,66 +119,45 @@ class Served:
             with smoothing.by_the_model_if_in_doubt(self, inputs) as given:
                 return compute(given, *args, **kwargs)
 
-        reason = weighting.why_not(self)
-        if reason and not weighting.has_users_loss(self):
+        is_users = weighting.has_users_loss(self)
+        if not is_users and (reason := weighting.why_not(self)):
             raise refusal(weights.name, f"{reason}: remove or rename the column")
-        its_share = inputs.get(share.KEYWORD) or shared(Share)
-        its_share = its_share or weighting.share_alone(self, inputs, weights)
-        its_share.trainers_items = kwargs.get("num_items_in_batch")
-        with smoothing.by_the_model_if_in_doubt(self, inputs) as given, sharing([Share], its_share):
-            batch = given if reason else {**given, share.KEYWORD: its_share}
-            result = compute(WatchedBatch(batch, its_share.read), *args, **kwargs)
-        self._check_weights(its_share, result[0] if isinstance(result, tuple) else result)
+        share = shared(Share) or Share(weighting.plan_alone(self, inputs, weights))
+        share.items = kwargs.get("num_items_in_batch", share.items)
+        if is_users:
+            inputs = _with_watched_weights(inputs, weights, share)
+        with smoothing.by_the_model_if_in_doubt(self, inputs) as given, sharing([Share], share):
+            result = compute(given, *args, **kwargs)
+        if is_users and weights.name not in inputs:  # it has taken them out
+            share.uses.read = True
+        audit.check_loss(self, share, result[0] if isinstance(result, tuple) else result)
+        self._fastctc.usage.ran += bool(share.losses)
         return result
-
-    def _check_weights(self: Any, its_share: Share, loss: object) -> None:
-        column = its_share.weights.name
-        if isinstance(loss, Unreduced):
-            raise refusal(
-                column,
-                "the loss is reduced in another way than by dividing its sum by the number of "
-                f"tokens. Make {column} a parameter of your forward, to apply it yourself",
-            )
-        if not its_share.applied and not its_share.is_taken_by_user():
-            dropped = "compute_loss did not give the whole batch to a loss of fastctc's"
-            raise refusal(column, weighting.why_not(self) or dropped)
-        if its_share.applied:
-            its_share.check_prediction()
-            self._fastctc.usage.ran += 1
 
     def prediction_step(
         self: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
-        its_share = None
+        share = None
         if (weights := weighting.weights_of(self, inputs)) and not weighting.why_not(self):
-            inputs = {**inputs, **without_repeats(self, inputs, weights)}
-            weights = weighting.weights_of(self, inputs) or weights
-            its_share = weighting.share_alone(self, inputs, weights)
-            its_share.is_evaluation = True
+            inputs = copy.copy(inputs)
+            inputs.update(without_repeats(self, inputs, weights))
+            plan = weighting.plan_alone(self, inputs, weighting.weights_of(self, inputs) or weights)
+            share = Share(plan, is_evaluation=True)
         step = super().prediction_step  # type: ignore[misc]
         # When it generates, Seq2SeqTrainer calls the model and the smoother without `compute_loss`.
-        with sharing([Share], its_share), sharing([heads.LOSS_ONLY], prediction_loss_only):
+        with sharing([Share], share), sharing([heads.LOSS_ONLY], prediction_loss_only):
             results = step(model, inputs, prediction_loss_only, *args, **kwargs)
-        total = its_share.total() if its_share else None
+        total = share.total() if share and results[0] is not None else None
         if total is not None and (mean := shared(WeightedMean)):
             mean.add(results[0], total)
         return results
 
-    def evaluation_loop(
-        self: Any,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        loop = super().evaluation_loop  # type: ignore[misc]
+    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         with sharing([WeightedMean], mean := WeightedMean()):
-            output = loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
+            output = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
         if (loss := mean.over_ranks(self.accelerator)) is not None:
-            output.metrics[f"{metric_key_prefix}_loss"] = loss
+            prefix = args[4] if len(args) > 4 else kwargs.get("metric_key_prefix", "eval")
+            output.metrics[f"{prefix}_loss"] = loss
         return output
 
     def call_model_init(self: Any, *args: Any, **kwargs: Any) -> Any:

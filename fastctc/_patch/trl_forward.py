@@ -12,7 +12,9 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._patch import share, usage
+from fastctc._patch import usage
+from fastctc._patch.share import Share
+from fastctc._patch.sharing import shared
 from fastctc._patch.swap import Swap
 from fastctc._patch.weights import COLUMNS, weights_in
 
@@ -81,9 +83,9 @@ def install(model: Any, head: Any = None) -> None:
         if not isinstance(self, Swap) or not (fused or head):
             return theirs(self, *args, **kwargs)
         is_ours = bool(head and fused)
-        its_share = None if is_ours else kwargs.pop(share.KEYWORD, None)
-        if its_share and kwargs.get("labels") is None:  # SFTTrainer wants the logits
-            its_share.offered = weights_in({name: kwargs.pop(name, None) for name in COLUMNS})
+        wants_logits = not fused and kwargs.get("labels") is None  # to smooth, or for a metric
+        if wants_logits and (share := shared(Share)):
+            share.offered = weights_in({name: kwargs.pop(name, None) for name in COLUMNS})
         for name in _NEVER_TAKEN if is_ours else (*COLUMNS, *_NEVER_TAKEN):
             if kwargs.get(name) is not None:
                 why = "a model with TRL's head does not take it in this call" if head else ADVICE

@@ -14,15 +14,15 @@ from torch import Tensor
 
 import fastctc
 from fastctc._core.watching import never_compiled
-from fastctc._patch import share, trl_forward
+from fastctc._patch import trl_forward
 from fastctc._patch.keywords import Refusing
 from fastctc._patch.proof import why_failed
 from fastctc._patch.share import Share
 from fastctc._patch.sharing import shared, sharing
 from fastctc._patch.swap import Choice, why_declined, why_not_plain_weights
-from fastctc._patch.unreduced import awaiting_mean
+from fastctc._patch.unreduced import awaiting_mean, part_of
 from fastctc._patch.usage import note, review_after
-from fastctc._patch.weights import COLUMNS, Weights, weights_in
+from fastctc._patch.weights import COLUMNS, Places, Weights, weights_in
 
 _FUNCTION = "_ChunkedLogProbFunction"
 _COMPACTS = "_use_triton"
@@ -120,44 +120,45 @@ def _head(theirs: Any) -> Callable[..., Any]:
 
     def head(model: Any, *args: Any, **kwargs: Any) -> Any:
         weights = weights_in({name: kwargs.pop(name, None) for name in COLUMNS})
-        its_share = kwargs.pop(share.KEYWORD, None)
         with sharing([function], model):
             outputs = copy(model, *args, **kwargs)
         review_after(model, outputs.log_probs)
-        return outputs if weights is None else _weighted(outputs, weights, its_share, kwargs)
+        return outputs if weights is None else _weighted(outputs, weights, kwargs)
 
     return head
 
 
-def _weighted(outputs: Any, weights: Weights, its_share: Share | None, kwargs: Any) -> Any:
+def _weighted(outputs: Any, weights: Weights, kwargs: Any) -> Any:
     """Weights each log-probability, and the head's own loss."""
     labels = kwargs["labels" if kwargs.get("shift_labels") is None else "shift_labels"]
     weights.check(labels)
     plain = outputs.log_probs
     counts = outputs.label_mask
     shift = labels.shape[1] - plain.shape[1]
-    weight = weights.of_labels(labels.shape)[:, shift:].to(plain).where(counts, 0)
+    weight = weights.plain().of_labels(labels.shape)[:, shift:].to(plain).where(counts, 0)
     weighted = plain * weight
     total = weight.abs().sum()
 
+    # The loss keeps its auxiliary terms: only its cross-entropy is exchanged.
     items = kwargs.get("num_items_in_batch")
     before = plain.sum() / (counts.sum().clamp(min=1) if items is None else items)
     divisor = total if items is None else torch.as_tensor(items)
     outputs["loss"] = outputs.loss + before - weighted.sum() / divisor.where(divisor != 0, 1)
-    if its_share is not None and its_share.is_for(weights):
-        weighted = _for_the_trainer(weighted, counts, total, shift, its_share)
-    outputs["log_probs"] = weighted
+    places = Places.of(labels).shifted() if shift else Places.of(labels)
+    outputs["log_probs"] = _for_the_trainer(weighted, weights, counts.sum(), total, places)
     return outputs
 
 
 @never_compiled
 def _for_the_trainer(
-    log_probs: Tensor, counts: Tensor, total: Tensor, shift: int, its_share: Share
+    log_probs: Tensor, weights: Weights, count: Tensor, total: Tensor, places: Places
 ) -> Tensor:
     """SFTTrainer takes the mean of the log-probabilities itself."""
-    items = its_share.trainers_items
-    divisor = its_share.divisor(total, total.new_full((), shift, dtype=torch.int64), items)
-    return awaiting_mean(log_probs, -log_probs, counts.sum(), items, divisor, its_share)
+    share = shared(Share)
+    if share is None or not share.is_for(weights):
+        return log_probs
+    part = part_of(-log_probs, count, total, share.shift_at(places))
+    return awaiting_mean(log_probs, part, share, share.items, always_scaled=False)
 
 
 def _compare(theirs: Any) -> None:

@@ -14,80 +14,118 @@ from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch.share import Share
 
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__"}
+_PRODUCTS = {"mul", "__mul__", "__rmul__"}
+_ABOUT_THE_TENSOR = {"__get__", "__set__", "register_hook", "retain_grad", "backward", "grad"}
 
 
-class Mean(NamedTuple):
-    """How to know the division that takes the mean, and what to divide by in its place."""
+class Part(NamedTuple):
+    """The weighted losses from one call of an op."""
 
-    losses: Tensor
-    counts: list[Tensor]  # this batch's number of tokens, and the trainer's
-    divisor: Tensor
+    sum: Tensor
+    magnitude: Tensor  # the sum of their sizes, which bounds the rounding of that
+    tokens: Tensor  # how many count
+    total: Tensor  # of the weights' sizes
+    shift: Tensor
+
+
+class Pending(NamedTuple):
+    """What a tensor has been made from. Code may add up the losses of several chunks."""
+
+    parts: dict[object, Part]  # each under a key of its own, so that none counts twice
     share: Share
+    items: object  # the trainer's number of tokens, if the code has that
+    # Whether the trainer multiplies by its ranks, even after a division by the batch's own count.
+    always_scaled: bool
 
-    def is_taken_by(self, numerator: Tensor, denominator: object) -> bool:
+    def times(self, factor: float) -> "Pending":
+        parts = {
+            key: part._replace(sum=part.sum * factor, magnitude=part.magnitude * abs(factor))
+            for key, part in self.parts.items()
+        }
+        return self._replace(parts=parts)
+
+    def divisor_for(self, numerator: Tensor, denominator: object) -> Tensor | None:
+        """What to divide by instead, if this division takes the mean of all the parts."""
         if numerator.numel() != 1 or not isinstance(denominator, Tensor | int | float):
-            return False
-        count = torch.as_tensor(denominator).flatten().float().cpu()
-        if len(count) != 1 or not any(_is_count(count, each) for each in self.counts):
-            return False
-        rounding = max(1e-4, 2 * torch.finfo(self.losses.dtype).eps)
-        losses = self.losses.float()
-        error = (numerator.detach().to(losses).sum() - losses.sum()).abs()
-        return not error > rounding * losses.abs().sum()  # a loss that is NaN stays the user's
+            return None
+        all_of = Part(*map(torch.stack, zip(*self.parts.values(), strict=True)))
+        by_items = self.items is not None and _is_count(denominator, self.items)
+        if not by_items and not _is_count(denominator, all_of.tokens.sum()):
+            return None
+        rounding = max(1e-4, 2 * torch.finfo(numerator.dtype).eps)
+        error = (numerator.detach().to(all_of.sum).sum() - all_of.sum.sum()).abs()
+        if error > rounding * all_of.magnitude.sum():  # a loss that is NaN stays the user's
+            return None
+        items = self.items if by_items or self.always_scaled else None
+        divisor = self.share.divisor(all_of.total.sum(), all_of.shift.min(), items)
+        return divisor.to(numerator.device)
 
 
-def _is_count(found: Tensor, count: Tensor) -> bool:
+def _is_count(found: object, wanted: object) -> bool:
     """Code often clamps a count to 1, or adds a little to it."""
-    wanted = count.flatten()[:1].to(found).clamp(min=1)
-    return torch.allclose(found.clamp(min=1), wanted, rtol=1e-4)
+    first, second = (torch.as_tensor(each).detach().float().cpu() for each in (found, wanted))
+    if first.numel() != 1:
+        return False
+    return torch.allclose(first.clamp(min=1), second.flatten()[:1].clamp(min=1), rtol=1e-4)
 
 
 class Unreduced(Tensor):
-    mean_to_take: Mean
+    pending: Pending
 
     @classmethod
     @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__", "register_hook", "retain_grad", "backward", "grad"):
+        if name in _ABOUT_THE_TENSOR:
             with watching.no_subclass_functions():
                 return func(*args, **kwargs or {})
 
-        means: list[Mean] = []
+        sources: list[Pending] = []
 
         def unwrap(losses: "Unreduced") -> Tensor:
-            if hasattr(losses, "mean_to_take"):
-                means.append(losses.mean_to_take)
+            if "pending" in vars(losses):
+                sources.append(losses.pending)
             return losses.as_subclass(Tensor)
 
-        plain_args, plain_kwargs = tree_map_only(cls, unwrap, (args, kwargs or {}))
-        if not means:
-            return func(*plain_args, **plain_kwargs)
-        mean = means[0]
-        if name in _DIVISIONS and len(args) == 2 and mean.is_taken_by(*plain_args):
-            mean.share.applied = True
-            return func(plain_args[0], mean.divisor.to(plain_args[0].device), **plain_kwargs)
-        result = func(*plain_args, **plain_kwargs)
-        if name == "mean" and result.numel() == 1:
-            count = plain_args[0].numel()
-            if mean.is_taken_by(result * count, count):
-                mean.share.applied = True
-                return result * (count / mean.divisor).to(result)
-        return tree_map_only(Tensor, lambda each: unreduced(each, mean), result)
+        args, kwargs = tree_map_only(cls, unwrap, (args, kwargs or {}))
+        if not sources:
+            return func(*args, **kwargs)
+        parts = {key: part for source in sources for key, part in source.parts.items()}
+        return _follow(sources[0]._replace(parts=parts), name, func, args, kwargs)
 
 
-def unreduced(losses: Tensor, mean: Mean) -> Tensor:
-    if type(losses) is not Tensor or not losses.is_floating_point():
-        return losses
-    result = losses.as_subclass(Unreduced)
-    result.mean_to_take = mean
+def _follow(pending: Pending, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name in _DIVISIONS and len(args) == 2:
+        divisor = pending.divisor_for(*args)
+        if divisor is not None:
+            return pending.share.applied(func(args[0], divisor, **kwargs))
+    result = func(*args, **kwargs)
+    if name == "mean" and result.numel() == 1:
+        count = args[0].numel()
+        divisor = pending.divisor_for(result * count, count)
+        if divisor is not None:
+            return pending.share.applied(result * (count / divisor).to(result))
+    if name in _PRODUCTS and isinstance(args[-1], int | float):
+        pending = pending.times(args[-1])
+    return tree_map_only(Tensor, lambda each: _unreduced(each, pending), result)
+
+
+def _unreduced(values: Tensor, pending: Pending) -> Tensor:
+    if type(values) is not Tensor or not values.is_floating_point():
+        return values
+    result = values.as_subclass(Unreduced)
+    result.pending = pending
     return result
 
 
+def part_of(losses: Tensor, count: Tensor, total: Tensor, shift: Tensor) -> Part:
+    values = losses.detach().float()
+    others = (each.to(values.device) for each in (count, total.float(), shift))
+    return Part(values.sum(), values.abs().sum(), *others)
+
+
 def awaiting_mean(
-    values: Tensor, losses: Tensor, count: Tensor, items: object, divisor: Tensor, share: Share
+    values: Tensor, part: Part, share: Share, items: object, *, always_scaled: bool
 ) -> Tensor:
-    """`values`, from which the caller will get the sum of `losses`, to divide it by their `count`
-    or by the trainer's `items`."""
-    counts = [count] if items is None else [count, torch.as_tensor(items)]
-    return unreduced(values, Mean(losses.detach(), counts, divisor, share))
+    """`values`, from which the caller will get this part's sum, to divide it by a count."""
+    return _unreduced(values, Pending({object(): part}, share, items, always_scaled))

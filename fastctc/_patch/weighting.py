@@ -9,7 +9,7 @@ from torch import Tensor
 from fastctc._patch import trl_forward
 from fastctc._patch.causal_lm import CausalLM
 from fastctc._patch.keywords import is_librarys, named_by, unclaimed
-from fastctc._patch.share import TOTALS, Prediction, Share, totals_of
+from fastctc._patch.share import TOTALS, Plan, Prediction, totals_of
 from fastctc._patch.swap import class_method
 from fastctc._patch.weights import COLUMNS, Weights, weights_in
 
@@ -69,7 +69,7 @@ def why_not(trainer: Any) -> str | None:
 
 def weights_of(trainer: Any, batch: object) -> Weights | None:
     """Those that are not the model's own."""
-    if not isinstance(batch, Mapping) or batch.get("labels") is None or not weights_in(batch):
+    if not isinstance(batch, Mapping) or not weights_in(batch):
         return None
     claimed = claimed_by_model(trainer)
     return weights_in({name: batch.get(name) for name in COLUMNS if name not in claimed})
@@ -81,7 +81,7 @@ def data_ranks(trainer: Any) -> int:
 
 
 def _target_of(batch: Mapping[str, Any]) -> Any:
-    return batch["labels"] if batch.get("shift_labels") is None else batch["shift_labels"]
+    return batch.get("labels") if batch.get("shift_labels") is None else batch["shift_labels"]
 
 
 def _own_totals(weights: Weights, batch: Mapping[str, Any], device: torch.device) -> Tensor:
@@ -96,26 +96,32 @@ def _replicas(trainer: Any, batch: Mapping[str, Any]) -> int:
     """DataParallel deals out the rows, and the trainer takes the mean of the parts' losses."""
     if trainer.args.n_gpu <= 1 or trainer.label_smoother is not None:
         return 1
-    return len(torch.empty(len(batch["labels"]), 0).chunk(trainer.args.n_gpu))
+    rows = len(next(batch[name] for name in ("labels", *COLUMNS) if batch.get(name) is not None))
+    return len(torch.empty(rows, 0).chunk(trainer.args.n_gpu))
 
 
-def _share(trainer: Any, batch: Any, weights: Weights, prediction: Prediction | None) -> Share:
+def _plan(trainer: Any, batch: Any, weights: Weights, prediction: Prediction | None) -> Plan:
     args = trainer.args
     ranks = args.n_gpu if args.n_gpu > 1 else data_ranks(trainer)
-    share = Share(weights, prediction, ranks if args.average_tokens_across_devices else 1)
-    share.follows_shift_labels = batch.get("shift_labels") is not None
-    return share
+    target = _target_of(batch)
+    return Plan(
+        weights=weights,
+        target=target if isinstance(target, Tensor) and target.dim() else None,
+        follows_shift_labels=batch.get("shift_labels") is not None,
+        ranks=ranks if args.average_tokens_across_devices else 1,
+        prediction=prediction,
+    )
 
 
-def share_alone(trainer: Any, batch: Any, weights: Weights) -> Share:
+def plan_alone(trainer: Any, batch: Any, weights: Weights) -> Plan:
     """For a batch whose loss is its own weighted mean."""
     if (replicas := _replicas(trainer, batch)) == 1:
-        return _share(trainer, batch, weights, None)
+        return _plan(trainer, batch, weights, None)
     own = _own_totals(weights, batch, trainer.args.device)
-    return _share(trainer, batch, weights, Prediction(own, own / replicas, replicas))
+    return _plan(trainer, batch, weights, Prediction(own, own / replicas, replicas))
 
 
-def shares_of_step(trainer: Any, batches: Sequence[Any], items: object) -> list[Share]:
+def plans_of_step(trainer: Any, batches: Sequence[Any], items: object) -> list[Plan]:
     """`items` is the trainer's number of tokens, or None. Every rank must call this."""
     args = trainer.args
     weights = [found for batch in batches if (found := weights_of(trainer, batch))]
@@ -123,23 +129,23 @@ def shares_of_step(trainer: Any, batches: Sequence[Any], items: object) -> list[
         raise ValueError(f"{weights[0].name} must be in every batch or in none")
     across_ranks = args.average_tokens_across_devices and args.world_size > 1
     if len(batches) == 1 and not across_ranks:
-        return [share_alone(trainer, batches[0], weights[0])]
+        return [plan_alone(trainer, batches[0], weights[0])]
 
     pairs = list(zip(weights, batches, strict=True))
     totals = [_own_totals(found, batch, args.device) for found, batch in pairs]
     step = torch.stack(totals).sum(0)
     if across_ranks:  # whose gradients are averaged
         step = trainer.accelerator.gather(step[None]).mean(0)
-    if _divides_by_microbatches(trainer, items):
+    if divides_by_microbatches(trainer, items):
         step = step / len(batches)
-    shares = []
+    plans = []
     for own, (found, batch) in zip(totals, pairs, strict=True):
         replicas = _replicas(trainer, batch)
-        shares.append(_share(trainer, batch, found, Prediction(own, step / replicas, replicas)))
-    return shares
+        plans.append(_plan(trainer, batch, found, Prediction(own, step / replicas, replicas)))
+    return plans
 
 
-def _divides_by_microbatches(trainer: Any, items: object) -> bool:
+def divides_by_microbatches(trainer: Any, items: object) -> bool:
     stated = getattr(trainer, "loss_is_scaled_for_ga", None)
     if stated is not None:
         return not stated

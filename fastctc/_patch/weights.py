@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastctc._patch.watched import plain
+
 TOKEN_WEIGHT = "token_weight"
 SAMPLE_WEIGHT = "sample_weight"
 COLUMNS = (TOKEN_WEIGHT, SAMPLE_WEIGHT)
@@ -59,6 +61,9 @@ class Weights(NamedTuple):
                 f"{shape[:1]}, not {_shape_of(self.sample)}"
             )
         return None
+
+    def plain(self) -> "Weights":
+        return Weights(plain(self.token), plain(self.sample))
 
     def check(self, labels: object) -> None:
         if problem := self.why_unfit(labels):

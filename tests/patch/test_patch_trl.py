@@ -458,6 +458,15 @@ def main():
     found = trainer.evaluate(datasets.Dataset.from_list(rows[:5]))["eval_loss"]
     assert found == pytest.approx(weighted_mean(trainer.model, rows[:5]).item(), rel=1e-4)
 
+    class Uncounted(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return super().compute_loss(model, inputs, return_outputs)
+
+    trainer = build(folder, "sft", rows=rows, **settings)
+    trainer.__class__ = Uncounted
+    fastctc.patch(trainer)
+    assert_one_weighted_step(trainer, language_model(), rows)
+
     fastctc.patch(trainer := sharded(build(folder, "sft", rows=rows, **settings)))
     assert_one_weighted_step(trainer, language_model(), rows)
     for case, kind, lora in (("packed", "llama", False), ("assistant", "qwen3", False)):

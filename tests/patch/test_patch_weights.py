@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -111,6 +112,12 @@ def rolled(logits, labels, _):
     return F.cross_entropy(logits.mT, labels)
 
 
+def in_chunks(logits, labels, _):
+    starts = range(0, labels.shape[1] - 1, 3)
+    sums = [shifted(logits[:, i : i + 4], labels[:, i : i + 4], reduction="sum") for i in starts]
+    return sum(sums) / count(labels)
+
+
 OWN_MEANS = {
     "mean": lambda z, y, _: shifted(z, y),
     "by its count": lambda z, y, _: shifted(z, y, reduction="none").sum() / count(y),
@@ -119,6 +126,8 @@ OWN_MEANS = {
     "masked": masked_mean,
     "picked": picked,
     "rolled": rolled,
+    "in chunks": in_chunks,
+    "doubled and halved": lambda z, y, _: 2 * shifted(z, y, reduction="sum") / count(y) / 2,
 }
 
 
@@ -143,6 +152,7 @@ REFUSED = {
     "never divided": lambda z, y, _: shifted(z, y, reduction="sum"),
     "squared": lambda z, y, _: shifted(z, y, reduction="none").square().sum() / count(y),
     "masks more": lambda z, y, _: shifted(z, y.masked_fill(y % 2 == 0, -100)),
+    "scaled for accumulation": lambda z, y, n: shifted(z, y) * count(y) / n,
     "class weights": lambda z, y, _: shifted(z, y, weight=torch.arange(97.0)),
 }
 
@@ -367,3 +377,113 @@ def test_a_compute_loss_that_loops_over_the_batch_and_drops_the_weights_is_refus
     fastctc.patch(trainer := build(language_model(), token_rows(6, True), cls=Dropping))
     with pytest.raises(ValueError, match="did not give the whole batch"):
         trainer.train()
+
+
+def computing(loss):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            value = loss(self, model, inputs, num_items_in_batch)
+            return (value, {}) if return_outputs else value
+
+    return Own
+
+
+def by_hand(trainer, model, inputs, items):
+    inputs = {name: each.to("cpu") for name, each in inputs.items()}
+    weight, labels = inputs.pop("token_weight"), inputs.pop("labels")
+    return (shifted(model(**inputs).logits, labels, reduction="none") * weight[:, 1:]).sum() / items
+
+
+def clamping(trainer, model, inputs, items):
+    inputs["token_weight"] = inputs["token_weight"].clamp(max=1)  # which changes none of them
+    return model(**inputs, num_items_in_batch=items).loss
+
+
+def editing(trainer, model, inputs, items):
+    inputs["token_weight"].clamp_(max=1)
+    return model(**inputs, num_items_in_batch=items).loss
+
+
+@pytest.mark.parametrize("loss", [by_hand, clamping, editing])
+def test_weights_that_a_compute_loss_handles_are_its_own_whatever_their_values(loss, build):
+    rows = token_rows(6, True)
+    fastctc.patch(trainer := build(language_model(), rows, cls=computing(loss), **ONE_STEP))
+    batch = transformers.DataCollatorForSeq2Seq(tokenizer())(token_rows(6))
+    total = sum(
+        weight
+        for row in rows
+        for weight, label in zip(row["token_weight"][1:], row["labels"][1:], strict=True)
+        if label != -100
+    )
+    wanted = weighted_mean(language_model(), rows) * total / count(batch["labels"])
+    assert trained(trainer)[0][0]["loss"] == pytest.approx(wanted.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda t, m, x, n: shifted(m(**x).logits, x["labels"]), "and return that"),
+        (lambda t, m, x, n: m(**x).loss / 3, "scales the loss for gradient accumulation"),
+        (lambda t, m, x, n: m(**x).loss * x["sample_weight"].mean(), "both uses it and gives it"),
+    ],
+    ids=["thrown away", "scaled", "applied twice"],
+)
+def test_a_compute_loss_that_spoils_the_weighted_loss_is_refused(loss, message, build):
+    rows = [row | dict(sample_weight=1.0 + i) for i, row in enumerate(token_rows(6))]
+    fastctc.patch(trainer := build(language_model(), rows, cls=computing(loss), **ONE_STEP))
+    with pytest.raises(ValueError, match=message):
+        trainer.train()
+
+
+def test_a_mean_of_the_rows_means_is_refused_in_a_step_of_one_batch(build):
+    model = with_loss(lambda z, y, _: sum(shifted(z[i : i + 1], y[i : i + 1]) for i in (0, 1)) / 2)
+    fastctc.patch(trainer := build(model, token_rows(4, True), gradient_accumulation_steps=1))
+    with pytest.raises(ValueError, match="one mean over the tokens"):
+        trainer.train()
+
+
+def test_a_trainer_that_overrides_its_other_methods(build):
+    class Own(transformers.Trainer):
+        def training_step(self, model, inputs, items):
+            return super().training_step(model, {k: v.to("cpu") for k, v in inputs.items()}, items)
+
+        def evaluation_loop(self, dataloader, description, **options):
+            return super().evaluation_loop(dataloader, description, **options)
+
+    rows, stock = token_rows(6, True), language_model()
+    fastctc.patch(trainer := build(language_model(), rows, cls=Own, **ONE_STEP))
+    assert evaluated(trainer) == pytest.approx(weighted_mean(stock, rows[:4]).item(), rel=1e-4)
+    assert_one_weighted_step(trainer, stock, rows)
+
+
+def test_weights_that_a_loader_of_the_users_own_drops_are_refused(build):
+    class Loading(transformers.Trainer):
+        def get_train_dataloader(self):
+            collator = transformers.DataCollatorForSeq2Seq(tokenizer())
+            return torch.utils.data.DataLoader(token_rows(6), 2, collate_fn=collator)
+
+    fastctc.patch(trainer := build(language_model(), token_rows(6, True), cls=Loading))
+    with pytest.raises(ValueError, match="the loader's batches lack it"):
+        trainer.train()
+
+
+def test_a_compute_loss_keeps_the_smoother_of_a_subclassed_model(build):
+    def smoothed(trainer, model, inputs, items):
+        labels = inputs.pop("labels")
+        return trainer.label_smoother(model(**inputs), labels, shift_labels=True)
+
+    settings = dict(cls=computing(smoothed), label_smoothing_factor=0.2, **ONE_STEP)
+    stock, trainer = (build(model_of(Tuned), token_rows(6), **settings) for _ in range(2))
+    fastctc.patch(trainer)
+    assert_same_training(trained(trainer), trained(stock))
+
+
+def test_a_replica_in_another_thread_has_its_trainers_share(build):
+    def in_a_replica(trainer, model, inputs, items):
+        replica = model._replicate_for_data_parallel()  # as DataParallel makes one for each GPU
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(replica, **inputs).result().loss
+
+    rows = token_rows(6, True)
+    fastctc.patch(trainer := build(language_model(), rows, cls=computing(in_a_replica), **ONE_STEP))
+    assert_one_weighted_step(trainer, language_model(), rows)
