@@ -6,6 +6,7 @@ only the feature that needs it fails.
 """
 
 import pkgutil
+import sys
 from typing import Any, NoReturn
 
 import torch
@@ -80,6 +81,10 @@ backward_number = find("torch._C:_current_graph_task_id", lambda: -1)  # -1 outs
 after_backward = find("torch.autograd:Variable._execution_engine.queue_callback", lambda _: None)
 top_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks", stand_ins.top_hooks)
 graph_nodes = find("torch._C:_functions")  # without their types, no node is recognised
+# False in a pass that names its inputs, as `autograd.grad` does. In doubt it has named them.
+is_whole_backward_pass = find("torch.autograd:_is_checkpoint_valid", lambda: False)
+# Without it a version may change needlessly, of which autograd then complains.
+beneath_autograd = find("torch._C:_AutoDispatchBelowADInplaceOrView", torch.no_grad)
 exclude_key = find("torch._C:_SetExcludeDispatchKeyGuard")
 
 # The hooks of all modules. In doubt there is one.
@@ -101,6 +106,25 @@ tracing_state = require("torch._C:_get_tracing_state", "torch.jit.trace")
 set_tracing_state = require("torch._C:_set_tracing_state", "torch.jit.trace")
 assert_metadata = require("torch:ops.aten._assert_tensor_metadata", "torch.export")
 TorchDispatchMode = require("torch.utils._python_dispatch:TorchDispatchMode", "counting FLOPs")
+
+
+def find_imported(path: str) -> Any:
+    """As `find`, for a part of torch that cannot be in use unless it has been imported."""
+    return find(path) if path.partition(":")[0] in sys.modules else None
+
+
+def is_fsdp_hook(hook: object) -> bool:
+    """Whether it only tells FSDP that the backward pass has come. In doubt it is the user's."""
+    function = getattr(hook, "func", None) or getattr(hook, "__func__", None)
+    paths = (
+        "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._pre_backward",
+        "torch.distributed.fsdp._runtime_utils:_pre_backward_hook",
+    )
+    return function is not None and any(function is find_imported(path) for path in paths)
+
+
+# The node of the Function with which DDP copies a model's results. In doubt it is the user's.
+DdpCopyNode = find("torch.nn.parallel.distributed:_DDPSink._backward_cls", ())
 
 
 def is_graph_break_an_error() -> bool:

@@ -11,6 +11,9 @@ from torch.compiler import is_dynamo_compiling
 
 from fastctc._core import internals, private
 from fastctc._core.private import (
+    beneath_autograd,
+    is_fsdp_hook,
+    is_whole_backward_pass,
     no_fake_tensors,
     no_subclass_dispatch,
     no_subclass_functions,
@@ -19,6 +22,9 @@ from fastctc._core.private import (
 )
 
 __all__ = [
+    "beneath_autograd",
+    "is_fsdp_hook",
+    "is_whole_backward_pass",
     "no_fake_tensors",
     "no_subclass_dispatch",
     "no_subclass_functions",
@@ -72,6 +78,10 @@ def is_under_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def is_copy_by_ddp(node: object) -> bool:
+    return isinstance(node, private.DdpCopyNode)
+
+
 def has_only_fsdp_hooks(module: nn.Module) -> bool:
     allowed = 1 if hasattr(module, "_get_fsdp_state") else 0
     backward = [
@@ -99,6 +109,17 @@ def not_for_inference() -> Iterator[None]:
     leave = torch.is_inference_mode_enabled()
     with torch.inference_mode(False) if leave else contextlib.nullcontext(), torch.no_grad():
         yield
+
+
+def as_views(op: Any, args: Any, kwargs: Any) -> Any:
+    """Inference mode hands a subclass such operators as `reshape` whole, and then does not know
+    that the result is a view. This runs their parts, or returns NotImplemented for other ones."""
+    if not (torch.is_inference_mode_enabled() and op.is_view):
+        return NotImplemented
+    if not (private.exclude_key and private.DispatchKey):
+        return NotImplemented
+    with private.exclude_key(private.DispatchKey.ADInplaceOrView, False):
+        return op.decompose(*args, **kwargs)
 
 
 def base_of(x: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastctc._patch.projection import Kept, Projection
+from fastctc._patch.kept import Kept
+from fastctc._patch.projection import Projection
 
 aten = torch.ops.aten
 
@@ -51,6 +52,18 @@ class Form(NamedTuple):
     def moved(self, dim: int, move: Move) -> "Form":
         return self._replace(dim=dim, moves=(*self.moves, move))
 
+    def projections(self) -> list[Projection]:
+        return [projection for projection, _ in self.terms]
+
+    def parameters(self) -> list[Kept]:
+        """Every weight and bias."""
+        found = [bias for bias, _ in self.biases]
+        for projection in self.projections():
+            found.append(projection.weight)
+            if projection.bias is not None:
+                found.append(projection.bias)
+        return found
+
     def is_sum(self) -> bool:
         return self.curve.cap is None and not self.normalised and self.classes is None
 
@@ -80,7 +93,8 @@ def _cast(op: Any, form: Form, like: Tensor, device: Any = None, **options: Any)
     if device not in (None, first.x.device):
         return None
     result = op(like, **options)
-    return (form, result) if result.dtype in (like.dtype, first.dtype, torch.float32) else None
+    wide = torch.promote_types(first.dtype, torch.float32)  # the dtype of the fused loss
+    return (form, result) if result.dtype in (like.dtype, first.dtype, wide) else None
 
 
 @_rule(aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)

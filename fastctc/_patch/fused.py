@@ -1,19 +1,34 @@
 """Runs a loss as a fused head, on the hidden states behind logits that have no values yet."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fastctc._core import internals, watching
 from fastctc._core.op import TABLE
+from fastctc._core.registered import refuse_second_derivative
 from fastctc._linear.adapted import adapted
+from fastctc._patch import gradients
 from fastctc._patch.form import Form
 from fastctc._patch.projection import linear_in
 from fastctc._patch.swap import why_declined
 from fastctc._patch.usage import NO_LABELS, NO_LOSS
 
+_R = TypeVar("_R")
 _UNUSED = ("dim", "inplace_backward", "from_logits", "batch_first", "exact_grad")
+INSIDE_GRAPH = (
+    "the gradient by these logits is not available, because their loss was fused inside a "
+    "compiled graph: call the model without labels, and compute the loss from its logits"
+)
+
+
+class Loss(NamedTuple):
+    """An op, and its arguments other than the logits."""
+
+    name: str
+    arguments: dict[str, Any]
 
 
 def unfused(name: str, logits: Tensor, arguments: dict[str, Any]) -> Any:
@@ -66,33 +81,57 @@ def _layer(form: Form, scale: float) -> tuple[Tensor, list[Tensor], Tensor | Non
 def _why_not_fused(logits: Tensor, form: Form) -> str | None:
     if form.detached or (torch.is_grad_enabled() and not form.terms[0][0].with_grad):
         return "its logits had been copied without their gradient"
-    if _is_watched(form):
+    if gradients.is_asked_for(form.projections()):
         return "the gradient by its logits was wanted"
+    if not all(kept.has_same_history() for kept in form.parameters()):
+        return "a weight or bias was frozen, unfrozen or changed between the head and its loss"
     # A checkpoint runs the loss again, by when the logits may have values.
     if watching.saved_tensor_hooks() not in (None, form.terms[0][0].hooks):
         return "its loss was checkpointed without it"
     return why_declined(logits)
 
 
-def _decline(form: Form, reason: str) -> None:
-    for projection, _ in form.terms:
-        projection.decline(reason)
-
-
-def is_possible(logits: Tensor, form: Form) -> bool:
-    if reason := _why_not_fused(logits, form):
-        _decline(form, reason)
+def is_possible(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> bool:
+    """If it is not, the head's record says why."""
+    reason: str | None = "its loss takes its logits in a shape, or with options, that no op fuses"
+    if name in _PLANS and _PLANS[name](form, logits.dim(), arguments):
+        reason = _why_not_fused(logits, form)
+    if reason is not None:
+        for projection in form.projections():
+            projection.decline(reason)
     return reason is None
 
 
+def _is_paused(form: Form) -> bool:
+    # A checkpoint's second run must do what its first did, however many steps lie between them.
+    if watching.saved_tensor_hooks() is not None or not torch.is_grad_enabled():
+        return False
+    pauses = [projection.source.pause for projection in form.projections()]
+    reasons = [pause.reason() for pause in pauses if pause is not None]
+    reason = next(filter(None, reasons), None)
+    for projection in form.projections():
+        if reason and projection.usages:
+            projection.usages[0].declined = reason
+            projection.accounted = True
+    return reason is not None
+
+
+def unless_paused(form: Form, fuse: Callable[[], _R], otherwise: Callable[[], _R]) -> _R:
+    """Runs a loss that can be fused, in one way or the other."""
+    paused = _is_paused(form)
+    result = otherwise() if paused else fuse()
+    for projection in form.projections():
+        projection.source.had_loss = True
+        projection.source.paused |= paused
+    return result
+
+
 def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Any:
-    """The op's result, or None if it needs the logits after all."""
-    plan: Any = name in _PLANS and _PLANS[name](form, logits.dim(), arguments)
-    if not plan:
-        _decline(form, "its loss takes its logits in a shape, or with options, that no op fuses")
-    if not (plan and is_possible(logits, form)):
-        return None
-    (arrange, scale, options), first = plan, form.terms[0][0]
+    """The op's result, where fusing it `is_possible`."""
+    call = Loss(name, arguments)
+    arrange, scale, options = _PLANS[name](form, logits.dim(), arguments)
+    first = form.terms[0][0]
+    verdicts = [kept.check(wait=False) for kept in form.parameters()]
     options = {key: value for key, value in options.items() if key not in _UNUSED}
     with internals.no_autocast(first.x):
         x, weights, bias = _layer(form, scale)
@@ -104,24 +143,28 @@ def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Any
     for usage in {id(usage): usage for term, _ in form.terms for usage in term.usages}.values():
         usage.ran += 1
         usage.declined = None if usage.declined in (NO_LOSS, NO_LABELS) else usage.declined
+    stats = None
     if arguments.get("return_stats"):
-        return tied(loss[0], logits, (name, form, arguments | dict(return_stats=False))), loss[1]
-    return tied(loss, logits, (name, form, arguments))
+        loss, stats = loss
+        call = Loss(name, arguments | dict(return_stats=False))
+    loss = tied(loss, logits, form, call)
+    for unchanged in verdicts:
+        if unchanged is not None:  # to raise, the host would have to wait for the GPU
+            loss = loss * torch.where(unchanged, 1.0, torch.nan)
+    return loss if stats is None else (loss, stats)
 
 
-def tied(loss: Tensor, logits: Tensor, call: Any = None) -> Tensor:
-    """The loss, with the logits in its history. `call` is how it was computed from them."""
-    routed: Tensor = _Route.apply(loss, logits, call)
+def tied(loss: Tensor, logits: Tensor, form: Form, call: Loss | None) -> Tensor:
+    """The loss, with the logits in its history. `call` is how it was computed from them, or None
+    if a compiled graph did that."""
+    routed: Tensor = _Route.apply(loss, logits, form, call)
     return routed
-
-
-def _is_watched(form: Form) -> bool:
-    held = (x for projection, _ in form.terms for x in projection.held.values())
-    return any(term.watched for term, _ in form.terms) or any(x.retains_grad for x in held)
 
 
 def _computed(form: Form) -> Tensor:
     """The logits as the loss had them. A user may have changed the tensor's own since."""
+    for kept in form.parameters():
+        kept.check(wait=True)
     x, weights, bias = _layer(form, form.curve.scale)
     dtype = form.terms[0][0].dtype
     weight = torch.cat([w.to(dtype) for w in weights], 1)
@@ -136,18 +179,29 @@ class _Route(torch.autograd.Function):
     time of the backward pass. Then it goes through them, as it does in the stock model."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor, call: Any) -> Tensor:
-        ctx.call = call
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, form: Form, call: Loss | None) -> Tensor:
+        ctx.fusion = form, call
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        call, ctx.call = ctx.call, ctx.call if internals.backward_may_repeat() else None
-        if call is None or not _is_watched(call[1]):
-            return upstream, None, None
-        name, form, arguments = call
+        if ctx.fusion is None:  # a pass too many, of which the fused op will complain
+            return upstream, None, None, None
+        form, call = ctx.fusion
+        if not internals.backward_may_repeat():
+            ctx.fusion = None
+        logits_node, _ = ctx.next_functions[1]
+        if not gradients.is_visible(form.projections(), logits_node):
+            return upstream, None, None, None
+        if call is None:
+            raise RuntimeError(INSIDE_GRAPH)
+        if torch.is_grad_enabled():
+            refuse_second_derivative(f"linear_{call.name}")
+        for projection in form.projections():
+            projection.source.note_use("differentiated")
         with internals.no_autocast(upstream):
             logits = _computed(form).detach().requires_grad_()
         with torch.enable_grad():
-            (grad,) = torch.autograd.grad(unfused(name, logits, arguments), logits, upstream)
-        return None, grad, None
+            loss = unfused(call.name, logits, call.arguments)
+            (grad,) = torch.autograd.grad(loss, logits, upstream)
+        return None, grad, None, None

@@ -12,12 +12,13 @@ from fastctc._core import watching
 from fastctc._linear.arguments import Layer
 from fastctc._patch import swap
 from fastctc._patch.logits import deferred
+from fastctc._patch.pausing import Pause
 from fastctc._patch.projection import Projection
 from fastctc._patch.sharing import shared
 from fastctc._patch.stand_in import StandIn
 from fastctc._patch.swap import Choice, Swap
 from fastctc._patch.torch_modules import is_pointwise
-from fastctc._patch.usage import NO_LOSS, count_with, note, review_after, usage
+from fastctc._patch.usage import NO_LOSS, count_with, note, note_in_graph, review_after, usage
 
 NAMES = ("lm_head", "ctc_head", "ctc_lin")  # the last is that of SpeechBrain's recipes
 LOSS_ONLY = object()  # shared by a trainer while it evaluates, and will not read the logits
@@ -25,6 +26,7 @@ LOSS_ONLY = object()  # shared by a trainer while it evaluates, and will not rea
 _owners: weakref.WeakKeyDictionary[nn.Module, dict[int, Any]] = weakref.WeakKeyDictionary()
 # The usage of each model's head, which may be replaced.
 _first_heads: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+_pauses: weakref.WeakKeyDictionary[nn.Module, Pause] = weakref.WeakKeyDictionary()
 
 
 def _wants_only_loss() -> bool:
@@ -51,7 +53,10 @@ def _why_eager(head: Any, x: Any, weight: Tensor, bias: Tensor | None) -> str | 
 
 @watching.never_compiled
 def _put_off(head: Any, layer: Layer, compiling: bool) -> Tensor:
-    projection = Projection(*layer, borrowed=watching.is_under_fsdp(head))
+    sharded = watching.is_under_fsdp(head)
+    projection = Projection(*layer, borrowed=sharded)
+    if not sharded:  # or a rank that reads its logits would take another path than the others
+        projection.source.pause = _pauses.get(head) or _pauses.setdefault(head, Pause())
     projection.between_graphs = compiling
     projection.usages = [usage(head), *_owners.get(head, {}).values()]
     used = usage(head)
@@ -67,11 +72,14 @@ def _project(head: Any, layer: Layer) -> Any:
         whole = watching.must_be_one_graph()
         if shared(head) and (whole or not watching.is_under_fsdp(head)):
             note(head, None)
-            return StandIn.of(layer)
+            note_in_graph(id(head), None)
+            return StandIn.of(layer, id(head))
         reason = "it was compiled with fullgraph=True" if whole else None
     if reason is None:
         return _put_off(head, layer, is_dynamo_compiling())
     note(head, reason)
+    if is_dynamo_compiling():
+        note_in_graph(id(head), reason)
     return None
 
 
@@ -91,7 +99,7 @@ class PointwiseHead(Swap):
         if reason or input.dim() < 2:
             note(self, reason or "its input had one dimension")
         elif (logits := _project(self, Layer(input.mT, weight[..., 0], bias))) is not None:
-            return logits.mT.contiguous()
+            return logits.mT.clone(memory_format=torch.contiguous_format)  # never a view
         return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
 
 

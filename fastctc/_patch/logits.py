@@ -6,20 +6,19 @@ computes the values. A loss that gets the tensor before then runs fused (fused.p
 """
 
 import functools
-import traceback
-import weakref
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from fastctc._core import internals, watching
 from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch import fused, losses
-from fastctc._patch.form import Form, aten
+from fastctc._patch.form import RULES, Form, aten
 from fastctc._patch.labels import Labels
-from fastctc._patch.projection import Deferred, Projection
+from fastctc._patch.projection import Deferred, Projection, Source
 from fastctc._patch.value import Value, derived, root
 
 # These would read the memory, or keep the class, without calling an operator.
@@ -30,22 +29,37 @@ _NEED_VALUES = {
 }
 # What is cut from its history may be kept for long, and must not keep that history alive.
 _CUT_HISTORY = {"detach", "detach_", "data", "requires_grad_"}
-_ON_THE_WAY = (__name__, "torch._compile", "torch._dynamo.eval_frame")
+_ASK_FOR_GRADIENT = (Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward)
+_LOSSES = {F.cross_entropy: "cross_entropy", F.nll_loss: "cross_entropy", F.ctc_loss: "ctc_loss"}
 _FILLS = ("empty", "zeros", "ones", "full")
 _NEED_NO_VALUES = {getattr(aten, name) for f in _FILLS for name in (f"new_{f}", f"{f}_like")}
 
 
 class Logits(internals.PutOff):
     _value: Value | None  # None once it has memory of its own
-    _sources: list["weakref.ref[Projection]"]  # which a fused loss's history keeps alive
+    _sources: list[Source]
 
     @staticmethod
     def _of(value: Value) -> "Logits":
         first = value.projections()[0]
         cls = Logits if first.between_graphs else TraceableLogits
         logits: Logits = watching.without_memory(cls, value.like, first.x.device)
-        logits._value, logits._sources = value, [weakref.ref(p) for p in value.projections()]
+        logits._value = value
+        logits._sources = [projection.source for projection in value.projections()]
         return logits
+
+    def _followed_by(self, result: Tensor) -> "Logits":
+        """Beneath autograd: the computed result of a step, as logits of the same sources."""
+        logits: Logits = watching.without_memory(type(self), result, result.device)
+        logits._take_memory(result)
+        logits._sources = self._sources
+        return logits
+
+    def _take_memory(self, real: Tensor) -> None:
+        # Autograd detaches what it has saved while it is still on, and would count this as an edit.
+        with watching.no_subclass_dispatch(), watching.beneath_autograd():
+            self.set_(real.untyped_storage(), real.storage_offset(), self.shape, self.stride())
+        self._value = None
 
     def _projections(self) -> list[Projection]:
         return [] if self._value is None else self._value.projections()
@@ -61,9 +75,7 @@ class Logits(internals.PutOff):
             with internals.no_autocast(self), watching.not_for_inference():
                 self._value.settle()
                 real = self._value.tensor()
-            with watching.no_subclass_dispatch():
-                self.set_(real.untyped_storage(), real.storage_offset(), self.shape, self.stride())
-            self._value = None
+            self._take_memory(real)
         layout = (self.storage_offset(), self.shape, self.stride())
         with watching.not_for_inference():
             empty = torch.empty(0, dtype=self.dtype, device=self.device)
@@ -72,9 +84,14 @@ class Logits(internals.PutOff):
     @never_compiled
     def run_loss(self, name: str, arguments: dict[str, Any]) -> Any:
         """One of our ops has been given this as its first argument."""
+
+        def on_values() -> Any:
+            return fused.unfused(name, _formed(self), arguments)
+
         form = _pending_form(self)
-        loss = None if form is None else fused.run(name, self, form, arguments)
-        return fused.unfused(name, _formed(self), arguments) if loss is None else loss
+        if form is None or not fused.is_possible(name, self, form, arguments):
+            return on_values()
+        return fused.unless_paused(form, lambda: fused.run(name, self, form, arguments), on_values)
 
     @classmethod
     @never_compiled
@@ -89,12 +106,14 @@ class Logits(internals.PutOff):
                 args, kwargs = tree_map_only(Logits, _formed, (args, kwargs))
             return func(*args, **kwargs)
         with watching.no_subclass_functions():
-            _see_through_ddp(args[0] if args else None)
-            if loss := _fusing_loss(func, args):
-                return losses.run(loss, args, kwargs)
+            form = _pending_form(args[0]) if func in _LOSSES else None
+            if form is not None and _can_fuse(func, args[0], form):
+                return _fuse(func, form, args, kwargs)
             if name in _CUT_HISTORY:
                 tree_map_only(Logits, functools.partial(_use, name), args)
-            elif _wants_gradient(name, func, args):
+            elif name == "grad_fn":
+                _note_node_read(args[0])
+            elif _asks_for_gradient(func, args, kwargs):
                 tree_map_only(Logits, _watch, (args, kwargs))
             result = func(*args, **kwargs)
         return result._hand_out() if isinstance(result, Logits) else result
@@ -104,17 +123,14 @@ class Logits(internals.PutOff):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with watching.no_subclass_functions():
+            if (view := watching.as_views(op, args, kwargs)) is not NotImplemented:
+                return view
             if (value := _record(op, args, kwargs)) is not None:
                 return cls._of(value)
             if op.overloadpacket in _NEED_NO_VALUES and args[0]._value is not None:
                 device = kwargs.get("device") or args[0].device
                 return op(args[0]._value.like, *args[1:], **kwargs | dict(device=device))
-            _note_use(op, (args, kwargs))
-            plain_args, plain_kwargs = tree_map_only(Logits, lambda x: x._plain(), (args, kwargs))
-            if torch.Tag.inplace_view not in op.tags:
-                return op(*plain_args, **plain_kwargs)
-            with watching.no_subclass_dispatch():  # it changes this very tensor's shape
-                return op(*args, **kwargs)
+            return _compute(op, args, kwargs)
 
 
 class TraceableLogits(Logits):
@@ -157,19 +173,64 @@ def _formed(logits: Logits) -> Tensor:
     return result
 
 
-def _pending_form(x: Any) -> Form | None:
-    value = x._value if isinstance(x, Logits) else None
-    return value.form if value and value.is_pending() else None
+def _compute(op: Any, args: Any, kwargs: Any) -> Any:
+    """Beneath autograd: runs an operator on the values."""
+    first = args[0] if args else None
+    # While a head is paused, only a use that would have computed its logits keeps it so.
+    is_step = op in RULES and _is_computed_for_loss(first)
+    _note_use(op, (args[1:] if is_step else args, kwargs))
+    plain_args, plain_kwargs = tree_map_only(Logits, lambda x: x._plain(), (args, kwargs))
+    if torch.Tag.inplace_view in op.tags:
+        with watching.no_subclass_dispatch():  # it changes this very tensor's shape
+            return op(*args, **kwargs)
+    result = op(*plain_args, **plain_kwargs)
+    if args and result is plain_args[0]:  # as from a cast that has nothing to do
+        return first
+    return args[0]._followed_by(result) if is_step and type(result) is Tensor else result
 
 
-def _fusing_loss(func: Any, args: Any) -> Any:
-    """The function of torch's for which this call can run fused, or None."""
-    form = _pending_form(args[0]) if func in (*losses.TORCHS, F.nll_loss) else None
-    if form is None:
+def _is_computed_for_loss(x: object) -> bool:
+    if not isinstance(x, Logits) or torch.is_inference_mode_enabled() or _is_in_backward():
+        return False
+    return any(source.paused for source in x._sources)
+
+
+def _is_in_backward() -> bool:
+    return bool(internals.backward_number() != -1)
+
+
+def _pending_form(x: object) -> Form | None:
+    """What a fused head would have to compute in place of `x`, or None if it has to be computed.
+
+    A custom Function can give a tensor another history, unseen by any operator. It then has the
+    Function's node, or a new version if that was done in place, perhaps to a view.
+    """
+    if not isinstance(x, Logits) or x._value is None or x._value.form is None:
         return None
-    if func is F.nll_loss:  # a second log-softmax changes nothing
-        func = F.cross_entropy if form.normalised and form.dim == 1 else None
-    return func if func and fused.is_possible(args[0], form) else None
+    form = x._value.form
+    with watching.no_subclass_functions():
+        if not x._value.is_pending() or watching.version(x):
+            return None
+        node = x.grad_fn
+    if watching.is_copy_by_ddp(node):
+        x._value.form = form._replace(detached=False)
+    elif isinstance(node, BackwardCFunction) and node is not form.terms[0][0].node():
+        return None
+    return x._value.form
+
+
+def _can_fuse(func: Any, logits: Logits, form: Form) -> bool:
+    """If not, torch's own function runs. Ours would save other tensors for the backward pass."""
+    if func is F.nll_loss and not form.normalised:
+        return False
+    return fused.is_possible(_LOSSES[func], logits, form, {})
+
+
+def _fuse(func: Any, form: Form, args: Any, kwargs: Any) -> Any:
+    same = F.cross_entropy if func is F.nll_loss else func  # a second log-softmax changes nothing
+    return fused.unless_paused(
+        form, lambda: losses.run(same, args, kwargs), lambda: func(*args, **kwargs)
+    )
 
 
 def _use(name: str, logits: Logits) -> None:
@@ -177,34 +238,32 @@ def _use(name: str, logits: Logits) -> None:
     _formed(logits)
 
 
-def _see_through_ddp(x: Any) -> None:
-    """DDP may pass results through a Function of its own, which only copies them."""
-    value = x._value if isinstance(x, Logits) else None
-    if value and value.form and type(x.grad_fn).__name__ == "_DDPSinkBackward":
-        value.form = value.form._replace(detached=False)
-
-
-def _wants_gradient(name: str, func: Any, args: Any) -> bool:
-    if name == "grad_fn":  # it may get a hook, but DDP and the compiler only look
-        frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        caller = next((name for name in frames if not name.startswith(_ON_THE_WAY)), "")
-        return caller.startswith("torch.autograd") or not caller.startswith("torch.")
-    if func is Tensor.register_hook:  # FSDP's only tells it that the backward pass has come
-        hook = getattr(args[-1], "func", args[-1])
-        return not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
-    return func in (Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward)
+def _asks_for_gradient(func: Any, args: Any, kwargs: Any) -> bool:
+    if func is Tensor.register_hook:
+        return not watching.is_fsdp_hook(kwargs.get("hook", args[-1]))
+    return func in _ASK_FOR_GRADIENT
 
 
 def _watch(logits: Logits) -> None:
     for source in logits._sources:
-        if projection := source():
+        source.note_use("differentiated")
+        if projection := source.projection():
             projection.watched = True
+
+
+def _note_node_read(logits: Logits) -> None:
+    for source in logits._sources:
+        if projection := source.projection():
+            projection.node_was_read = True
 
 
 def _note_use(op: Any, arguments: Any) -> None:
     def note(logits: Logits) -> None:
         for projection in logits._projections():
             projection.decline(f"its logits were used by {op} before any loss")
+        if not _is_in_backward():  # where autograd reads what it has saved
+            for source in logits._sources:
+                source.note_use(f"used by {op}")
 
     tree_map_only(Logits, note, arguments)
 
@@ -219,9 +278,16 @@ def _record(op: Any, args: Any, kwargs: Any) -> Value | None:
     )
 
 
-def deferred(projection: Projection) -> Tensor:
-    weight, bias = projection.weight.original, projection.bias and projection.bias.original
+def deferred(projection: Projection) -> Logits:
+    weight = projection.weight.original.t()
+    bias = None if projection.bias is None else projection.bias.original
     logits: Logits = Deferred.apply(
         projection, lambda p: Logits._of(root(p)), projection.x, weight, bias
     )
     return logits._hand_out()
+
+
+def tied_to_graph(loss: Tensor, logits: Tensor) -> Tensor:
+    """A loss that a compiled graph has fused, with these logits in its history."""
+    form = _pending_form(logits)
+    return loss if form is None else fused.tied(loss, logits, form, None)

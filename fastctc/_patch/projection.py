@@ -2,6 +2,8 @@
 
 import threading
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,16 +12,9 @@ from torch import Tensor
 
 from fastctc._core import internals, watching
 from fastctc._core.checks import product_dtype
-
-STALE = (
-    "these logits were never computed, and the head's weight has changed since: use them before "
-    "that, or call the model in eval mode"
-)
-
-
-def some_of(weight: Tensor) -> Tensor:
-    """Enough to see an optimiser's step."""
-    return weight[:: len(weight) // 16 + 1]
+from fastctc._patch.kept import Kept
+from fastctc._patch.pausing import Pause
+from fastctc._patch.usage import users_line
 
 
 def linear_in(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -27,48 +22,18 @@ def linear_in(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
-class _Values(torch.autograd.Function):
-    """A copy's values, with the original's place in the graph."""
+@dataclass
+class Source:
+    """What logits remember of the call that made them, even once they have their values."""
 
-    @staticmethod
-    def forward(ctx: Any, original: Tensor, copy: list[Tensor]) -> Tensor:
-        return copy[0].detach()
+    projection: "weakref.ref[Projection]"  # which a fused loss's history keeps alive
+    pause: Pause | None = None  # None for a head that never stops fusing
+    had_loss: bool = False  # one that was fused, or would have been but for the pause
+    paused: bool = False  # whether it was not
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-class Kept:
-    """A tensor's values as they are now, for a use that may come after they have changed."""
-
-    def __init__(self, original: Tensor, copy: bool) -> None:
-        self.original, self._values, self.copied = original, original.detach(), False
-        self._vouched = copy  # a later copy may have come too late
-        if copy:
-            self.copy()
-        else:  # fused optimisers do not change the version
-            self._version, self._sample = (
-                watching.version(original),
-                some_of(original.detach()).clone(),
-            )
-
-    def copy(self) -> None:
-        if not self.copied:
-            self._values, self.copied = self._values.clone(), True
-
-    def values(self, check: bool) -> Tensor:
-        """To `check` them makes the host wait for a GPU."""
-        same = self.copied or watching.version(self.original) == self._version
-        if same and check and not self._vouched:
-            same = torch.allclose(self._sample, some_of(self._values), 0, 0, equal_nan=True)
-        if not same:
-            raise RuntimeError(STALE)
-        return self._values
-
-    def with_gradient(self) -> Tensor:
-        values = self.values(False)
-        return _Values.apply(self.original, [values]) if self.copied else self.original
+    def note_use(self, use: str) -> None:
+        if self.had_loss and self.pause is not None:
+            self.pause.note_use(use)
 
 
 _living: weakref.WeakSet["Projection"] = weakref.WeakSet()
@@ -92,6 +57,9 @@ class Projection:
         self.fused = False
         self.between_graphs = False  # whether torch.compile has stopped for it
         self.watched = False  # whether somebody wants the gradient by the logits
+        self.node_was_read = False  # whether somebody has had a `grad_fn` of theirs
+        self.node: Callable[[], object] = lambda: None  # its own in the graph, held weakly
+        self.source = Source(weakref.ref(self))
         self.late = False  # whether its backward pass has come
         # All that has been derived from it, and the tensors of those that a user may have.
         self.values: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -101,12 +69,13 @@ class Projection:
 
     def decline(self, reason: str) -> None:
         if self.usages and not self.accounted:
-            self.usages[0].declined, self.accounted = reason, True
+            self.usages[0].declined = reason + users_line()
+            self.accounted = True
 
     def form(self) -> Tensor:
         if self.logits is None:
-            x, bias = self.x.detach(), None if self.bias is None else self.bias.values(True)
-            self.logits = linear_in(self.dtype, x, self.weight.values(True), bias)
+            bias = None if self.bias is None else self.bias.values()
+            self.logits = linear_in(self.dtype, self.x.detach(), self.weight.values(), bias)
         return self.logits
 
     def finish(self) -> None:
@@ -128,12 +97,18 @@ def _before_update(weight: Tensor | None) -> None:
 
 
 class Deferred(torch.autograd.Function):
-    """Gives logits that have no values yet the history of a Linear's, which needs none."""
+    """Gives logits that have no values yet the history of a Linear's, which needs none.
+
+    As Linear does, it takes and saves a transposed view of the weight, which keeps its memory if
+    the parameter's `.data` is rebound.
+    """
 
     @staticmethod
     def forward(ctx: Any, projection: Projection, make: Any, x: Any, weight: Any, bias: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.projection, ctx.dtype = weakref.ref(projection), projection.dtype
+        ctx.source = projection.source
+        ctx.dtype = projection.dtype
+        projection.node = weakref.ref(ctx)
         ctx.weight = weakref.ref(watching.base_of(weight))
         _, _, of_x, of_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
@@ -142,7 +117,9 @@ class Deferred(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         _, _, of_x, of_weight, of_bias = ctx.needs_input_grad
-        if projection := ctx.projection():
+        if ctx.source.pause is not None:
+            ctx.source.pause.note_backward()
+        if projection := ctx.source.projection():
             projection.finish()
         if of_weight:
             _before_update(ctx.weight())
@@ -150,6 +127,8 @@ class Deferred(torch.autograd.Function):
             return (None,) * 5
         (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
         with internals.no_autocast(grad):
-            x_grad = grad @ weight.to(ctx.dtype) if of_x else None
-            weight_grad = rows.t() @ x.reshape(-1, x.shape[-1]).to(ctx.dtype) if of_weight else None
+            x_grad = grad @ weight.to(ctx.dtype).t() if of_x else None
+            weight_grad = None
+            if of_weight:
+                weight_grad = (rows.t() @ x.reshape(-1, x.shape[-1]).to(ctx.dtype)).t()
             return None, None, x_grad, weight_grad, rows.sum(0) if of_bias else None

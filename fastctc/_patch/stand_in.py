@@ -7,7 +7,7 @@ unless it is itself part of one whole graph.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,33 +16,54 @@ from fastctc._core.checks import product_dtype
 from fastctc._core.watching import not_for_inference
 from fastctc._linear.arguments import Layer
 from fastctc._patch.form import Curve
-from fastctc._patch.fused import tied
-from fastctc._patch.logits import deferred
-from fastctc._patch.projection import STALE, Projection, linear_in, some_of
+from fastctc._patch.fused import INSIDE_GRAPH
+from fastctc._patch.kept import STALE, fingerprint
+from fastctc._patch.logits import deferred, tied_to_graph
+from fastctc._patch.projection import Projection, linear_in
+from fastctc._patch.usage import note_in_graph
+
+_ASK_FOR_GRADIENT = ("register_hook", "retain_grad")
+
+
+class _Call(NamedTuple):
+    """How things stood when the head was called."""
+
+    head_id: int
+    fingerprint: Tensor
+    trained: tuple[bool, ...]
+    product_dtype: torch.dtype
+
+
+def _trained(layer: Layer) -> tuple[bool, ...]:
+    return tuple(x is not None and x.requires_grad for x in layer)
 
 
 class StandIn:
     """A projection, and the scaling, softcap and upcast that the model has applied since. Any
     other use computes the real logits, once."""
 
-    def __init__(self, layer: Layer, sample: Tensor, dtypes: Any, curve: Curve) -> None:
-        self.layer, self.sample, self.curve = layer, sample, curve
-        self.product_dtype, self.dtype = dtypes
+    def __init__(self, layer: Layer, call: _Call, dtype: torch.dtype, curve: Curve) -> None:
+        self.layer = layer
+        self.call = call
+        self.dtype = dtype
+        self.curve = curve
         self.real: Tensor | None = None
         self.shape = torch.Size((*layer.input.shape[:-1], layer.linear_weight.shape[0]))
         self.device, self.ndim = layer.input.device, layer.input.dim()
 
     @staticmethod
-    def of(layer: Layer) -> "StandIn":
-        sample, dtype = some_of(layer.linear_weight.detach()), product_dtype("input", layer.input)
-        return StandIn(layer, sample.clone(), (dtype, dtype), Curve())
+    def of(layer: Layer, head_id: int) -> "StandIn":
+        dtype = product_dtype("input", layer.input)
+        call = _Call(head_id, fingerprint(layer.linear_weight), _trained(layer), dtype)
+        return StandIn(layer, call, dtype, Curve())
 
     def compute(self) -> Tensor:
         if self.real is None and torch.compiler.is_compiling():
+            note_in_graph(self.call.head_id, "the compiled graph used its full logits")
             self.real = self._logits()
         elif self.real is None:
-            now = some_of(self.layer.linear_weight)
-            if not torch.allclose(self.sample, now, 0, 0, equal_nan=True):
+            same = torch.equal(self.call.fingerprint, fingerprint(self.layer.linear_weight))
+            if not same or self.call.trained != _trained(self.layer):
                 raise RuntimeError(STALE)
             with not_for_inference():
                 self.real = self._logits()
@@ -52,10 +73,11 @@ class StandIn:
         """Outside the graph: the loss, whose backward pass will now tell the logits, and those."""
         if self.real is not None:
             return loss, self.real
-        half = self.product_dtype.itemsize == 2
-        with torch.autocast(self.device.type, self.product_dtype if half else None, half):
+        dtype = self.call.product_dtype
+        half = dtype.itemsize == 2
+        with torch.autocast(self.device.type, dtype if half else None, half):
             logits = self._steps(deferred(Projection(*self.layer, borrowed=False)))
-        return tied(loss, logits), logits
+        return tied_to_graph(loss, logits), logits
 
     def _steps(self, logits: Tensor) -> Tensor:
         logits, (scale, cap) = logits.to(self.dtype), self.curve
@@ -65,12 +87,12 @@ class StandIn:
     def _logits(self) -> Tensor:
         # The forward pass had gradients on, and a later use may need them.
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
-            return self._steps(linear_in(self.product_dtype, *self.layer))
+            return self._steps(linear_in(self.call.product_dtype, *self.layer))
 
     def _then(self, curve: Curve | None, dtype: torch.dtype, otherwise: Any) -> Any:
         if curve is None or self.real is not None or not torch.is_grad_enabled():
             return otherwise(self.compute())
-        return StandIn(self.layer, self.sample, (self.product_dtype, dtype), curve)
+        return StandIn(self.layer, self.call, dtype, curve)
 
     def __mul__(self, by: Any) -> Any:
         curve = self.curve.times(by) if isinstance(by, (int, float)) and by else None
@@ -105,6 +127,8 @@ class StandIn:
         # Libraries probe results for attributes, which must not cost the logits.
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"the stand-in for logits has no attribute {name!r}")
+        if name in _ASK_FOR_GRADIENT and not torch.compiler.is_compiling():
+            return _refuse_gradient
         if callable(getattr(Tensor, name)):
             return functools.partial(_on_real(name), self)
         return getattr(self.compute(), name)
@@ -113,7 +137,13 @@ class StandIn:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.tanh and not kwargs:
             return args[0].tanh()
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            _refuse_gradient()
         return func(*_real(args), **{name: _real(value) for name, value in (kwargs or {}).items()})
+
+
+def _refuse_gradient(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError(INSIDE_GRAPH)
 
 
 def _real(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """Counts what each swap did, and warns of those that the first training step never ran."""
 
+import inspect
+import os
 import warnings
 import weakref
 from collections.abc import Iterable
@@ -22,23 +24,47 @@ _reviews: weakref.WeakKeyDictionary[nn.Module, "Review"] = weakref.WeakKeyDictio
 # Counting in compiled code would compile it again for each count. So for each kind of swap, this
 # has only why it declined when it was compiled, or None if it has been compiled with its op.
 _compiled: dict[str, str | None] = {}
+# Compiled code can name a module only by its id.
+_by_id: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
+
+
+def users_line() -> str:
+    """To end a reason with: the innermost line that is neither torch's nor ours, if any."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return "" if frame is None else f", at {frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def usage(module: nn.Module) -> Any:
     """Its entry in `PatchReport.calls`."""
     if (found := _usages.get(module)) is None:
         found = _usages.setdefault(module, SimpleNamespace(ran=0, declined=None))
+        _by_id[id(module)] = module
     return found
 
 
 def count_with(used: Any, successor: nn.Module) -> Any:
     """A module that `patch` has not seen counts toward the one whose place it has taken."""
+    _by_id[id(successor)] = successor
     return _usages.setdefault(successor, used)
 
 
 @while_compiling
 def _note_compiled(what: str, reason: str | None) -> None:
     _compiled[what] = _compiled.get(what, reason) and reason
+
+
+@while_compiling
+def note_in_graph(module_id: int, reason: str | None) -> None:
+    """Puts what is being compiled in one module's own record. Taking a module's id ties the graph
+    to that module, so this is not for layers that repeat, and would share one graph."""
+    if (module := _by_id.get(module_id)) is not None:
+        usage(module).declined = reason
 
 
 def note(module: Any, reason: str | None) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core.watching import tree_map_only
+from fastctc._core.watching import saved_tensor_hooks, tree_map_only
 from fastctc._patch.form import RULES, Form, aten
 from fastctc._patch.projection import Projection
 
@@ -20,7 +20,7 @@ class Value:
             projection.values.add(self)
 
     def projections(self) -> list[Projection]:
-        return [] if self.form is None else [projection for projection, _ in self.form.terms]
+        return [] if self.form is None else self.form.projections()
 
     def is_pending(self) -> bool:
         return self.form is not None and all(
@@ -60,6 +60,9 @@ def derived(op: Any, given: list[Any], kwargs: Any) -> Value | None:
         return None
     # Autograd saves tensors detached. DDP copies them without their gradient, and then restores it.
     sources = [p for x in given if isinstance(x, Value) for p in x.projections()]
+    # A checkpoint repeats this step when the logits have values, and must then save the same.
+    if any(saved_tensor_hooks() not in (None, p.hooks) for p in sources):
+        return None
     same_mode = all(p.with_grad == torch.is_grad_enabled() for p in sources)
     cut = first.form.detached or not (same_mode or op is aten.clone.default)
     if cut and op is not aten.detach.default:

@@ -350,7 +350,7 @@ def test_a_small_copy_keeps_no_weight_alive(keep, when):
     total.backward()
     kept = keep(z) if when == "after" else kept
     del z
-    assert (gone(), kept.shape) == (None, (V,))
+    assert (gone.projection(), kept.shape) == (None, (V,))
 
 
 def test_a_kept_loss_keeps_nothing_else_alive():
@@ -358,7 +358,7 @@ def test_a_kept_loss_keeps_nothing_else_alive():
     total, (gone,) = loss((z := model()).tanh()), z._sources
     del z
     total.backward()
-    assert gone() is None
+    assert gone.projection() is None
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["loss outside", "loss inside"])
