@@ -90,3 +90,39 @@ def test_a_compiled_loss_takes_the_logits_of_an_eager_model(backend):
         assert_same_step(step(model, BATCH, call), wanted)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_same_step(step(model, BATCH, call), wanted)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_gradient_by_logits_whose_loss_is_in_the_graph_is_refused(fullgraph):
+    fastctc.patch(model := language_model())
+    compiled = torch.compile(model, fullgraph=fullgraph, backend="aot_eager")
+
+    def hooked():
+        outputs = compiled(**BATCH)
+        outputs.logits.register_hook(torch.sin)
+        outputs.loss.backward()
+
+    def asked():
+        outputs = compiled(**BATCH)
+        torch.autograd.grad(outputs.loss, outputs.logits, allow_unused=True)
+
+    for use in (hooked, asked):
+        with pytest.raises(RuntimeError, match="fused inside a compiled graph"):
+            use()
+
+
+def test_the_record_tells_a_fused_graph_from_one_that_is_not():
+    def own_loss(logits, labels, **_):
+        return torch.nn.functional.cross_entropy(logits.mT, labels)
+
+    def reason(loss_function=None):
+        model = language_model()
+        if loss_function:
+            model.loss_function = loss_function
+        report = fastctc.patch(model)
+        step(model, BATCH, torch.compile(model, fullgraph=True, backend="aot_eager"))
+        return report.calls["lm_head"].declined
+
+    assert reason() is None
+    with pytest.warns(UserWarning, match="compiled with fullgraph=True"):
+        assert reason(own_loss) == "it was compiled with fullgraph=True"

@@ -67,7 +67,7 @@ def check_late_logits(batch, *layout, **options):
         model, seen = language_model("granite"), []
         report = fastctc.patch(model) if patched else None
         optimizer = torch.optim.SGD(shard(model, *layout, **options).parameters(), 0.1)
-        for when in ("at once", "after the step", "in the loss", "hooked"):
+        for when in ("at once", "after the step", "in the loss", "hooked", "at once"):
             outputs = model(**batch)
             loss = outputs.loss
             if when == "in the loss":
@@ -83,7 +83,7 @@ def check_late_logits(batch, *layout, **options):
                 seen.append(outputs.logits.sin())
         found.append([seen, [p.full_tensor() for p in model.parameters()]])
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
-    assert report.calls["lm_head"].ran == 4
+    assert report.calls["lm_head"].ran == 5  # a sharded head never stops fusing
 
 
 def own_loss(model, input_ids, labels):

@@ -21,3 +21,25 @@ def test_a_step_and_the_logits_after_it(kind, gpu, formed):
     logits = model(**batch).logits
     assert logits.device == gpu
     torch.testing.assert_close(logits.sin(), stock(**batch).logits.sin(), rtol=0, atol=2e-3)
+
+
+def test_an_edit_of_the_weight_before_the_loss_gives_nan_without_a_wait(gpu):
+    model = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(16, 100)}).to(gpu)
+    fastctc.patch(model)
+    hidden = torch.randn(8, 16, device=gpu)
+    labels = torch.randint(100, (8,), device=gpu)
+
+    def loss(edit):
+        logits = model["lm_head"](hidden)
+        model["lm_head"].weight.data[33].add_(edit)
+        result = torch.nn.functional.cross_entropy(logits, labels)
+        result.backward()
+        return result
+
+    loss(0.0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [loss(0.0), loss(1.0)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [bool(each.isnan()) for each in losses] == [False, True]
