@@ -164,8 +164,15 @@ def patch():
         with forward_ad.dual_level():
             return forward_ad.unpack_dual(module(forward_ad.make_dual(x, x), target)).tangent
 
+    def hooked(module):
+        logits = module.lm_head(x)
+        loss = torch.nn.functional.cross_entropy(logits.mT, target)
+        logits.register_hook(torch.sin)
+        return torch.autograd.grad(loss, module.lm_head.weight)
+
     uses = [
         lambda module: step(module, module),
+        hooked,
         lambda module: step(lambda *given: checkpoint(module, *given, use_reentrant=False), module),
         lambda module: step(torch.compile(module, backend="eager"), module),
         lambda module: step(torch.compile(module, backend="eager", fullgraph=True), module),
