@@ -6,7 +6,6 @@ only the feature that needs it fails.
 """
 
 import pkgutil
-import sys
 from typing import Any, NoReturn
 
 import torch
@@ -108,19 +107,15 @@ assert_metadata = require("torch:ops.aten._assert_tensor_metadata", "torch.expor
 TorchDispatchMode = require("torch.utils._python_dispatch:TorchDispatchMode", "counting FLOPs")
 
 
-def find_imported(path: str) -> Any:
-    """As `find`, for a part of torch that cannot be in use unless it has been imported."""
-    return find(path) if path.partition(":")[0] in sys.modules else None
-
-
 def is_fsdp_hook(hook: object) -> bool:
-    """Whether it only tells FSDP that the backward pass has come. In doubt it is the user's."""
+    """Whether it only tells FSDP that the backward pass has come. In doubt it is the user's. These
+    names are looked up only now, since they import FSDP."""
     function = getattr(hook, "func", None) or getattr(hook, "__func__", None)
     paths = (
         "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._pre_backward",
         "torch.distributed.fsdp._runtime_utils:_pre_backward_hook",
     )
-    return function is not None and any(function is find_imported(path) for path in paths)
+    return any(function is find(path, stand_in=False) for path in paths)
 
 
 # The node of the Function with which DDP copies a model's results. In doubt it is the user's.

@@ -47,6 +47,7 @@ class Form(NamedTuple):
     classes: slice | None = None
     moves: tuple[Move, ...] = ()
     normalised: bool = False  # whether a log-softmax comes last
+    for_nll: bool = False  # whether the loss is `nll_loss`, which does not normalise again
     detached: bool = False  # whether a step had no gradient, or one that autograd did not make
 
     def moved(self, dim: int, move: Move) -> "Form":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core import internals, watching
@@ -174,6 +175,15 @@ def _computed(form: Form) -> Tensor:
     return (logits.log_softmax(-1) if form.normalised else logits).movedim(-1, form.dim)
 
 
+def _nll_loss(
+    log_probs: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
+) -> Tensor:
+    """From the arguments that `cross_entropy` was given in its place."""
+    weight = None if weight is None else weight.to(log_probs.dtype)
+    options = {key: options[key] for key in ("ignore_index", "reduction") if key in options}
+    return F.nll_loss(log_probs, target, weight, **options)
+
+
 class _Route(torch.autograd.Function):
     """The gradient goes to the fused loss, unless somebody has asked for that of the logits by the
     time of the backward pass. Then it goes through them, as it does in the stock model."""
@@ -202,6 +212,9 @@ class _Route(torch.autograd.Function):
         with internals.no_autocast(upstream):
             logits = _computed(form).detach().requires_grad_()
         with torch.enable_grad():
-            loss = unfused(call.name, logits, call.arguments)
+            if form.for_nll:
+                loss = _nll_loss(logits, **call.arguments)
+            else:
+                loss = unfused(call.name, logits, call.arguments)
             (grad,) = torch.autograd.grad(loss, logits, upstream)
         return None, grad, None, None

@@ -98,6 +98,8 @@ class PointwiseHead(Swap):
         reason = _why_not_pointwise(self) or swap.why_declined(input, weight, bias)
         if reason or input.dim() < 2:
             note(self, reason or "its input had one dimension")
+        elif weight.shape[1] == 1:  # torch then chooses other strides for the result
+            note(self, "it has one input channel")
         elif (logits := _project(self, Layer(input.mT, weight[..., 0], bias))) is not None:
             return logits.mT.clone(memory_format=torch.contiguous_format)  # never a view
         return super()._conv_forward(input, weight, bias)  # type: ignore[misc]

@@ -227,10 +227,18 @@ def _can_fuse(func: Any, logits: Logits, form: Form) -> bool:
 
 
 def _fuse(func: Any, form: Form, args: Any, kwargs: Any) -> Any:
-    same = F.cross_entropy if func is F.nll_loss else func  # a second log-softmax changes nothing
-    return fused.unless_paused(
-        form, lambda: losses.run(same, args, kwargs), lambda: func(*args, **kwargs)
-    )
+    def as_cross_entropy() -> Any:
+        """A second log-softmax changes only the gradient by the log-probabilities."""
+        value = args[0]._value
+        value.form = form._replace(for_nll=True)
+        try:
+            return losses.run(F.cross_entropy, args, kwargs)
+        finally:
+            if value.form is not None:
+                value.form = form
+
+    ours = as_cross_entropy if func is F.nll_loss else lambda: losses.run(func, args, kwargs)
+    return fused.unless_paused(form, ours, lambda: func(*args, **kwargs))
 
 
 def _use(name: str, logits: Logits) -> None:

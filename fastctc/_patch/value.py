@@ -62,6 +62,8 @@ def derived(op: Any, given: list[Any], kwargs: Any) -> Value | None:
     sources = [p for x in given if isinstance(x, Value) for p in x.projections()]
     # A checkpoint repeats this step when the logits have values, and must then save the same.
     if any(saved_tensor_hooks() not in (None, p.hooks) for p in sources):
+        for projection in sources:
+            projection.decline("a checkpoint, or other saved-tensor hooks, began after it")
         return None
     same_mode = all(p.with_grad == torch.is_grad_enabled() for p in sources)
     cut = first.form.detached or not (same_mode or op is aten.clone.default)

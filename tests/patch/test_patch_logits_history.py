@@ -129,6 +129,14 @@ def test_reading_the_node_is_free_and_a_hook_on_it_works_from_any_module(module,
     assert unfused.called
 
 
+def test_the_gradient_by_log_probabilities_is_that_of_nll_loss():
+    def use(model):
+        log_probs = model().flatten(0, 1).log_softmax(1)
+        return torch.autograd.grad(F.nll_loss(log_probs, Y.flatten()), log_probs)
+
+    assert compare(use).ran == 1
+
+
 def test_the_gradient_can_be_asked_for_by_its_edge():
     def use(model):
         logits = model()
