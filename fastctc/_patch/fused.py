@@ -13,6 +13,7 @@ from fastctc._core.registered import refuse_second_derivative
 from fastctc._linear.adapted import adapted
 from fastctc._patch import gradients
 from fastctc._patch.form import Form
+from fastctc._patch.kept import nan_unless
 from fastctc._patch.projection import linear_in
 from fastctc._patch.swap import why_declined
 from fastctc._patch.usage import NO_LABELS, NO_LOSS
@@ -75,8 +76,12 @@ def _layer(form: Form, scale: float) -> tuple[Tensor, list[Tensor], Tensor | Non
     x = inputs[0] if len(inputs) == 1 else torch.cat([x.to(dtype) for x in inputs], -1)
     for move in form.moves:
         x = move(x)
-    flat = [_times(kept.with_gradient().flatten(), scale * factor) for kept, factor in biases]
-    return x, weights, sum(flat[1:], flat[0])[classes].to(weights[0].dtype) if flat else None
+    if not biases:
+        return x, weights, None
+    # Without a product each, the biases of a sum could end up with one memory for their `.grad`.
+    times = _times if len(biases) == 1 else torch.mul
+    flat = [times(kept.with_gradient().flatten(), scale * factor) for kept, factor in biases]
+    return x, weights, sum(flat[1:], flat[0])[classes].to(weights[0].dtype)
 
 
 def _why_not_fused(logits: Tensor, form: Form) -> str | None:
@@ -150,8 +155,7 @@ def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Any
         call = Loss(name, arguments | dict(return_stats=False))
     loss = tied(loss, logits, form, call)
     for unchanged in verdicts:
-        if unchanged is not None:  # to raise, the host would have to wait for the GPU
-            loss = loss * torch.where(unchanged, 1.0, torch.nan)
+        loss = nan_unless(unchanged, loss)
     return loss if stats is None else (loss, stats)
 
 
@@ -181,7 +185,7 @@ def _nll_loss(
     """From the arguments that `cross_entropy` was given in its place."""
     weight = None if weight is None else weight.to(log_probs.dtype)
     options = {key: options[key] for key in ("ignore_index", "reduction") if key in options}
-    return F.nll_loss(log_probs, target, weight, **options)
+    return F.nll_loss(log_probs.contiguous(), target, weight, **options)
 
 
 class _Route(torch.autograd.Function):

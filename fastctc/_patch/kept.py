@@ -41,6 +41,11 @@ def _history(x: Tensor) -> tuple[bool, int | None]:
     return x.requires_grad, None if x.is_leaf else watching.version(x)
 
 
+def nan_unless(unchanged: Tensor | None, x: Tensor) -> Tensor:
+    """For the answer of `Kept.check`, where an error would make the host wait for a GPU."""
+    return x if unchanged is None else x * torch.where(unchanged, 1.0, torch.nan)
+
+
 class Kept:
     """A tensor's values as they are now. Without a `copy`, it can only tell that they are gone."""
 
@@ -48,7 +53,7 @@ class Kept:
         self.original = original
         self._history = _history(original)
         self._version = watching.version(original)
-        self._values = original.detach()  # which keeps its memory if `.data` is rebound
+        self.values = original.detach()  # which keeps its memory if `.data` is rebound
         self._fingerprint = None if copy else fingerprint(original)
         self._copied = False
         if copy:
@@ -56,7 +61,7 @@ class Kept:
 
     def copy(self) -> None:
         if not self._copied:
-            self._values = self._values.clone()
+            self.values = self.values.clone()
             self._copied = True
 
     def has_same_history(self) -> bool:
@@ -69,20 +74,16 @@ class Kept:
             return None
         if not self._copied and watching.version(self.original) != self._version:
             raise RuntimeError(STALE)
-        same = (fingerprint(self._values) == self._fingerprint).all()
+        same = (fingerprint(self.values) == self._fingerprint).all()
         if not (wait or same.is_cpu):
             return same
         if not same:
             raise RuntimeError(STALE)
         return None
 
-    def values(self) -> Tensor:
-        self.check(wait=True)
-        return self._values
-
     def with_gradient(self) -> Tensor:
         """The values, unchecked, with the original's history."""
-        if not self._copied and self.original.is_set_to(self._values):
+        if not self._copied and self.original.is_set_to(self.values):
             return self.original
-        values: Tensor = _Values.apply(self.original, [self._values])
+        values: Tensor = _Values.apply(self.original, [self.values])
         return values

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastctc._core import internals, watching
 from fastctc._core.checks import product_dtype
-from fastctc._patch.kept import Kept
+from fastctc._patch.kept import Kept, nan_unless
 from fastctc._patch.pausing import Pause
 from fastctc._patch.usage import users_line
 
@@ -72,10 +72,11 @@ class Projection:
             self.usages[0].declined = reason + users_line()
             self.accounted = True
 
-    def form(self) -> Tensor:
+    def form(self, wait: bool = True) -> Tensor:
         if self.logits is None:
-            bias = None if self.bias is None else self.bias.values()
-            self.logits = linear_in(self.dtype, self.x.detach(), self.weight.values(), bias)
+            x = nan_unless(self.weight.check(wait), self.x.detach())
+            bias = None if self.bias is None else self.bias.values
+            self.logits = linear_in(self.dtype, x, self.weight.values, bias)
         return self.logits
 
     def finish(self) -> None:
@@ -83,6 +84,7 @@ class Projection:
         self.late, held = True, list(self.held.values())
         if self.logits is None and any(x.nbytes <= self.weight.original.nbytes for x in held):
             with torch.no_grad():
+                self.form(wait=False)
                 for x in held:
                     torch.ops.aten.alias(x)
 

@@ -16,8 +16,8 @@ def formed(monkeypatch):
     """The shape of all logits that have been put off, and then computed after all."""
     seen, real = [], Projection.form
 
-    def form(self):
-        fresh, logits = self.logits is None, real(self)
+    def form(self, **options):
+        fresh, logits = self.logits is None, real(self, **options)
         seen.extend([logits.shape] * fresh)
         return logits
 

@@ -40,6 +40,14 @@ def test_a_bias_keeps_the_history_that_it_had_when_it_was_added():
     assert compare(use).ran == 0
 
 
+def test_two_biases_accumulate_their_gradients_apart():
+    def use(model):
+        loss(model() + model.offset.view(-1)).backward()
+        return loss(model())
+
+    assert compare(use).ran == 2
+
+
 def test_a_penalty_on_the_gradient_by_fused_logits_is_refused():
     fastctc.patch(model := Model())
     logits = model()
@@ -131,8 +139,8 @@ def test_reading_the_node_is_free_and_a_hook_on_it_works_from_any_module(module,
 
 def test_the_gradient_by_log_probabilities_is_that_of_nll_loss():
     def use(model):
-        log_probs = model().flatten(0, 1).log_softmax(1)
-        return torch.autograd.grad(F.nll_loss(log_probs, Y.flatten()), log_probs)
+        log_probs = model().mT.log_softmax(1)
+        return torch.autograd.grad(F.nll_loss(log_probs, Y), log_probs)
 
     assert compare(use).ran == 1
 
