@@ -34,7 +34,7 @@ def check_loss(trainer: Any, share: Share, loss: Tensor) -> None:
     column = share.plan.weights.name
     if isinstance(loss, Unreduced):
         raise refusal(column, _OWN_REDUCTION)
-    if weighting.has_users_loss(trainer) and not _is_made_from_ours(loss, share):
+    if not _is_made_from_ours(loss, share):
         share.losses.clear()
         share.seen.clear()
     if not share.losses:
@@ -48,12 +48,20 @@ def check_loss(trainer: Any, share: Share, loss: Tensor) -> None:
     _check_totals(share)
 
 
+def check_evaluation(share: Share) -> None:
+    """After a `prediction_step` that has returned a loss."""
+    if not share.losses and not share.uses.read:
+        raise refusal(share.plan.weights.name, "prediction_step did not give it to the model")
+
+
 def _is_made_from_ours(loss: Tensor, share: Share) -> bool:
     if loss.grad_fn is None:  # in an evaluation, only the value can tell
         ours = share.losses[-1].detach().to(loss) if share.losses else loss
         factors = (1, share.plan.ranks)
         return not share.uses.read or any(torch.allclose(loss, ours * each) for each in factors)
     wanted = {each.grad_fn for each in share.losses}
+    if None in wanted:  # as in a checkpoint, which shows no graph
+        return True
     fresh: set[Any] = {loss.grad_fn}
     reached: set[Any] = set()
     while wanted and fresh and fresh.isdisjoint(wanted):

@@ -143,12 +143,16 @@ class Served:
             inputs.update(without_repeats(self, inputs, weights))
             plan = weighting.plan_alone(self, inputs, weighting.weights_of(self, inputs) or weights)
             share = Share(plan, is_evaluation=True)
+            if weighting.has_users(self, "prediction_step"):
+                inputs = _with_watched_weights(inputs, plan.weights, share)
         step = super().prediction_step  # type: ignore[misc]
         # When it generates, Seq2SeqTrainer calls the model and the smoother without `compute_loss`.
         with sharing([Share], share), sharing([heads.LOSS_ONLY], prediction_loss_only):
             results = step(model, inputs, prediction_loss_only, *args, **kwargs)
-        total = share.total() if share and results[0] is not None else None
-        if total is not None and (mean := shared(WeightedMean)):
+        if share is None or results[0] is None:
+            return results
+        audit.check_evaluation(share)
+        if (total := share.total()) is not None and (mean := shared(WeightedMean)):
             mean.add(results[0], total)
         return results
 

@@ -9,7 +9,7 @@ from fastctc._core import watching
 from fastctc._core.watching import never_compiled, tree_map_only
 
 # What code does to every tensor of a batch, whether or not it knows them.
-_COPIES = {"to", "cpu", "cuda", "clone", "contiguous", "detach", "pin_memory"}
+_COPIES = {"to", "cpu", "cuda", "clone", "contiguous", "detach", "pin_memory", "__deepcopy__"}
 _QUESTIONS = {"__get__", "size", "dim", "numel", "is_floating_point", "is_complex", "__len__"}
 
 

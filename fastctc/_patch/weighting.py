@@ -23,19 +23,23 @@ def trl_classes(trainer: Any) -> list[str]:
     return [cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")]
 
 
-def _losses_of(trainer: Any) -> list[Any]:
-    """Each `compute_loss` of its own classes, the one that runs first at the front."""
+def _methods(trainer: Any, name: str) -> list[Any]:
+    """That method of each of its own classes, the one that runs first at the front."""
     classes = [cls for cls in type(trainer).__mro__ if not cls.__module__.startswith("fastctc.")]
-    return [vars(cls)["compute_loss"] for cls in classes if "compute_loss" in vars(cls)]
+    return [vars(cls)[name] for cls in classes if name in vars(cls)]
+
+
+def has_users(trainer: Any, method: str) -> bool:
+    return not all(map(is_librarys, _methods(trainer, method)))
 
 
 def has_users_loss(trainer: Any) -> bool:
-    return not all(map(is_librarys, _losses_of(trainer)))
+    return has_users(trainer, "compute_loss")
 
 
 def has_sft_loss(trainer: Any) -> bool:
     """Some of TRL's trainers derive from SFTTrainer, and have a loss of their own."""
-    first = next(filter(is_librarys, _losses_of(trainer)))
+    first = next(filter(is_librarys, _methods(trainer, "compute_loss")))
     return bool(first.__module__ == "trl.trainer.sft_trainer")
 
 
@@ -105,7 +109,7 @@ def _plan(trainer: Any, batch: Any, weights: Weights, prediction: Prediction | N
     ranks = args.n_gpu if args.n_gpu > 1 else data_ranks(trainer)
     target = _target_of(batch)
     return Plan(
-        weights=weights,
+        weights=weights.plain(),
         target=target if isinstance(target, Tensor) and target.dim() else None,
         follows_shift_labels=batch.get("shift_labels") is not None,
         ranks=ranks if args.average_tokens_across_devices else 1,

@@ -153,6 +153,7 @@ REFUSED = {
     "squared": lambda z, y, _: shifted(z, y, reduction="none").square().sum() / count(y),
     "masks more": lambda z, y, _: shifted(z, y.masked_fill(y % 2 == 0, -100)),
     "scaled for accumulation": lambda z, y, n: shifted(z, y) * count(y) / n,
+    "only a metric": lambda z, y, _: [shifted(z, y), z.square().mean()][1],
     "class weights": lambda z, y, _: shifted(z, y, weight=torch.arange(97.0)),
 }
 
@@ -454,6 +455,22 @@ def test_a_trainer_that_overrides_its_other_methods(build):
     fastctc.patch(trainer := build(language_model(), rows, cls=Own, **ONE_STEP))
     assert evaluated(trainer) == pytest.approx(weighted_mean(stock, rows[:4]).item(), rel=1e-4)
     assert_one_weighted_step(trainer, stock, rows)
+
+
+def test_weights_that_a_prediction_step_drops_are_refused(build):
+    class Dropping(transformers.Trainer):
+        def prediction_step(self, model, inputs, *_, **__):
+            return model(inputs["input_ids"], labels=inputs["labels"]).loss.detach(), None, None
+
+    fastctc.patch(trainer := build(language_model(), token_rows(6, True), cls=Dropping))
+    with pytest.raises(ValueError, match="prediction_step did not give it to the model"):
+        trainer.evaluate()
+
+
+def test_a_copy_of_the_batch_has_the_same_weights(build):
+    cls = computing(lambda trainer, model, inputs, items: model(**copy.deepcopy(inputs)).loss)
+    fastctc.patch(trainer := build(language_model(), token_rows(6, True), cls=cls, **ONE_STEP))
+    assert_one_weighted_step(trainer, language_model(), token_rows(6, True))
 
 
 def test_weights_that_a_loader_of_the_users_own_drops_are_refused(build):
