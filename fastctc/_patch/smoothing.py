@@ -89,14 +89,18 @@ def _is_shift_in_doubt(trainer: Any) -> bool:
     return not set(library_names(cls)).isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
+def _has_other_loss(trainer: Any) -> bool:
+    if trainer.compute_loss_func is not None or weighting.trl_classes(trainer):
+        return True
+    return weighting.has_users_loss(trainer)
+
+
 @contextlib.contextmanager
 def by_the_model_if_in_doubt(trainer: Any, inputs: Any) -> Iterator[Any]:
     """Gives the inputs for `compute_loss`. The model's own loss knows whether to shift."""
     smoother = trainer.label_smoother
     smooths = type(smoother) is Smoother and isinstance(inputs, Mapping) and "labels" in inputs
-    has_other_loss = trainer.compute_loss_func is not None or weighting.trl_classes(trainer)
-    has_other_loss = has_other_loss or weighting.has_users_loss(trainer)
-    if not smooths or has_other_loss or not _is_shift_in_doubt(trainer):
+    if not smooths or _has_other_loss(trainer) or not _is_shift_in_doubt(trainer):
         yield inputs
         return
     smoother.usage.declined = "the model's own loss smooths the labels, since it may shift them"
