@@ -1,5 +1,6 @@
 """How each library names and orders the parts of a Conformer's convolution module."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,8 +65,7 @@ def _speechbrains_padding(module: Any, conv: Any) -> tuple[int, int]:
 
 
 def _phis_gate(module: Any) -> str | None:
-    from transformers import activations
-
+    activations = sys.modules["transformers.activations"]  # the compiler cannot import lazily
     cls = type(module.glu.glu_act)
     if cls is nn.Sigmoid:
         return "sigmoid"

@@ -70,7 +70,9 @@ def test_the_update_is_that_of_the_whole_batch(order, weighted):
     )
     trainer.fit()
     torch.testing.assert_close(model.double().state_dict(), exact.state_dict(), rtol=0, atol=1e-4)
-    assert [used.ran for used in report.calls.values()] == [6, 6]
+    of_model, of_head = report.calls.values()
+    assert (of_model.ran, of_head.ran) == (6, 3)  # the metric reads the logits in every step
+    assert "needed after its loss" in of_head.declined
     metric = trainer.state.train_metrics["LanguageCrossEntropy"].compute()
     assert metric.item() == pytest.approx((losses.sum() / (labels != -100).sum()).item(), rel=1e-4)
     fastctc.unpatch(model)
