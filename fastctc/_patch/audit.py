@@ -48,10 +48,10 @@ def check_loss(trainer: Any, share: Share, loss: Tensor) -> None:
     _check_totals(share)
 
 
-def check_evaluation(share: Share) -> None:
-    """After a `prediction_step` that has returned a loss."""
+def check_used(share: Share, method: str) -> None:
+    """After a method of the trainer that has returned a loss."""
     if not share.losses and not share.uses.read:
-        raise refusal(share.plan.weights.name, "prediction_step did not give it to the model")
+        raise refusal(share.plan.weights.name, f"{method} did not give it to the model")
 
 
 def _is_made_from_ours(loss: Tensor, share: Share) -> bool:

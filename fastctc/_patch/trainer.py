@@ -97,18 +97,21 @@ class Served:
         if not any(weights_in(batch) for batch in batches if isinstance(batch, Mapping)):
             if batches:
                 audit.refuse_lost_column(self)
-        elif weighting.weights_of(self, batches[0]) and not weighting.why_not(self):
+        elif any(weighting.weights_of(self, b) for b in batches) and not weighting.why_not(self):
             plans = weighting.plans_of_step(self, batches, items)
             self._fastctc.step = [Share(plan, items) for plan in plans]
         return batches, items
 
-    def training_step(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes the shares in turn, since a subclass may do anything to the batches."""
         step = vars(self._fastctc).get("step")
         share = step.pop(0) if step else None
+        if share is not None and weighting.has_users(self, "training_step"):
+            inputs = _with_watched_weights(inputs, share.plan.weights, share)
         with sharing([Share], share):
-            loss = super().training_step(*args, **kwargs)  # type: ignore[misc]
+            loss = super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
         if share is not None:
+            audit.check_used(share, "training_step")
             audit.check_step(self, share, loss)
         return loss
 
@@ -151,7 +154,7 @@ class Served:
             results = step(model, inputs, prediction_loss_only, *args, **kwargs)
         if share is None or results[0] is None:
             return results
-        audit.check_evaluation(share)
+        audit.check_used(share, "prediction_step")
         if (total := share.total()) is not None and (mean := shared(WeightedMean)):
             mean.add(results[0], total)
         return results

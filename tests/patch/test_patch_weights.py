@@ -457,14 +457,27 @@ def test_a_trainer_that_overrides_its_other_methods(build):
     assert_one_weighted_step(trainer, stock, rows)
 
 
-def test_weights_that_a_prediction_step_drops_are_refused(build):
+def test_weights_that_only_some_batches_have_are_refused(build):
+    fastctc.patch(trainer := build(language_model(), token_rows(2)))
+    batches = iter([BATCH, BATCH | dict(token_weight=torch.ones(2, 9))])
+    with pytest.raises(ValueError, match="in every batch or in none"):
+        trainer.get_batch_samples(batches, 2, "cpu")
+
+
+def test_weights_that_a_training_or_prediction_step_drops_are_refused(build):
     class Dropping(transformers.Trainer):
+        def training_step(self, model, inputs, items):
+            kept = {name: inputs[name] for name in ("input_ids", "labels")}
+            return super().training_step(model, kept, items)
+
         def prediction_step(self, model, inputs, *_, **__):
             return model(inputs["input_ids"], labels=inputs["labels"]).loss.detach(), None, None
 
     fastctc.patch(trainer := build(language_model(), token_rows(6, True), cls=Dropping))
     with pytest.raises(ValueError, match="prediction_step did not give it to the model"):
         trainer.evaluate()
+    with pytest.raises(ValueError, match="training_step did not give it to the model"):
+        trainer.train()
 
 
 def test_a_copy_of_the_batch_has_the_same_weights(build):
