@@ -22,9 +22,9 @@ import fastctc
 from benchmarks.contenders import Step, gradient_step
 from benchmarks.measure import race
 from benchmarks.test_conv import DROPOUT_P, Layer, transposed
+from devtools.simulated_gpu import driver
 from fastctc import backends
 from fastctc._core import internals
-from simulated_gpu import driver
 
 CPU, HALF = torch.device("cpu"), torch.bfloat16
 
@@ -61,7 +61,7 @@ def pretend(on_host: Sequence[Tensor]) -> driver.Stub:
         current_device=lambda: 0,
         get_device_capability=lambda device=None: (9, 0),
     )
-    from fastctc.kernels import launch
+    from fastctc.kernels.common import launch
 
     # The real three are C functions too. These give 0 for all that is asked here.
     vars(launch).update(current_device=int, current_stream=abs)

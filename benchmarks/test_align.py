@@ -8,11 +8,11 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 import fastctc
-from align_cases import assert_best, collapse, load_peer, random_case, spoken_case
 from benchmarks.contenders import Missing, Step, missing, rotating
 from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows
+from devtools.cases.align import assert_best, collapse, load_peer, random_case, spoken_case
 
 CHAR = dict(T=750, V=32, L=200)
 Aligner: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -19,8 +19,8 @@ from benchmarks.contenders import (
 from benchmarks.measure import MIB, Figures, Options, Verdict, compare, peak_bytes
 from benchmarks.record import Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
-from ce_cases import assert_all_close, torch_ce
-from ctc_cases import UNIT_ROUNDOFF
+from devtools.cases.ctc import UNIT_ROUNDOFF
+from devtools.cases.tokens import assert_all_close, torch_ce
 
 
 def make_inputs(

@@ -14,7 +14,7 @@ import fastctc
 from benchmarks.contenders import Step, products_ceiling
 from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
-from ce_cases import assert_all_close
+from devtools.cases.tokens import assert_all_close
 
 transformers = pytest.importorskip("transformers")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -23,7 +23,15 @@ from benchmarks.contenders import (
 from benchmarks.measure import MIB, Figures, Options, Verdict, compare, race
 from benchmarks.record import Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
-from conv_cases import assert_matches, depthwise_case, expected, gate_case, ours, run, upstream_for
+from devtools.cases.conv import (
+    assert_matches,
+    depthwise_case,
+    expected,
+    gate_case,
+    ours,
+    run,
+    upstream_for,
+)
 
 DROPOUT_P = 0.1
 OWSM = dict(T=376, C=2_048, K=31)

@@ -15,7 +15,14 @@ from benchmarks.measure import Figures, Options, Verdict, compare, race
 from benchmarks.record import Record, Target
 from benchmarks.test_conv import channels_last, padded_by_hand, transposed
 from benchmarks.workloads import Row, cpu, gpu, on_rows
-from conv_cases import assert_matches, depthwise_case, expected, glu_case, run, upstream_for
+from devtools.cases.conv import (
+    assert_matches,
+    depthwise_case,
+    expected,
+    glu_case,
+    run,
+    upstream_for,
+)
 
 GLU_SPEED_UPS = {31: (7, 14), 9: (3, 6)}  # must and aim, by K
 MAMBA = dict(padding="causal", activation="silu")

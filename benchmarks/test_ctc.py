@@ -26,7 +26,7 @@ from benchmarks.contenders import (
 from benchmarks.measure import MIB, Figures, Options, Verdict, compare, peak_bytes
 from benchmarks.record import Entry, Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
-from ctc_cases import Case, assert_matches, make_case, relative_error, torch_ctc
+from devtools.cases.ctc import Case, assert_matches, make_case, relative_error, torch_ctc
 
 CHAR, BPE, OWSM = dict(T=750, V=32, L=200), dict(T=400, V=500, L=80), dict(T=376, V=50_002, L=100)
 CPU_SPEED_UPS = {  # must, aim

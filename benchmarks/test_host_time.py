@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
-import simulated_gpu
 from benchmarks.record import Record, Target
 from benchmarks.workloads import Row, cpu, on_rows
+from devtools import simulated_gpu
 
 OPS = ["ctc_loss", "conv_gate", "depthwise_conv1d"]
 
 
 def medians(op: str, seconds: float) -> tuple[float, float, int]:
     """Our seconds, eager's, and our launches."""
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), str(simulated_gpu.HERE.parent)])
+    paths = str(Path(__file__).parents[1])
     env = os.environ | dict(PYTHONPATH=paths, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
     command = [sys.executable, "-m", "benchmarks.stub_host", op, str(seconds)]
     found = json.loads(subprocess.check_output(command, env=env))

@@ -25,9 +25,9 @@ from benchmarks.contenders import (
 from benchmarks.measure import MIB, ONCE, Figures, Options, Verdict, compare, peak_bytes, watch
 from benchmarks.record import Bounds, Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
-from ce_cases import assert_all_close, make_layer
+from devtools.cases.heads import fused, make_head, unfused
+from devtools.cases.tokens import assert_all_close, make_layer
 from fastctc._linear import layer
-from head_cases import fused, make_head, unfused
 
 OWSM = dict(T=376, D=1_024, V=50_002, L=100)
 HALF_TOLERANCE = 2e-2

@@ -18,7 +18,7 @@ from benchmarks.measure import ONCE, Figures, Options, compare
 from benchmarks.record import Record, Target
 from benchmarks.test_linear import loss_scale, tolerance_of, upcast, widened
 from benchmarks.workloads import Row, cpu, gpu, on_rows
-from ce_cases import assert_all_close, make_layer
+from devtools.cases.tokens import assert_all_close, make_layer
 
 CPU, GPU = dict(tokens=2_048, D=768, V=50_257), dict(tokens=4_096, D=4_096, V=128_256)
 ALL = slice(None)

@@ -11,8 +11,8 @@ from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
 from benchmarks.training import loss_of, random_batch, training_step
 from benchmarks.workloads import Row, cpu, gpu, on_rows
+from devtools.cases.models import assert_same_step
 from fastctc.train.owsm import PRESETS, Batch, Config, OwsmCTC
-from patch_cases import assert_same_step
 
 
 def config_of(row: Row) -> Config:

@@ -13,7 +13,14 @@ import fastctc
 from benchmarks.contenders import Step
 from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
-from patch_cases import assert_same_step, language_model, owsm_batch, owsm_model, step, text_batch
+from devtools.cases.models import (
+    assert_same_step,
+    language_model,
+    owsm_batch,
+    owsm_model,
+    step,
+    text_batch,
+)
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Built: TypeAlias = tuple[nn.Module, dict[str, Tensor]]  # a model and its batch

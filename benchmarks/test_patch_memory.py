@@ -12,7 +12,14 @@ import fastctc
 from benchmarks.contenders import Step
 from benchmarks.measure import MIB, peak_bytes
 from benchmarks.record import Record, Target
-from patch_cases import assert_same_step, language_model, other_model, step, text_batch, with_lora
+from devtools.cases.models import (
+    assert_same_step,
+    language_model,
+    other_model,
+    step,
+    text_batch,
+    with_lora,
+)
 
 transformers = pytest.importorskip("transformers")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -12,7 +12,7 @@ from benchmarks.contenders import Op, Step, copy_ceiling, gradient_step, gradien
 from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
 from benchmarks.workloads import Row, cpu, on_rows
-from ce_cases import assert_all_close
+from devtools.cases.tokens import assert_all_close
 
 SPEED_UPS = {  # must, aim
     "ce-tiny": (0.6, 0.9),

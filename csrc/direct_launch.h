@@ -1,4 +1,4 @@
-// Starts a Triton kernel's variant that kernels/launch.py has remembered. In Python, finding it
+// Starts a Triton kernel's variant that kernels/common/launch.py has remembered. In Python, finding it
 // would take longer than the launch does.
 //
 // A key has to tell apart all that Triton specialises on for an NVIDIA GPU: a tensor's dtype and

@@ -4,19 +4,19 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from fastctc import _packing, _pickles
-from fastctc._ops.causal_conv1d import causal_conv1d_fn
-from fastctc._ops.conv_gate import ConvGate, conv_gate
-from fastctc._ops.cross_entropy import CrossEntropyLoss, cross_entropy
-from fastctc._ops.ctc_loss import CTCLoss, ctc_loss
-from fastctc._ops.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
-from fastctc._ops.forced_align import forced_align
-from fastctc._ops.glu_conv1d import GluConv1d, glu_conv1d
-from fastctc._ops.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
-from fastctc._ops.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
-from fastctc._ops.linear_log_probs import LinearLogProbs, linear_log_probs
-from fastctc._ops.merge_tokens import TokenSpan, merge_tokens
-from fastctc._ops.normalizer import global_normalizer, total_weight
-from fastctc._ops.self_conditioned_ctc import self_conditioned_ctc
+from fastctc._ops.align.forced_align import forced_align
+from fastctc._ops.align.merge_tokens import TokenSpan, merge_tokens
+from fastctc._ops.common.normalizer import global_normalizer, total_weight
+from fastctc._ops.conv.causal_conv1d import causal_conv1d_fn
+from fastctc._ops.conv.conv_gate import ConvGate, conv_gate
+from fastctc._ops.conv.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
+from fastctc._ops.conv.glu_conv1d import GluConv1d, glu_conv1d
+from fastctc._ops.ctc.ctc_loss import CTCLoss, ctc_loss
+from fastctc._ops.ctc.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
+from fastctc._ops.ctc.self_conditioned_ctc import self_conditioned_ctc
+from fastctc._ops.tokens.cross_entropy import CrossEntropyLoss, cross_entropy
+from fastctc._ops.tokens.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
+from fastctc._ops.tokens.linear_log_probs import LinearLogProbs, linear_log_probs
 from fastctc._primitives.tokens import TokenStats
 from fastctc.backends import available_backends, use_backend
 

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from devtools import simulated_gpu
 from gpu_check.session import ROOT, Failure, Session, Unavailable
 from gpu_check.stages import STAGES
 
@@ -41,9 +42,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _simulation(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, str] | None:
     """The variables of a dry run. A run that was started on the simulated GPU is one too."""
-    sys.path.append(str(ROOT / "tests" / "support"))
-    import simulated_gpu
-
     if simulated_gpu.is_active():
         return {name: os.environ[name] for name in simulated_gpu.environment()}
     if args.dry_run and (reason := simulated_gpu.why_unavailable()):

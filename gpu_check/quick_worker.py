@@ -14,7 +14,7 @@ from fastctc._check.cases import Case
 from fastctc._check.runs import milliseconds, run_of
 from fastctc._core.examples import Maker
 from fastctc.backends.base import KernelError
-from fastctc.kernels import launch
+from fastctc.kernels.common import launch
 from gpu_check.workloads import workloads
 
 GPU = torch.device("cuda")

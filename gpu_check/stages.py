@@ -14,37 +14,44 @@ _GRAPHS += ["tests/backends/gpu/test_align_kernels.py"]
 # These follow the table of ops, so a new op is in every stage that runs them.
 _CONTRACT = ["tests/contract", "--ignore=tests/contract/gpu"]
 CONFORMANCE = [*_CONTRACT, "tests/ops", "tests/backends", "--ignore=tests/backends/gpu"]
-CONFORMANCE += [f"--ignore=tests/ops/test_{name}.py" for name in ("distributed", "real_speech")]
-CONFORMANCE += ["--ignore=tests/ops/test_real_alignment.py"]
+CONFORMANCE += ["--ignore=tests/ops/common/test_distributed.py"]
+CONFORMANCE += ["--ignore=tests/ops/ctc/test_real_speech.py"]
+CONFORMANCE += ["--ignore=tests/ops/align/test_real_alignment.py"]
 _SANITIZED = {
     "memcheck": [
         *_CONTRACT,
-        *(f"tests/ops/test_{name}_conformance.py" for name in ("ce", "conv", "ctc")),
-        *(f"tests/ops/test_{n}.py" for n in ("rows", "conv_dropout", "linear_ce", "linear_ctc")),
-        *(f"tests/ops/test_{name}.py" for name in ("conv_gating", "linear_log_probs")),
-        "tests/ops/test_forced_align.py",
+        "tests/ops/align/test_forced_align.py",
+        "tests/ops/common/test_rows.py",
+        "tests/ops/conv/test_conv_conformance.py",
+        "tests/ops/conv/test_conv_dropout.py",
+        "tests/ops/conv/test_conv_gating.py",
+        "tests/ops/ctc/test_ctc_conformance.py",
+        "tests/ops/ctc/test_linear_ctc.py",
+        "tests/ops/tokens/test_ce_conformance.py",
+        "tests/ops/tokens/test_linear_ce.py",
+        "tests/ops/tokens/test_linear_log_probs.py",
         *("-k", "not (random or any_combination or offsets_past)"),
     ],
     # It is far slower, so these are few tests that reach every use of shared memory.
     "racecheck": [
         "tests/contract/test_backends_agree.py::test_a_second_run_gives_the_same_bits",
-        "tests/ops/test_ce_conformance.py::test_wide_rows_at_every_alignment",
-        "tests/ops/test_conv_conformance.py::test_depthwise",
-        "tests/ops/test_conv_conformance.py::test_gate",
-        "tests/ops/test_conv_conformance.py::test_more_tiles_than_partial_sums",
-        "tests/ops/test_conv_conformance.py::test_several_tiles_and_strips_with_nan_in_the_padding",
-        "tests/ops/test_conv_conformance.py::test_wide_frames",
-        "tests/ops/test_conv_gating.py::test_an_initial_state",
-        "tests/ops/test_conv_gating.py::test_each_document_is_as_if_alone_and_nan_stays_in_it",
-        "tests/ops/test_conv_gating.py::test_glu_masks_its_input_but_not_its_result",
+        "tests/ops/tokens/test_ce_conformance.py::test_wide_rows_at_every_alignment",
+        "tests/ops/conv/test_conv_conformance.py::test_depthwise",
+        "tests/ops/conv/test_conv_conformance.py::test_gate",
+        "tests/ops/conv/test_conv_conformance.py::test_more_tiles_than_partial_sums",
+        "tests/ops/conv/test_conv_conformance.py::test_several_tiles_and_strips_with_nan_in_the_padding",
+        "tests/ops/conv/test_conv_conformance.py::test_wide_frames",
+        "tests/ops/conv/test_conv_gating.py::test_an_initial_state",
+        "tests/ops/conv/test_conv_gating.py::test_each_document_is_as_if_alone_and_nan_stays_in_it",
+        "tests/ops/conv/test_conv_gating.py::test_glu_masks_its_input_but_not_its_result",
         "tests/backends/test_conv_kernels.py::test_cudas_blocks",
-        "tests/ops/test_ctc_conformance.py::test_equals_torch_and_never_uses_padding",
-        "tests/ops/test_ctc_conformance.py::test_many_labels_with_and_without_repeats",
-        "tests/ops/test_forced_align.py::test_a_ragged_batch_never_uses_its_padding",
-        "tests/ops/test_linear_ce.py::test_half_precision_on_every_backend",
-        "tests/ops/test_linear_ctc.py::test_half_precision_on_every_backend",
-        "tests/ops/test_linear_log_probs.py::test_wide_rows_whose_top_keeps_rising",
-        "tests/ops/test_rows.py::test_more_columns_than_a_block",
+        "tests/ops/ctc/test_ctc_conformance.py::test_equals_torch_and_never_uses_padding",
+        "tests/ops/ctc/test_ctc_conformance.py::test_many_labels_with_and_without_repeats",
+        "tests/ops/align/test_forced_align.py::test_a_ragged_batch_never_uses_its_padding",
+        "tests/ops/tokens/test_linear_ce.py::test_half_precision_on_every_backend",
+        "tests/ops/ctc/test_linear_ctc.py::test_half_precision_on_every_backend",
+        "tests/ops/tokens/test_linear_log_probs.py::test_wide_rows_whose_top_keeps_rising",
+        "tests/ops/common/test_rows.py::test_more_columns_than_a_block",
     ],
 }
 _CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}

@@ -15,18 +15,18 @@ if not GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 # Some releases of torch refuse cuBLAS under deterministic algorithms without this.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks/ and gpu_check/
+sys.path.append(str(Path(__file__).parents[1]))  # for benchmarks/, devtools/ and gpu_check/
 for variable in ("FASTCTC_BACKEND", "FASTCTC_CPU_ISA", "FASTCTC_DEBUG"):
     os.environ.pop(variable, None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the processes that tests start
     torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
 
-import cuda_host  # noqa: E402
-import fast_interpreter  # noqa: E402
 import fastctc  # noqa: E402
-import interpreter_fixes  # noqa: E402
-from ctc_cases import INTERPRETED  # noqa: E402
+from devtools import cuda_host  # noqa: E402
+from devtools.cases.ctc import INTERPRETED  # noqa: E402
+from devtools.interpreter import faster as fast_interpreter  # noqa: E402
+from devtools.interpreter import fixes as interpreter_fixes  # noqa: E402
 from fastctc import backends  # noqa: E402
 from fastctc._linear import head, layer, products  # noqa: E402
 from fastctc._verify import check  # noqa: E402

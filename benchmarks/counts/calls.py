@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import fastctc
-from benchmarks.counts.recorder import GPU, Event, computing, recording
-from benchmarks.counts.sass.machine import Execution
+from devtools.machine_code.machine import Execution
+from devtools.recorder import GPU, Event, computing, recording
 
 OWSM = dict(B=4, T=376, C=2_048, K=31, V=50_002, D=1_024, L=100)
 OPS = ["ctc_loss", "cross_entropy", "linear_cross_entropy", "linear_ctc_loss"]

@@ -12,15 +12,15 @@ from typing import Any
 
 from benchmarks.counts.targets import BACKENDS, ROWS
 from benchmarks.record import Target
+from devtools import simulated_gpu
 
 ROOT = Path(__file__).parents[2]
-SUPPORT = ROOT / "tests" / "support"
 _LINE = "{:<16}{:<8}{:<58}{:>8}{:>7}{:>6}  {}"
 
 
 def measure(rows: Sequence[str], backends: Sequence[str] = BACKENDS) -> Iterator[dict[str, Any]]:
     """For each row and backend: its `targets` and `details`, or why it was `skipped`."""
-    command = [sys.executable, str(SUPPORT / "simulated_gpu"), "-m", "benchmarks.counts.worker"]
+    command = [sys.executable, str(simulated_gpu.HERE), "-m", "benchmarks.counts.worker"]
     command += [f"{row}:{name}" for row in rows for name in ROWS[row].backends if name in backends]
     variables = {
         k: v for k, v in os.environ.items() if k not in ("FASTCTC_BACKEND", "FASTCTC_DEBUG")
@@ -55,9 +55,6 @@ def main(arguments: Sequence[str]) -> int:
         if not fnmatch.filter(ROWS, pattern):
             parser.error(f"no row matches {pattern!r}; the rows are {', '.join(ROWS)}")
     rows = [row for row in ROWS if any(fnmatch.fnmatch(row, p) for p in args.rows or ["*"])]
-    sys.path.append(str(SUPPORT))
-    import simulated_gpu
-
     if reason := simulated_gpu.why_unavailable():
         parser.error(reason)
     print(_LINE.format("row", "backend", "count", "found", "must", "aim", "").rstrip())

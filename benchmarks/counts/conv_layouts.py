@@ -2,8 +2,8 @@
 
 from benchmarks.counts.calls import Call, call_of, executed, ours
 from benchmarks.counts.kernels import convolution_counts
-from benchmarks.counts.recorder import Event, computing
 from benchmarks.counts.targets import Counts
+from devtools.recorder import Event, computing
 
 _SIZES = dict(B=2, T=4_096, C=4_096, K=4)
 _INSTRUCTIONS, _BYTES = "instructions an element", "bytes an element"

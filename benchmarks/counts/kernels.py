@@ -9,9 +9,9 @@ from collections import Counter
 import torch
 
 from benchmarks.counts.calls import OWSM, Call, call_of, executed, mix_of, ours
-from benchmarks.counts.recorder import GPU, PRODUCT, Event
-from benchmarks.counts.sass.registers import WARP
 from benchmarks.counts.targets import Counts
+from devtools.machine_code.registers import WARP
+from devtools.recorder import GPU, PRODUCT, Event
 
 _BARE_PRODUCTS = 3
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.counts.recorder import GPU
+from devtools.recorder import GPU
 from fastctc.train.owsm.config import RATE, Config
 from fastctc.train.owsm.model import Batch, Labels, OwsmCTC
 

@@ -4,8 +4,8 @@ from collections import Counter
 
 from benchmarks.counts.calls import OPS, call_of
 from benchmarks.counts.owsm import owsm_model, owsm_step
-from benchmarks.counts.recorder import KINDS, OTHER, Recording, recording
 from benchmarks.counts.targets import Counts
+from devtools.recorder import KINDS, OTHER, Recording, recording
 
 
 def _watched(backend: str, op: str, **sizes: int) -> Recording:

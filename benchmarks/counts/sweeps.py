@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.counts.calls import call_of, executed, mix_of, ours
-from benchmarks.counts.sass.code import INSTRUCTION_BYTES
-from benchmarks.counts.sass.machine import Execution
 from benchmarks.counts.targets import AHEAD, Counts
+from devtools.machine_code.code import INSTRUCTION_BYTES
+from devtools.machine_code.machine import Execution
 
 _MORE_FRAMES = 128
 _SERIAL = 8 * _MORE_FRAMES  # what grows by more instructions than this is serial in time

@@ -7,8 +7,8 @@ import torch
 
 import fastctc
 from benchmarks.counts.owsm import owsm_model, owsm_step
-from benchmarks.counts.recorder import GPU, recording, triton_caches
 from benchmarks.counts.targets import Counts
+from devtools.recorder import GPU, recording, triton_caches
 
 
 def _wav2vec2(random: Random) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 import fastctc
 from benchmarks.counts.calls import Call, call_of, executed
 from benchmarks.counts.kernels import chunk_passes
-from benchmarks.counts.sass.machine import Execution, Launch
-from benchmarks.counts.sass.registers import WARP
 from benchmarks.counts.targets import STARVED, Counts
+from devtools.machine_code.machine import Execution, Launch
+from devtools.machine_code.registers import WARP
 
 _SIZES = dict(B=1, T=4, V=50_257, D=16, L=2)
 _ENOUGH_PROGRAMS = 2

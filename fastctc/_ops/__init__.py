@@ -1,1 +1,1 @@
-"""A file for each op, named after its function, and what some of them share."""
+"""A folder for each family of ops. In it, each op has a file that is named after its function."""

@@ -18,7 +18,7 @@ from transformers import Cache
 
 import fastctc
 from fastctc._core import watching
-from fastctc._ops.conv_arguments import MAX_KERNEL_SIZE
+from fastctc._ops.conv.arguments import MAX_KERNEL_SIZE
 from fastctc._patch.hybrid_packing import Backbone, proven_mixers
 from fastctc._patch.proof import why_unproven
 from fastctc._patch.sharing import shared, sharing

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._ops.conv_arguments import MAX_KERNEL_SIZE
+from fastctc._ops.conv.arguments import MAX_KERNEL_SIZE
 from fastctc._patch import losses
 from fastctc._patch.labels import Labels
 from fastctc._patch.proof import is_bypassed

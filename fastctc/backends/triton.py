@@ -6,20 +6,16 @@ from torch import Tensor
 
 from fastctc._primitives.tokens import TokenProblem
 from fastctc.backends.base import Backend, KernelError
-from fastctc.kernels import (
-    align,
-    conv,
-    cross_entropy,
-    ctc,
-    ctc_chunk,
-    ctc_head,
-    ctc_labels,
-    launch,
-    rescale,
-    rows,
-    token_chunk,
-    token_total,
-)
+from fastctc.kernels.align import viterbi as align
+from fastctc.kernels.common import launch, rescale, rows
+from fastctc.kernels.conv import launchers as conv
+from fastctc.kernels.ctc import chunk as ctc_chunk
+from fastctc.kernels.ctc import forward as ctc
+from fastctc.kernels.ctc import head as ctc_head
+from fastctc.kernels.ctc import labels as ctc_labels
+from fastctc.kernels.tokens import chunk as token_chunk
+from fastctc.kernels.tokens import cross_entropy
+from fastctc.kernels.tokens import total as token_total
 
 _OLDEST = (3, 6)
 

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._ops.cross_entropy import plain_cross_entropy
+from fastctc._ops.tokens.cross_entropy import plain_cross_entropy
 from fastctc.train.documents import Window, read_windows
 from fastctc.train.notes import Notes
 from fastctc.train.parallel import say

@@ -11,7 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
-from ctc_cases import assert_matches, expected, make_case, run
+from devtools.cases.ctc import assert_matches, expected, make_case, run
 from fastctc import backends
 from subprocesses import environment
 

@@ -4,8 +4,8 @@ and that begin and end inside samples and documents."""
 import pytest
 import torch
 
-import cuda_host
-from conv_cases import (
+from devtools import cuda_host
+from devtools.cases.conv import (
     FRAMES,
     assert_matches,
     depthwise_case,
@@ -56,7 +56,8 @@ def compare(kind, device, size, left, repeats=1, channels=8, dtype=torch.float32
     ],
 )
 def test_tritons_programs(device, monkeypatch, kind, size, left, groups):
-    from fastctc.kernels import conv, conv_short
+    from fastctc.kernels.conv import launchers as conv
+    from fastctc.kernels.conv import short as conv_short
 
     for module in (conv, conv_short):
         monkeypatch.setattr(module, "_MAX_GROUPS", groups)

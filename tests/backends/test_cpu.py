@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastctc
-from ctc_cases import Case, assert_matches, expected, make_case, run
+from devtools.cases.ctc import Case, assert_matches, expected, make_case, run
 from fastctc import _cpu
 from fastctc.backends import cpu
 from op_cases import example

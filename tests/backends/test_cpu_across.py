@@ -10,7 +10,8 @@ import math
 import pytest
 import torch
 
-from ce_cases import (
+from devtools.cases.ctc import assert_matches
+from devtools.cases.tokens import (
     assert_all_close,
     expected_ce,
     expected_linear,
@@ -19,7 +20,6 @@ from ce_cases import (
     run_ce,
     run_linear,
 )
-from ctc_cases import assert_matches
 from fastctc.backends import cpu
 
 pytestmark = pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastctc
-from cuda_host import CSRC, KERNELS
+from devtools.cuda_host import CSRC, KERNELS
 from fastctc import _cpu, backends
 from fastctc.backends import cuda
 

@@ -12,10 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-import cuda_host
 import fastctc
-from ctc_cases import assert_matches, expected, make_case, run
+from devtools import cuda_host
+from devtools.cases.ctc import assert_matches, expected, make_case, run
 from fastctc.backends import cuda
+from subprocesses import environment
 
 CALL = cuda.Cuda.call  # the real one, which the `device` fixture replaces
 LIMIT = "CUDA error in fastctc's test: invalid configuration argument"
@@ -76,14 +77,14 @@ def test_the_suite_under_the_sanitizers():
     """Every test of the host run again, with AddressSanitizer on torch's memory too."""
     cuda_host.module_path(sanitize=True)
     tests = Path(__file__).parents[1] / "ops"
-    files = [*tests.glob("test_ctc_*.py"), tests / "test_rows.py"]
-    files += [tests / "test_ce_conformance.py", *tests.glob("test_linear_*.py")]
-    files += [tests / f"test_conv_{name}.py" for name in ("conformance", "gating", "reports")]
+    files = [*tests.glob("ctc/test_ctc_*.py"), tests / "common/test_rows.py"]
+    files += [tests / "tokens/test_ce_conformance.py", *tests.glob("*/test_linear_*.py")]
+    files += [tests / f"conv/test_conv_{name}.py" for name in ("conformance", "gating", "reports")]
     files += [Path(__file__).with_name("test_conv_kernels.py")]
     files += tests.parent.glob("contract/test_*.py")
     command = [sys.executable, "-m", "pytest", "-q", "-s", "--tier=all", "-k", "cuda-forward"]
     command += files
-    env = cuda_host.sanitizer_environment()
+    env = environment(**cuda_host.sanitizer_variables())
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100

@@ -7,7 +7,7 @@ from math import nan
 import pytest
 import torch
 
-import simulated_gpu
+from devtools import simulated_gpu
 from subprocesses import environment
 
 triton = pytest.importorskip("triton")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import simulated_gpu
+from devtools import simulated_gpu
 from subprocesses import environment
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,7 @@ TOLERANCE = 0.02  # of a result's norm, which allows for bfloat16
 
 
 def run_cases(*arguments):
-    command = [sys.executable, simulated_gpu.HERE, "-m", "race_cases", *arguments]
+    command = [sys.executable, simulated_gpu.HERE, "-m", "devtools.race_check", *arguments]
     output = subprocess.check_output(command, cwd=ROOT, env=environment(), text=True)
     return [json.loads(line) for line in output.splitlines()]
 
@@ -66,7 +66,7 @@ def test_no_kernel_has_a_race(backend, kernels):
     if backend == "cuda":
         ran -= {*triton_kernels()}  # which it runs where it has none of its own
     # As lists, so that a kernel cannot hide behind another of the same name.
-    assert sorted(ran) == sorted(kernels()), "add a line to CASES, in race_cases.py"
+    assert sorted(ran) == sorted(kernels()), "add a line to CASES, in race_check.py"
 
 
 @pytest.mark.release
@@ -127,10 +127,10 @@ FAULTS = {
 
 
 def races_of(body, folder):
-    from benchmarks.counts.sass.code import read_kernel
-    from benchmarks.counts.sass.machine import Launch, execute
-    from benchmarks.counts.sass.observer import observing
-    from benchmarks.counts.sass.races import RaceFinder
+    from devtools.machine_code.code import read_kernel
+    from devtools.machine_code.machine import Launch, execute
+    from devtools.machine_code.observer import observing
+    from devtools.machine_code.races import RaceFinder
 
     (folder / "kernel.cu").write_text(PREAMBLE + body + "}")
     subprocess.run(["nvcc", "-arch=sm_90", "-cubin", "kernel.cu"], cwd=folder, check=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import simulated_gpu
+from devtools import simulated_gpu
 from gpu_check.stages import CONFORMANCE
 from subprocesses import environment
 
@@ -91,7 +91,7 @@ def test_the_direct_launch_on_the_stub_driver():
 @release
 def test_wav2vec2s_logits_with_tritons_own_values(request, data_folder, tmp_path):
     clips = "all" if request.config.option.long else "shortest"
-    test = f"tests/ops/test_real_speech.py::test_loss_and_gradient[triton-True-{clips}]"
+    test = f"tests/ops/ctc/test_real_speech.py::test_loss_and_gradient[triton-True-{clips}]"
     assert checked_variants(tmp_path, test, "--long") == 6
 
 

@@ -5,15 +5,17 @@ from math import inf, nan
 import pytest
 import torch
 
-from ce_cases import assert_all_close, expected_ce, make_tokens, run_ce
-from ctc_cases import UNIT_ROUNDOFF
+from devtools.cases.ctc import UNIT_ROUNDOFF
+from devtools.cases.tokens import assert_all_close, expected_ce, make_tokens, run_ce
 from fastctc import backends
 from fastctc._linear.products import padded_stride
-from fastctc._ops.tokens import empty_stats
+from fastctc._ops.tokens.arguments import empty_stats
 from fastctc._primitives.tokens import TokenOptions, TokenProblem, Tokens
 
 pytest.importorskip("triton")
-from fastctc.kernels import cross_entropy, token_chunk, token_total
+from fastctc.kernels.tokens import chunk as token_chunk
+from fastctc.kernels.tokens import cross_entropy
+from fastctc.kernels.tokens import total as token_total
 
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
 

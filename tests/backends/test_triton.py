@@ -10,12 +10,13 @@ import pytest
 import torch
 
 import fastctc
-from ctc_cases import assert_matches, by_hand, expected, run
+from devtools.cases.ctc import assert_matches, by_hand, expected, run
 from subprocesses import environment
 
 pytest.importorskip("triton")
 from fastctc.backends.triton import why_unavailable
-from fastctc.kernels import ctc_lattice, launch
+from fastctc.kernels.common import launch
+from fastctc.kernels.ctc import lattice as ctc_lattice
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
@@ -45,7 +46,7 @@ def test_targets_that_take_several_tiles(device, monkeypatch):
 @pytest.mark.release
 @pytest.mark.parametrize("target", ["cuda:80", "cuda:90", "cuda:100", "hip:gfx942"])
 def test_every_launch_compiles_for_a_real_gpu(target):
-    command = [sys.executable, "-m", "compile_triton", target]
+    command = [sys.executable, "-m", "devtools.compile_triton", target]
     output = subprocess.check_output(command, env=environment(TRITON_INTERPRET=None), text=True)
     records = json.loads(output.splitlines()[-1])
     assert {record["kernel"] for record in records} == {f"_{name}_kernel" for name in KERNELS}

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastctc
-from ce_cases import differentiate
+from devtools.cases.tokens import differentiate
 from op_cases import assert_right, each_example, example
 
 # A dispatch mode sends a call through the registered ops, which an eager call goes round.

@@ -2,8 +2,8 @@
 
 import torch
 
-from ce_cases import assert_all_close, differentiate
-from ctc_cases import UNIT_ROUNDOFF, is_interpreted
+from devtools.cases.ctc import UNIT_ROUNDOFF, is_interpreted
+from devtools.cases.tokens import assert_all_close, differentiate
 from fastctc._core.op import TABLE
 from op_cases import assert_right, each_example, example
 

@@ -4,7 +4,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from ce_cases import differentiate
+from devtools.cases.tokens import differentiate
 from op_cases import each_example, example
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fastctc
-import simulated_gpu
+from devtools import simulated_gpu
 from fastctc._core import internals, private, watching
 from hidden_names import refusals_without
 

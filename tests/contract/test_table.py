@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastctc
-from ce_cases import differentiate
+from devtools.cases.tokens import differentiate
 from fastctc._core.op import TABLE
 from fastctc._core.schema import pack, unpack
 from op_cases import LABELS, example, slow

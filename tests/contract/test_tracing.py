@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from ce_cases import assert_all_close, differentiate
+from devtools.cases.tokens import assert_all_close, differentiate
 from fastctc._core.op import TABLE
 from op_cases import assert_right, each_example, each_way, example
 from torch_features import needs_jit_trace

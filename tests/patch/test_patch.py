@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import fastctc
-from ce_cases import assert_all_close
-from patch_cases import assert_patch_changes_nothing, assert_same_step, ran, step
+from devtools.cases.models import assert_patch_changes_nothing, assert_same_step, ran, step
+from devtools.cases.tokens import assert_all_close
 
 
 class Smoothed(nn.CrossEntropyLoss):

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import fastctc
-from head_cases import Watcher
-from patch_cases import (
+from devtools.cases.heads import Watcher
+from devtools.cases.models import (
     LANGUAGE_MODELS,
     assert_patch_changes_nothing,
     assert_same_step,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastctc
-from patch_cases import (
+from devtools.cases.models import (
     assert_same_step,
     language_model,
     other_model,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import fastctc
-from patch_cases import language_model, text_batch
+from devtools.cases.models import language_model, text_batch
 
 composer = pytest.importorskip("composer")
 pytestmark = pytest.mark.release

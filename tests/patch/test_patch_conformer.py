@@ -12,9 +12,9 @@ from torch import nn
 from torch.profiler import profile
 
 import fastctc
-from ce_cases import assert_all_close
+from devtools.cases.models import ran
+from devtools.cases.tokens import assert_all_close
 from fastctc._patch import conformer
-from patch_cases import ran
 
 D, T = 6, 11
 X = torch.randn(3, T, D, generator=torch.Generator().manual_seed(0))

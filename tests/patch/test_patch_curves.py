@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastctc
-from patch_cases import ran
+from devtools.cases.models import ran
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.release

@@ -13,13 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import fastctc
-from patch_cases import (
-    assert_same_step,
-    language_model,
-    ran,
-    step,
-    text_batch,
-)
+from devtools.cases.models import assert_same_step, language_model, ran, step, text_batch
 from torch_features import needs_jit_script, needs_jit_trace
 
 X, Y = torch.randn(2, 9, 6), torch.randint(5, (2, 9))

@@ -10,9 +10,7 @@ import torch.distributed as dist
 
 import fastctc
 import ranks
-from fastctc._patch.projection import Projection
-from fastctc.backends import cpu
-from patch_cases import (
+from devtools.cases.models import (
     assert_same_step,
     language_model,
     other_model,
@@ -23,6 +21,8 @@ from patch_cases import (
     text_batch,
     with_lora,
 )
+from fastctc._patch.projection import Projection
+from fastctc.backends import cpu
 
 
 def shard(model, names, together=(), **options):

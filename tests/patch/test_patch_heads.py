@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fastctc
-from fastctc._linear.products import Accumulator
-from patch_cases import (
+from devtools.cases.models import (
     assert_patch_changes_nothing,
     assert_same_step,
     language_model,
@@ -18,6 +17,7 @@ from patch_cases import (
     step,
     text_batch,
 )
+from fastctc._linear.products import Accumulator
 
 transformers = pytest.importorskip("transformers")
 quiet = pytest.mark.filterwarnings("ignore:fastctc's ops did not run")

@@ -11,7 +11,7 @@ import torch
 from torch.profiler import profile
 
 import fastctc
-from patch_cases import (
+from devtools.cases.models import (
     HYBRID_MODELS,
     SMALL,
     assert_patch_changes_nothing,

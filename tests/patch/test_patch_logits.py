@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
-from ce_cases import assert_all_close
+from devtools.cases.models import ran
+from devtools.cases.tokens import assert_all_close
 from logits_cases import CTC, KEPT, B, D, Model, T, V, X, Y, compare, loss
-from patch_cases import ran
 
 pytestmark = pytest.mark.filterwarnings("ignore:fastctc's ops did not run")
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
+from devtools.cases.models import assert_same_step, language_model, step, text_batch
 from logits_cases import CTC, Model, X, loss
-from patch_cases import assert_same_step, language_model, step, text_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:fastctc's ops did not run")
 

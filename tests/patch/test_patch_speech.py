@@ -10,9 +10,8 @@ import torch
 from masked_gating import AT_THE_END, AT_THE_START, units
 
 import fastctc
-from fastctc._patch.swap import own_class
-from head_cases import Watcher
-from patch_cases import (
+from devtools.cases.heads import Watcher
+from devtools.cases.models import (
     NO_DROPOUT,
     assert_patch_changes_nothing,
     assert_same_step,
@@ -22,6 +21,7 @@ from patch_cases import (
     small_wav2vec2,
     step,
 )
+from fastctc._patch.swap import own_class
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import fastctc
-from patch_cases import assert_same_step, step
+from devtools.cases.models import assert_same_step, step
 
 transformers = pytest.importorskip("transformers")
 from tiny_transformers import build, loss_of, names  # noqa: E402

@@ -10,7 +10,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
-from patch_cases import assert_patch_changes_nothing, assert_same_step, owsm_batch, ran, step
+from devtools.cases.models import (
+    assert_patch_changes_nothing,
+    assert_same_step,
+    owsm_batch,
+    ran,
+    step,
+)
 
 BATCH = {k: v for k, v in owsm_batch().items() if k.startswith(("speech", "text"))}
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastctc
-from patch_cases import language_model, other_model, ran, with_lora
+from devtools.cases.models import language_model, other_model, ran, with_lora
 from trainer_cases import (
     assert_one_weighted_step,
     assert_same_training,

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import fastctc
 import ranks
-from patch_cases import language_model, other_model, text_batch, with_lora
+from devtools.cases.models import language_model, other_model, text_batch, with_lora
 from trainer_cases import (
     SETTINGS,
     WORDS,

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fastctc
-from patch_cases import assert_same_step, language_model, other_model, step, text_batch
+from devtools.cases.models import assert_same_step, language_model, other_model, step, text_batch
 from trainer_cases import (
     assert_one_weighted_step,
     assert_same_moves,

@@ -1,7 +1,7 @@
 """Stores the public signatures of the installed fastctc, and pickles of its modules and of models
 that it has patched, each with a batch and the loss and gradients that it gave.
 
-    PYTHONPATH=tests/support python tests/stored/store_release.py tests/stored/COMMIT
+    PYTHONPATH=. python tests/stored/store_release.py tests/stored/COMMIT
 
 Never write a folder again: users have files like those in it.
 """
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import fastctc
-from patch_cases import (
+from devtools.cases.models import (
     NO_DROPOUT,
     language_model,
     other_model,

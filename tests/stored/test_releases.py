@@ -15,7 +15,7 @@ import torch
 from store_release import signatures, step
 
 import fastctc
-from ce_cases import assert_all_close
+from devtools.cases.tokens import assert_all_close
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/signatures.json"))
 PICKLES = [path for release in RELEASES for path in sorted(release.glob("*.pt.gz"))]

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastctc
-from ce_cases import differentiate
+from devtools.cases.tokens import differentiate
 from fastctc._core.op import TABLE
 from op_cases import assert_right, example
 

@@ -6,16 +6,16 @@ import sys
 import pytest
 import torch
 
-import cuda_host
 import fastctc
-import simulated_gpu
-from ce_cases import assert_all_close, differentiate
+from devtools import cuda_host, simulated_gpu
+from devtools.cases.heads import Call
+from devtools.cases.tokens import assert_all_close, differentiate
+from devtools.triton_modules import kernel_modules
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
-from fastctc._ops import label_values
+from fastctc._ops.ctc import label_values
 from fastctc._verify import gate
 from fastctc.backends import cuda
-from head_cases import Call
 
 on_both_backends = pytest.mark.parametrize("device", ["triton", "cuda-gpu"], indirect=True)
 for_every_op = pytest.mark.parametrize("op", TABLE)
@@ -88,19 +88,13 @@ def step_of(call, leaves=None):
     return step
 
 
-def kernel_modules():
-    """Those of the Triton backend that are imported and launch a kernel."""
-    modules = (m for name, m in list(sys.modules.items()) if name.startswith("fastctc.kernels."))
-    return [module for module in modules if hasattr(module, "launch")]
-
-
 def forget_checks():
     """As in a new process, but for the stored passes."""
     gate.trusted.clear()
     gate.only_loaded.clear()
     label_values._loaded.clear()
-    if "fastctc.kernels.launch" in sys.modules:
-        sys.modules["fastctc.kernels.launch"]._variants.clear()
+    if "fastctc.kernels.common.launch" in sys.modules:
+        sys.modules["fastctc.kernels.common.launch"]._variants.clear()
     if cuda.why_unavailable(torch.device("cuda")) is None:
         cuda._module().forget_checks()
 
@@ -110,8 +104,8 @@ def unload_kernels():
     for module in kernel_modules():
         for member in vars(module).values():
             getattr(member, "device_caches", {}).clear()
-    if "fastctc.kernels.launch" in sys.modules:
-        sys.modules["fastctc.kernels.launch"]._variants.clear()
+    if "fastctc.kernels.common.launch" in sys.modules:
+        sys.modules["fastctc.kernels.common.launch"]._variants.clear()
     label_values._loaded.clear()
     if simulated_gpu.is_active():
         cuda_host.unload_kernels()

@@ -7,7 +7,7 @@ import pkgutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-import simulated_gpu
+from devtools import simulated_gpu
 
 
 def _refusals_here(paths, features, on_gpu):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastctc
-from patch_cases import owsm_model
+from devtools.cases.models import owsm_model
 
 FRAMES = torch.arange(40)
 AT_THE_END = (torch.tensor([[40], [23]]) > FRAMES)[:, None]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastctc
-from ce_cases import assert_all_close, differentiate
+from devtools.cases.tokens import assert_all_close, differentiate
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE

@@ -6,9 +6,9 @@ import subprocess
 import numpy as np
 import pytest
 
-import simulated_gpu
 from benchmarks.counts.command import main, measure
 from benchmarks.counts.targets import BACKENDS, ROWS
+from devtools import simulated_gpu
 
 REASON = simulated_gpu.why_unavailable()
 pytestmark = pytest.mark.skipif(REASON is not None, reason=str(REASON))
@@ -102,8 +102,8 @@ extern "C" __global__ void turn(float* x, int rounds) {
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_interpreter_on_a_kernel_whose_counts_are_known(tmp_path):
-    from benchmarks.counts.sass.code import read_kernel
-    from benchmarks.counts.sass.machine import Launch, execute
+    from devtools.machine_code.code import read_kernel
+    from devtools.machine_code.machine import Launch, execute
 
     (tmp_path / "turn.cu").write_text(SOURCE)
     subprocess.run(["nvcc", "-arch=sm_90", "-cubin", "turn.cu"], cwd=tmp_path, check=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-import simulated_gpu
+from devtools import simulated_gpu
 from fastctc._core.op import TABLE
 from gpu_check import __main__ as command
 from gpu_check import quick, stages
@@ -204,7 +204,7 @@ def test_quick_has_every_op():
 @pytest.mark.release
 @needs_simulation
 def test_a_quick_dry_run_in_a_clone_with_nothing_built(tmp_path):
-    for name in ("fastctc", "gpu_check", "tests/support"):
+    for name in ("fastctc", "gpu_check", "devtools"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
     # An editable install would find the compiled modules by their names.
     with (tmp_path / "fastctc/__init__.py").open("a") as file:

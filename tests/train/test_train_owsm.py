@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from devtools.cases.models import assert_same_step, owsm_model, ran
 from fastctc.train.owsm import PRESETS, Batch, Labels, OwsmCTC
 from fastctc.train.owsm.features import spec_augment
-from patch_cases import assert_same_step, owsm_model, ran
 
 CLASSES, NA = 23, 1
 SMALL = dataclasses.replace(

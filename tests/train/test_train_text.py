@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from devtools.cases.models import ran
 from fastctc.train.documents import cut, read_windows
 from fastctc.train.options import parse
-from patch_cases import ran
 from train_cases import (
     BART,
     EXACT,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastctc
-from align_cases import random_case
+from devtools.cases.align import random_case
 from gpu_cases import capture
 
 release = pytest.mark.release

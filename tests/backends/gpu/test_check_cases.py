@@ -24,7 +24,7 @@ def test_each_op_is_checked_in_each_dtype(gpu):
 @pytest.mark.release
 @only_simulated
 def test_the_rows_take_the_paths_of_training(gpu, monkeypatch):
-    from fastctc.kernels import launch
+    from fastctc.kernels.common import launch
 
     def watched(kernel, grid, *args, **settings):
         given = dict(zip(kernel.arg_names, args, strict=False))

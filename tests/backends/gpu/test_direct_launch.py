@@ -15,16 +15,16 @@ import pytest
 import torch
 
 import fastctc
+from devtools.simulated_gpu.state import state
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
 from gpu_cases import example, for_every_op, kernel_modules, moved, only_simulated, unload_kernels
-from simulated_gpu.state import state
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from fastctc.kernels import launch as launcher  # noqa: E402
+from fastctc.kernels.common import launch as launcher  # noqa: E402
 
 pytestmark = only_simulated
 in_both_modes = pytest.mark.parametrize(

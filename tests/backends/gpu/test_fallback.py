@@ -5,12 +5,12 @@ import warnings
 import pytest
 import torch
 
-import cuda_host
 import fastctc
-from ce_cases import assert_all_close, expected_ce, run_ce
+from devtools import cuda_host
+from devtools.cases.tokens import assert_all_close, expected_ce, run_ce
+from devtools.simulated_gpu import driver
+from devtools.simulated_gpu.state import state
 from gpu_cases import only_simulated, unload_kernels
-from simulated_gpu import driver
-from simulated_gpu.state import state
 
 pytestmark = only_simulated
 X, TARGET = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)), torch.arange(3)

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
+from devtools.simulated_gpu.state import tensors_in
 from fastctc import backends
 from fastctc._core.op import TABLE
 from fastctc._verify import check, gate, passes
@@ -30,7 +31,6 @@ from gpu_cases import (
     only_simulated,
     step_of,
 )
-from simulated_gpu.state import tensors_in
 from subprocesses import environment
 
 pytestmark = [pytest.mark.usefixtures("checking"), pytest.mark.filterwarnings("error:.*fastctc")]
@@ -165,7 +165,7 @@ def test_a_named_backend_raises_and_stores_nothing(gpu, monkeypatch, checking, b
 
 @for_every_op
 def test_later_calls_do_not_even_ask(gpu, trials, monkeypatch, op):
-    from fastctc.kernels import launch
+    from fastctc.kernels.common import launch
 
     step = step_of(moved(example(op), gpu))
     step()
@@ -304,7 +304,7 @@ def test_an_evaluation_checks_the_sweep_that_training_shares(gpu, monkeypatch):
 
 
 def test_a_tiny_call_along_time_is_checked_on_several_tiles(gpu, monkeypatch):
-    from fastctc.kernels import conv_time
+    from fastctc.kernels.conv import along_time as conv_time
 
     def watched(problem, *rest):
         frames.append(problem.x.shape[1])

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-import simulated_gpu
-from conv_cases import (
+from devtools import simulated_gpu
+from devtools.cases.conv import (
     assert_matches,
     assert_same_bits,
     depthwise_case,

@@ -5,8 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastctc
+from devtools.simulated_gpu.state import state
 from gpu_cases import capture, never_waiting, on_both_backends, only_simulated, unload_kernels
-from simulated_gpu.state import state
 
 pytestmark = only_simulated
 
@@ -87,7 +87,7 @@ def test_the_ops_take_their_eager_path_unless_a_mode_watches(gpu):
 
 @pytest.mark.parametrize("mode", ["specialise", "compile"])
 def test_a_direct_launch_in_the_wrong_place(gpu, monkeypatch, mode):
-    from fastctc.kernels import launch, rescale
+    from fastctc.kernels.common import launch, rescale
 
     monkeypatch.setattr(state, "triton", mode)
     unload_kernels()

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import fastctc
-import simulated_gpu
+from devtools import simulated_gpu
+from devtools.simulated_gpu.state import HOST, Watcher, is_gpu, place_of, state, tensors_in
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
 from fastctc._verify import check, gate
-from simulated_gpu.state import HOST, Watcher, is_gpu, place_of, state, tensors_in
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 release = pytest.mark.release

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from ce_cases import assert_all_close, expected_linear, make_layer, run_linear
+from devtools.cases.tokens import assert_all_close, expected_linear, make_layer, run_linear
 from fastctc._linear import products
 
 REAL = products.wide_product

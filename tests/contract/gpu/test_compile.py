@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastctc
-from ce_cases import assert_all_close, differentiate
-from ctc_cases import make_case
+from devtools.cases.ctc import make_case
+from devtools.cases.heads import Call, make_call
+from devtools.cases.tokens import assert_all_close, differentiate
 from fastctc._core.op import TABLE
 from gpu_cases import example, for_every_op, moved, on_both_backends, small_tensors, step_of
-from head_cases import Call, make_call
 
 OPS = [*TABLE, "ce-mean", "linear-none"]  # those two have masks and weights
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastctc
-import simulated_gpu
-from conv_cases import (
+from devtools import simulated_gpu
+from devtools.cases.conv import (
     assert_matches,
     assert_same_bits,
     causal,

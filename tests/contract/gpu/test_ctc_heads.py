@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ce_cases import assert_all_close
+from devtools.cases.heads import expected_head, fused, make_head
+from devtools.cases.tokens import assert_all_close
 from fastctc._linear.copies import Copies
 from fastctc._linear.products import Products
 from gpu_cases import capture, never_waiting, on_both_backends
-from head_cases import expected_head, fused, make_head
 
 MASKS = {"none": {}, "weight": dict(sample_weight=torch.tensor([1.0, 2, 0]))}
 MASKS["normalizer"] = dict(normalizer=torch.tensor(0.0))

@@ -4,8 +4,15 @@ import pytest
 import torch
 
 import fastctc
-from ce_cases import assert_all_close, differentiate, expected_linear, make_layer, run_linear
-from ctc_cases import assert_matches, expected, make_case
+from devtools.cases.ctc import assert_matches, expected, make_case
+from devtools.cases.heads import Watcher, make_call
+from devtools.cases.tokens import (
+    assert_all_close,
+    differentiate,
+    expected_linear,
+    make_layer,
+    run_linear,
+)
 from fastctc._linear import layer
 from gpu_cases import (
     assert_matches_plain,
@@ -18,7 +25,6 @@ from gpu_cases import (
     small_tensors,
     step_of,
 )
-from head_cases import Watcher, make_call
 
 
 @for_every_op

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import fastctc
-from ce_cases import assert_all_close, differentiate, make_layer, torch_linear_ce
-from ctc_cases import make_case, torch_ctc
+from devtools.cases.ctc import make_case, torch_ctc
+from devtools.cases.heads import NAMES, Call, fused, linear_ce, make_head, unfused
+from devtools.cases.tokens import assert_all_close, differentiate, make_layer, torch_linear_ce
 from fastctc._linear import layer as driver
 from gpu_cases import (
     assert_matches_plain,
@@ -18,7 +19,6 @@ from gpu_cases import (
     step_of,
     unload_kernels,
 )
-from head_cases import NAMES, Call, fused, linear_ce, make_head, unfused
 
 pytestmark = on_both_backends
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastctc
-from patch_cases import assert_same_step, language_model, other_model, step, text_batch
+from devtools.cases.models import assert_same_step, language_model, other_model, step, text_batch
 
 
 @pytest.mark.parametrize("kind", ["gemma2", "lfm2", "bert", "wav2vec2"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ctc_cases import is_interpreted
+from devtools.cases.ctc import is_interpreted
 from gpu_cases import on_both_backends
 from train_cases import assert_same_curve, require_packages, shortest_clips, train
 

@@ -1,0 +1,1 @@
+"""Inputs, and their right answers in float64, for the tests and the benchmarks."""

@@ -1,0 +1,1 @@
+"""Changes to Triton's interpreter, which runs the kernels where there is no GPU."""

@@ -1,0 +1,245 @@
+"""Takes a launch's threads through its kernel, and counts."""
+
+import math
+import struct
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint32
+
+from devtools.machine_code import floats  # noqa: F401 (it fills the table)
+from devtools.machine_code.code import INSTRUCTION_BYTES, Instruction, Kernel
+from devtools.machine_code.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic, _size
+from devtools.machine_code.observer import Observer, current_observer
+from devtools.machine_code.registers import LANES, PREDICATE, WARP, ZERO, Array
+from devtools.machine_code.table import OPCODES
+
+_WARPS_AT_ONCE = 1024
+_RESERVED_SHARED_BYTES = 1024
+_STACK_POINTER, _ARGUMENTS = 0x28, 0x210  # in the first bank of constants
+_MEETINGS = {"BAR", "BSYNC", "WARPSYNC"}
+_JUMPS = {"BRA", "BRX", "BRXU", "CALL", "RET", "EXIT", "BSSY", "BREAK"}
+_OF_CONTROL = {"SYNC", "DEFER_BLOCKING", "ALL", "DIV", "REL", "NOINC", "NODEC", "U"}
+_FLOAT64 = {"DADD", "DMUL", "DFMA", "DSETP", "F64", "RCP64H", "RSQ64H"}
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    arguments: bytes
+
+
+@dataclass
+class Execution:
+    """An instruction counts once for each warp that reaches it, even if its predicate is false."""
+
+    launch: Launch
+    instructions: Array  # for each warp, as is the next
+    float64: Array
+    loaded: Traffic  # of global memory
+    stored: Traffic
+    visits: Array  # for each instruction, by all warps
+    first_visits: Array  # and by the first warp
+    # Each global load of the first warp: its place, and the instructions until it is waited for.
+    leads: list[tuple[int, int]] = field(default_factory=list)
+    # The bytes that it has in flight each time that it stalls. A stall lets all of them arrive.
+    flights: list[int] = field(default_factory=list)
+
+    def opcodes(self) -> Counter[str]:
+        found: Counter[str] = Counter()
+        for instruction, visits in zip(self.launch.kernel.instructions, self.visits, strict=True):
+            found[instruction.opcode] += int(visits)
+        return +found
+
+
+class _Scoreboards:
+    """Follows the first warp's global loads. A wait on a scoreboard is for all that it counts."""
+
+    def __init__(self, found: Execution) -> None:
+        self._leads, self._clock = found.leads, 0
+        self._flights = found.flights
+        self._in_flight = 0  # bytes, of the loads since the last stall
+        self._last_stall = 0
+        # Places and times. Loads arrive in order, so it may be only the last of a run that signals.
+        self._latest: list[tuple[int, int]] = []
+        self._open: dict[int, list[list[tuple[int, int]]]] = defaultdict(list)
+
+    def _wait(self, board: int, left: int = 0) -> None:
+        while len(self._open[board]) > left:
+            loads = self._open[board].pop(0)
+            self._leads += [(place, self._clock - then) for place, then in loads]
+            if any(then >= self._last_stall for _, then in loads):
+                self._flights.append(self._in_flight)
+                self._in_flight = 0
+                self._last_stall = self._clock
+
+    def step(self, place: int, now: Instruction, r: Threads) -> None:
+        self._clock += 1
+        for board in range(now.awaits.bit_length()):
+            if now.awaits >> board & 1:
+                self._wait(board)
+        if now.opcode == "DEPBAR":
+            self._wait(int(now.operands[0][2:]), int(now.operands[1], 16))
+        elif now.opcode in ("LD", "LDG", "LDGSTS", "LDGDEPBAR"):
+            if now.opcode != "LDGDEPBAR" and r.active()[0].any():
+                self._latest.append((place, self._clock))
+                self._in_flight += _size(now.modifiers) * int(r.active()[0].sum())
+            if now.signals is not None and now.opcode != "LDGSTS":
+                self._open[now.signals].append(self._latest)
+                self._latest = []
+
+
+class _Blocks:
+    """Threads at the same instruction move together, and those furthest behind go first."""
+
+    def __init__(
+        self, found: Execution, memory: GlobalMemory, observer: Observer, first: int, count: int
+    ) -> None:
+        kernel, grid, block, dynamic, arguments = found.launch
+        self._each = each = -(-math.prod(block) // WARP)
+        warps = np.arange(first * each, (first + count) * each)[:, None]
+        thread = np.tile(np.arange(each * WARP).reshape(each, WARP), (count, 1))
+        special = {"SR_LANEID": LANES, "SR_CgaCtaId": ZERO, "SR_LTMASK": (1 << LANES) - 1}
+        for name, index, sizes in (("TID", thread, block), ("CTAID", warps // each, grid)):
+            for axis, size in zip("XYZ", sizes, strict=True):
+                special[f"SR_{name}.{axis}"], index = (index % size).astype(uint32), index // size
+        header = struct.pack("6I", *block, *grid).ljust(_STACK_POINTER, b"\0")
+        header += struct.pack("2I", LOCAL_BYTES, dynamic)
+        shared = max(kernel.static_shared_bytes, _RESERVED_SHARED_BYTES) + dynamic
+        self._threads = Threads(
+            kernel.constants | {0: header.ljust(_ARGUMENTS, b"\0") + arguments},
+            special,
+            memory=memory,
+            blocks=warps // each - first,
+            shared_bytes=shared + -shared % 16,
+            observer=observer,
+        )
+        self._found, self._warps = found, slice(first * each, (first + count) * each)
+        self._alive = thread < math.prod(block)
+        self._ready, self._waiting = {0: self._alive}, dict[int, Array]()
+        # By register, the place of the BSSY that each thread is within, or 0. Two arms of a branch
+        # may use the same register.
+        self._within: dict[str, Array] = defaultdict(lambda: np.zeros(thread.shape, np.int32))
+        self._scoreboards = _Scoreboards(found) if first == 0 else None
+
+    def run(self) -> None:
+        while self._ready or self._waiting:
+            if not self._ready:
+                self._release()
+            place = min(self._ready)
+            self._advance(place, self._ready.pop(place))
+
+    def _advance(self, place: int, group: Array) -> None:
+        """Up to a jump, a meeting, or a place where other threads are."""
+        r, code, start = self._threads, self._found.launch.kernel.instructions, place
+        r.group, r.alone = group, not (self._ready or self._waiting)
+        scoreboards = self._scoreboards if group[0].any() else None
+        while True:
+            now, place = code[place], place + 1
+            try:
+                r.guard = r.test(now.guard) if now.guard else None
+                r.observer.instruction(now, r)
+                if scoreboards:
+                    scoreboards.step(place - 1, now, r)
+                if now.opcode in _JUMPS or now.opcode in _MEETINGS:
+                    self._steer(now, place)
+                    break
+                effect, modifiers = OPCODES.get(now.opcode, (None, frozenset()))
+                assert effect, "an unknown opcode"
+                assert modifiers.issuperset(now.modifiers), "an unknown modifier"
+                if r.guard is not None and r.guard.all():
+                    r.guard = None
+                if r.guard is None or r.guard.any():
+                    effect(r, now.modifiers, *now.operands)
+            except Exception as error:
+                name = self._found.launch.kernel.name
+                raise RuntimeError(f"cannot interpret `{now.text}` in {name}: {error!r}") from error
+            if place in self._ready:
+                _send(self._ready, place, group)
+                break
+        self._count(slice(start, place), np.any(group, 1))
+
+    def _count(self, passed: slice, warps: Array) -> None:
+        found, seen = self._found, self._found.launch.kernel.instructions[passed]
+        doubles = sum(i.opcode in _FLOAT64 or not _FLOAT64.isdisjoint(i.modifiers) for i in seen)
+        found.instructions[self._warps] += len(seen) * warps
+        found.float64[self._warps] += doubles * warps
+        found.visits[passed] += np.count_nonzero(warps)
+        found.first_visits[passed] += bool(self._scoreboards and warps[0])
+
+    def _steer(self, now: Instruction, following: int) -> None:
+        r, name, operands = self._threads, now.opcode, now.operands
+        assert _OF_CONTROL.issuperset(now.modifiers), "an unknown modifier"
+        taken = r.active()
+        if operands and PREDICATE.fullmatch(operands[0]):
+            taken, operands = taken & r.test(operands[0]), operands[1:]
+        _send(self._ready, following, r.group & ~taken)
+        if name in _MEETINGS or "DIV" in now.modifiers:
+            assert name != "BAR" or operands == ("0x0",), "a barrier of part of a block"
+            _send(self._waiting, following, taken)
+        elif name == "EXIT":
+            self._alive = self._alive & ~taken
+        elif name in ("BSSY", "BREAK"):
+            np.copyto(self._within[operands[0]], following * (name == "BSSY"), where=taken)
+            _send(self._ready, following, taken)
+        elif name in ("BRA", "CALL"):
+            (target,) = operands
+            _send(self._ready, int(target, 16) // INSTRUCTION_BYTES, taken)
+        else:
+            base = int(operands[1], 16) + (0 if name == "RET" else following * INSTRUCTION_BYTES)
+            targets = np.broadcast_to(r.read(operands[0], np.int32) + base, taken.shape)
+            for target in np.unique(targets[taken]):
+                _send(self._ready, int(target) // INSTRUCTION_BYTES, taken & (targets == target))
+
+    def _release(self) -> None:
+        """Lets the warps go on that are complete, or if there are none, the blocks."""
+        code = self._found.launch.kernel.instructions
+        for of_blocks in (False, True):
+            for place, group in list(self._waiting.items()):
+                meeting = code[place - 1]
+                if (meeting.opcode == "BAR") != of_blocks:
+                    continue
+                missing = self._alive & ~group
+                if meeting.opcode == "BSYNC":
+                    within = self._within[meeting.operands[0]]
+                    missing &= (within > 0) & (within == (within * group).max(1, keepdims=True))
+                warps = self._each if of_blocks else 1
+                held = missing.reshape(-1, warps * WARP).any(1).repeat(warps)[:, None]
+                if meeting.opcode == "BSYNC":
+                    np.copyto(within, 0, where=group & ~held)
+                del self._waiting[place]
+                _send(self._waiting, place, group & held)
+                _send(self._ready, place, group & ~held)
+            if self._ready:
+                return
+        places = [code[place - 1].text for place in self._waiting]
+        raise RuntimeError(f"the threads of {self._found.launch.kernel.name} are stuck at {places}")
+
+
+def _send(groups: dict[int, Array], place: int, threads: Array) -> None:
+    if threads.any():
+        groups[place] = groups[place] | threads if place in groups else threads
+
+
+def execute(launch: Launch, buffers: dict[int, int]) -> Execution:
+    """Runs it on `buffers`, which are sizes by address."""
+    blocks, warps = math.prod(launch.grid), -(-math.prod(launch.block) // WARP)
+    memory, step = GlobalMemory(buffers), _WARPS_AT_ONCE // warps
+    instructions, float64 = np.zeros((2, blocks * warps), np.int64)
+    visits, first_visits = np.zeros((2, len(launch.kernel.instructions)), np.int64)
+    found = Execution(
+        launch, instructions, float64, memory.loaded, memory.stored, visits, first_visits
+    )
+    observer = current_observer.get(Observer())
+    observer.begin_launch(launch.kernel, warps)
+    with np.errstate(all="ignore"):
+        for first in range(0, blocks, step):
+            count = min(step, blocks - first)
+            observer.begin_blocks(first, count)
+            _Blocks(found, memory, observer, first, count).run()
+    observer.end_launch()
+    return found

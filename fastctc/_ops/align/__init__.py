@@ -1,0 +1,1 @@
+"""Forced alignment: a file for each op, and what they share."""

@@ -1,0 +1,1 @@
+"""Depthwise convolutions: a file for each op, and what they share."""

@@ -1,0 +1,1 @@
+"""CTC: a file for each op, and what they share."""

@@ -1,0 +1,1 @@
+"""Cross-entropy over tokens: a file for each op, and what they share."""

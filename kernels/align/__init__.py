@@ -1,0 +1,1 @@
+"""Forced alignment: the Triton kernels and their launchers."""

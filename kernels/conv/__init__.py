@@ -1,0 +1,1 @@
+"""Depthwise convolutions: the Triton kernels and their launchers."""

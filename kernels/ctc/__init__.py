@@ -1,0 +1,1 @@
+"""CTC: the Triton kernels and their launchers."""

@@ -1,0 +1,1 @@
+"""Cross-entropy over tokens: the Triton kernels and their launchers."""
