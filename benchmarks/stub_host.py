@@ -24,7 +24,7 @@ from benchmarks.measure import race
 from benchmarks.test_conv import DROPOUT_P, Layer, transposed
 from devtools.simulated_gpu import driver
 from fastctc import backends
-from fastctc._core import internals
+from fastctc._torch import memory
 
 CPU, HALF = torch.device("cpu"), torch.bfloat16
 
@@ -65,13 +65,13 @@ def pretend(on_host: Sequence[Tensor]) -> driver.Stub:
 
     # The real three are C functions too. These give 0 for all that is asked here.
     vars(launch).update(current_device=int, current_stream=abs)
-    vars(internals).update(current_device=int)
+    vars(memory).update(current_device=int)
     vars(torch._C).update(_cuda_getCurrentRawStream=abs)
     torch.Tensor.get_device = torch.Tensor.storage_offset  # type: ignore[assignment,method-assign]
     torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True
     for x in on_host:
         x.is_cpu, x.is_cuda = True, False
-    vars(internals).update(empty_on_cuda=vars(internals)["empty_on_cpu"])
+    vars(memory).update(empty_on_cuda=vars(memory)["empty_on_cpu"])
     vars(backends).update(why_unavailable=lambda name, device: None)
     backends._PREFERRED["cpu"] = backends._PREFERRED["cuda"]
     return stub

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core.internals import PLAIN
 from fastctc._primitives import KERNEL_DTYPES, REDUCTIONS, result_dtype
+from fastctc._torch.memory import PLAIN
 
 MAX_CLASSES = 1 << 30
 MAX_FRAMES = 1 << 24

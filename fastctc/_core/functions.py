@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastctc._core import internals
-from fastctc._core.private import save_for_backward
 from fastctc._core.registered import refuse_second_derivative
+from fastctc._torch.private import save_for_backward
 from fastctc.backends import requested_backend, resolve
 
 if TYPE_CHECKING:

@@ -9,33 +9,27 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core import private, stand_ins
-from fastctc._core.private import (
+from fastctc._torch import private, stand_ins
+from fastctc._torch.memory import PLAIN
+from fastctc._torch.private import (
     DispatchKey,
     backward_may_repeat,
     backward_number,
-    current_device,
     current_stream,
     disable_autocast,
-    empty_on_cpu,
-    empty_on_cuda,
     forward_mode,
     is_any_autocast_on,
-    is_deterministic,
     is_jit_tracing,
     is_zero_tensor,
-    mode_count,
 )
 
 __all__ = [
     "backward_may_repeat",
     "backward_number",
-    "current_device",
     "current_stream",
     "is_jit_tracing",
 ]
 
-PLAIN = {Tensor, nn.Parameter, type(None)}
 _is_tensor = type(Tensor).__instancecheck__.__get__(Tensor)
 _NOTHING = contextlib.nullcontext()
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -65,17 +59,6 @@ def is_plain(values: Iterable[Any], saved: Iterable[Any] = ()) -> bool:
         if type(x) not in PLAIN or x.is_meta or x.is_neg() or is_zero_tensor(x):
             return False
     return forward_mode._current_level < 0 and (not saved or PLAIN.issuperset(map(type, saved)))
-
-
-def allocator(like: Tensor) -> Any:
-    """From a shape, strides and a dtype to a tensor beside `like`. Where nothing watches or fills
-    it, that is Inductor's function, which takes less than half the time of `torch.empty`."""
-    if type(like) in PLAIN and not (mode_count() or is_deterministic()):
-        if like.is_cpu and empty_on_cpu:
-            return empty_on_cpu
-        if like.is_cuda and empty_on_cuda and like.get_device() == current_device():
-            return empty_on_cuda
-    return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def is_readable(x: Tensor) -> bool:

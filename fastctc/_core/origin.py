@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core import internals, private
+from fastctc._core import internals
+from fastctc._torch import private
 
 Origin: TypeAlias = Literal["log_softmax", "unknown", "other"]
 _Shape: TypeAlias = Sequence[int]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core import internals, private
-from fastctc._core.private import (
+from fastctc._core import internals
+from fastctc._torch import private
+from fastctc._torch.private import (
     beneath_autograd,
     is_fsdp_hook,
     is_whole_backward_pass,

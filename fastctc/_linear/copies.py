@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fastctc._core import internals, private
-from fastctc._core.devices import is_capturing
+from fastctc._core import internals
+from fastctc._torch import private
+from fastctc._torch.devices import is_capturing
 
 
 class Copies:

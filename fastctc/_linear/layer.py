@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from fastctc._core.devices import is_capturing
 from fastctc._linear.arguments import Layer, PartlyFrozen
 from fastctc._linear.products import WHOLE, Accumulator, Products, large_empty, padded_stride, part
+from fastctc._torch.devices import is_capturing
 
 Wanted: TypeAlias = Sequence[torch.dtype | None]  # each gradient's dtype, or None for no gradient
 NO_GRADIENTS = (None, None, None)

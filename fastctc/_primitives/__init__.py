@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core.internals import allocator
+from fastctc._torch.memory import allocator
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 REDUCTIONS = ("none", "sum", "mean")  # in the order of csrc/params.h

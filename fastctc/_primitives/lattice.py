@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._core.internals import allocator
 from fastctc._primitives import counts, result_dtype, widen
 from fastctc._primitives.rows import row_stats
+from fastctc._torch.memory import allocator
 
 PLANES = 4  # kPlanes in csrc/params.h
 _WHOLE_BYTES = 256 << 20  # up to here, a GPU keeps every frame's states

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fastctc._core.devices import is_out_of_memory
+from fastctc._torch.devices import is_out_of_memory
 from fastctc._verify import gate, passes
 from fastctc._verify.gate import Variant
 from fastctc._verify.miniature import HOST, Miniature, copy_to

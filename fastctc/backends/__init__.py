@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fastctc._core.devices import VARIABLES
 from fastctc._primitives import KERNEL_DTYPES
+from fastctc._torch.devices import VARIABLES
 from fastctc._verify import gate
 from fastctc.backends.base import COMPOSITES, KERNELS, Backend, KernelError
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch import get_num_threads as _threads
 
 from fastctc import _cpu
-from fastctc._core.internals import allocator
 from fastctc._primitives import ctc_head
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.lattice import ColumnsProblem, max_columns
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
+from fastctc._torch.memory import allocator
 from fastctc.backends.native import Native, columns_fields, token_fields
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")

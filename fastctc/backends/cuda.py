@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core.internals import allocator, current_device, current_stream
 from fastctc._primitives.ctc_head import LabelLayer
 from fastctc._primitives.lattice import CtcColumns, CtcProblem, CtcResults, segment_frames
+from fastctc._torch.memory import allocator
+from fastctc._torch.private import current_device, current_stream
 from fastctc.backends.base import KernelError
 from fastctc.backends.native import Native, ctc_fields
 

@@ -4,13 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fastctc._core.internals import allocator
 from fastctc._primitives import REDUCTIONS
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk
 from fastctc._primitives.conv import ACTIVATIONS, ConvGradients, ConvProblem, ConvResults
 from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem, CtcResults
 from fastctc._primitives.rows import DENSE_FRAMES, RowGradient
 from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults
+from fastctc._torch.memory import allocator
 from fastctc.backends.base import Backend
 
 _CODES = {name: code for code, name in enumerate(ACTIVATIONS)}

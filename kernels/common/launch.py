@@ -14,8 +14,8 @@ import torch
 import triton
 from triton import knobs
 
-from fastctc._core.devices import is_out_of_memory
-from fastctc._core.internals import current_device, current_stream
+from fastctc._torch.devices import is_out_of_memory
+from fastctc._torch.private import current_device, current_stream
 from fastctc._verify import gate
 from fastctc.backends.base import KernelError
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from fastctc._core.internals import allocator
 from fastctc._primitives.lattice import PLANES, ColumnsProblem, CtcColumns, CtcProblem, CtcResults
+from fastctc._torch.memory import allocator
 from fastctc.kernels.common.rows import row_stats
 from fastctc.kernels.ctc.labels import ctc_labels
 from fastctc.kernels.ctc.lattice import ctc_lattice

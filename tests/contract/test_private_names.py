@@ -10,7 +10,8 @@ from torch import nn
 
 import fastctc
 from devtools import simulated_gpu
-from fastctc._core import internals, private, watching
+from fastctc._core import internals, watching
+from fastctc._torch import private
 from hidden_names import refusals_without
 
 FEATURES = [

@@ -8,11 +8,11 @@ from torch.compiler import is_dynamo_compiling
 
 from fastctc._core import checks
 from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES
-from fastctc._core.devices import check_lengths, is_capturing, to_device
 from fastctc._core.internals import is_jit_tracing, is_readable
 from fastctc._ops.ctc.labels import Lengths
 from fastctc._primitives import result_dtype
 from fastctc._primitives.align import Alignment, AlignProblem
+from fastctc._torch.devices import check_lengths, is_capturing, to_device
 from fastctc.backends import current
 
 MAX_LABELS = 1 << 20

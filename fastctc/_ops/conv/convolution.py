@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fastctc._core.checks import as_flag, as_integer
-from fastctc._core.devices import check_lengths, debugging, to_device
-from fastctc._core.internals import allocator
 from fastctc._core.op import SHAPES_ONLY, Backend, Needs, Op, Tensors
 from fastctc._ops.conv.arguments import Padding, check_kernel_size, left_padding
 from fastctc._primitives import contiguous, empty_gradient, result_dtype
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults, has_adjacent_frames
+from fastctc._torch.devices import check_lengths, debugging, to_device
+from fastctc._torch.memory import allocator
 
 _dense_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
 _zeros_like = partial(torch.zeros_like, memory_format=torch.contiguous_format)

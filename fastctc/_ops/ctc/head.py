@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastctc._core.devices import is_capturing, to_device
 from fastctc._core.examples import Maker
 from fastctc._linear.arguments import Dtypes, Layer, check_layer
 from fastctc._linear.layer import OutputLayer, Rows, rows_where
@@ -23,6 +22,7 @@ from fastctc._primitives import contiguous, counts, result_dtype
 from fastctc._primitives import lattice as primitive
 from fastctc._primitives.chunks import CtcChunk, Lattice
 from fastctc._primitives.lattice import ColumnsProblem, CtcOptions, CtcProblem, CtcResults, Labels
+from fastctc._torch.devices import is_capturing, to_device
 from fastctc.backends.base import Backend
 
 _NAMES = Names("hidden", "linear_weight", "B comes first")

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fastctc._core.devices import check_lengths, debugging, to_device
 from fastctc._ops.ctc.labels import MAX_TARGET_LENGTH, Names
 from fastctc._primitives.lattice import CtcProblem, Labels, empty_ctc_results, max_columns
+from fastctc._torch.devices import check_lengths, debugging, to_device
 from fastctc.backends.base import Backend
 
 _REMEMBERED = 4096

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fastctc._core import checks
 from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES, as_flag, as_normalizer, as_reduction
-from fastctc._core.devices import is_capturing
 from fastctc._core.examples import Maker
 from fastctc._core.internals import is_readable
 from fastctc._primitives.lattice import CtcOptions, Labels
+from fastctc._torch.devices import is_capturing
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 

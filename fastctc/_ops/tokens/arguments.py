@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fastctc._core import checks
 from fastctc._core.checks import as_constant, as_int64, as_number, require_tensor
-from fastctc._core.devices import debugging, to_device
 from fastctc._primitives import result_dtype
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats, stats_of
+from fastctc._torch.devices import debugging, to_device
 
 
 def as_tokens(

@@ -15,7 +15,6 @@ from fastctc._core.checks import (
     require_floats,
     require_tensor,
 )
-from fastctc._core.devices import to_device
 from fastctc._core.modules import describe, settings
 from fastctc._core.op import Backend, Maker, Needs, Op, Tensors, entry
 from fastctc._ops.tokens.arguments import (
@@ -31,6 +30,7 @@ from fastctc._ops.tokens.arguments import (
 from fastctc._ops.tokens.soft_targets import soft_cross_entropy
 from fastctc._primitives import empty_gradient, result_dtype
 from fastctc._primitives.tokens import TokenGradient, TokenOptions, TokenProblem, Tokens, TokenStats
+from fastctc._torch.devices import to_device
 
 _SETTINGS = "ignore_index reduction label_smoothing dim z_loss softcap inplace_backward"
 _DIM_HINT = ": if the classes come last, pass dim=-1"

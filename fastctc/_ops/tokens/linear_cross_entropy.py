@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastctc._core.checks import as_flag, as_normalizer, require_tensor
-from fastctc._core.devices import to_device
 from fastctc._core.modules import describe, settings
 from fastctc._core.op import entry
 from fastctc._linear.arguments import Layer, is_plain_linear
@@ -27,6 +26,7 @@ from fastctc._ops.tokens.head import (
     spread,
 )
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats
+from fastctc._torch.devices import to_device
 
 _SETTINGS = "ignore_index reduction label_smoothing z_loss softcap"
 

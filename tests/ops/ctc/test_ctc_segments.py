@@ -9,7 +9,7 @@ import fastctc
 from devtools import cuda_host
 from devtools.cases.ctc import assert_matches, by_hand, expected, run
 from fastctc import backends
-from fastctc._core.internals import allocator
+from fastctc._torch.memory import allocator
 from fastctc.backends import cuda
 
 pytest.importorskip("triton")

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd import forward_ad
 
-from fastctc._core import stand_ins
+from fastctc._torch import stand_ins
 
 
 class _Missing(type):
