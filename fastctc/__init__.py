@@ -64,7 +64,7 @@ _packing.watch()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ("PatchReport", "patch", "unpatch", "restore_swap"):  # the last is for pickle
+    if name not in ("PatchReport", "patch", "unpatch"):
         raise AttributeError(f"module 'fastctc' has no attribute {name!r}")
     from fastctc._patch import api
 

@@ -8,10 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fastctc._patch import composer, conformer, swap, torch_modules, trl_forward, usage
-from fastctc._patch import heads as output_layers
-from fastctc._patch.swap import Choice
-from fastctc._patch.swap import restore_swap as restore_swap
+from fastctc._patch.libraries import composer
+from fastctc._patch.libraries import heads as output_layers
+from fastctc._patch.libraries.conformer import module as conformer
+from fastctc._patch.libraries.torch import modules as torch_modules
+from fastctc._patch.libraries.trl import forward as trl_forward
+from fastctc._patch.swap import base as swap
+from fastctc._patch.swap import usage
+from fastctc._patch.swap.base import Choice
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -33,9 +37,6 @@ class PatchReport:
     swapped: dict[str, str]
     left: dict[str, str]
     calls: dict[str, Any] = field(default_factory=dict, compare=False)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"calls": {}} | state)
 
     def __str__(self) -> str:
         lines = [f"fastctc swapped {len(self.swapped)} modules and left {len(self.left)}"]
@@ -77,7 +78,7 @@ def patch(model: "nn.Module | Trainer", *, heads: Iterable[str] | str = ()) -> P
 
 
 def _patch_trainer(given: Any, heads: list[str]) -> PatchReport:
-    from fastctc._patch import trainer
+    from fastctc._patch.libraries.transformers.trainer import trainer
 
     trainer.refuse_packed_weights(given)
     report = PatchReport({}, {})
@@ -130,7 +131,7 @@ def unpatch(model: "nn.Module | Trainer") -> None:
     """Undoes `patch`."""
     models = [model]
     if _is_trainer(model):
-        from fastctc._patch import trainer
+        from fastctc._patch.libraries.transformers.trainer import trainer
 
         trainer.undo(model)
         models = list(trainer.models_of(model).values())
@@ -154,16 +155,15 @@ def _rules() -> list[Callable[[nn.Module], Iterable[Choice]]]:
     """A library that has not been imported has no modules in the model."""
     rules: list[Callable[[nn.Module], Iterable[Choice]]] = []
     if "transformers.modeling_utils" in sys.modules:
-        from fastctc._patch import hybrid_lm, transformers_models
+        from fastctc._patch.libraries.transformers import library as transformers_models
+        from fastctc._patch.libraries.transformers.hybrid import mixer as hybrid_lm
 
         rules += [transformers_models.choose, hybrid_lm.choose]
     if "espnet2" in sys.modules:
-        from fastctc._patch import espnet_attention, espnet_conv, espnet_ctc
+        from fastctc._patch.libraries.espnet import attention as espnet_attention
+        from fastctc._patch.libraries.espnet import ctc as espnet_ctc
+        from fastctc._patch.libraries.espnet import gating as espnet_conv
 
         rules += [espnet_ctc.choose, espnet_conv.choose, espnet_conv.choose_merge]
         rules += [espnet_attention.choose]
     return [*rules, conformer.Rule(), output_layers.choose, torch_modules.choose]
-
-
-# For pickles, as `_pickles.publish` does for what is imported with the package.
-PatchReport.__module__ = patch.__module__ = unpatch.__module__ = "fastctc"

@@ -2,8 +2,8 @@ import gc
 
 import pytest
 
-from fastctc._patch import usage
-from fastctc._patch.projection import Projection
+from fastctc._patch.logits.projection import Projection
+from fastctc._patch.swap import usage
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ from devtools.cases.models import (
     text_batch,
     with_lora,
 )
-from fastctc._patch.projection import Projection
+from fastctc._patch.logits.projection import Projection
 from fastctc.backends import cpu
 
 

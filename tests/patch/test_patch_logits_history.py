@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
-from fastctc._patch import fused
+from fastctc._patch.logits import fused
 from logits_cases import CTC, Model, X, Y, compare, loss
 
 pytestmark = pytest.mark.filterwarnings("ignore:fastctc's ops did not run")

@@ -2,9 +2,12 @@
 
 import collections
 import gzip
+import importlib
 import io
 import json
+import pickle
 import pickletools
+import pkgutil
 import subprocess
 import sys
 import zipfile
@@ -16,6 +19,9 @@ from store_release import signatures, step
 
 import fastctc
 from devtools.cases.tokens import assert_all_close
+from fastctc import _pickles
+from fastctc._patch import libraries
+from fastctc._patch.swap.base import Swap
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/signatures.json"))
 PICKLES = [path for release in RELEASES for path in sorted(release.glob("*.pt.gz"))]
@@ -89,6 +95,7 @@ def test_a_new_pickle_names_only_public_paths(path, calls):
 
 SWAPS = """
     causal_lm.CausalLM causal_lm.Head conformer.ConvolutionModule hybrid_lm.Mixer
+    hybrid_lm.PackingMixer hybrid_packing.Backbone
     espnet_attention.LabelSmoothingLoss espnet_conv.GatingMlp
     espnet_conv.GatingUnit espnet_conv.GatingUnitOfRecogniser espnet_conv.Gelu
     espnet_conv.TransposedConv espnet_ctc.Asr espnet_ctc.Conditioning espnet_ctc.Ctc
@@ -109,6 +116,41 @@ def test_every_swap_that_a_pickle_may_name_is_still_there(name):
 
     pytest.importorskip("transformers")
     assert isinstance(fastctc.restore_swap(name, Original), Original)
+
+
+def subclasses(cls):
+    return {found for child in cls.__subclasses__() for found in (child, *subclasses(child))}
+
+
+def test_every_swap_has_a_key_and_every_key_a_class():
+    pytest.importorskip("transformers")
+    for found in pkgutil.walk_packages(libraries.__path__, f"{libraries.__name__}."):
+        importlib.import_module(found.name)
+    # Those that `patch` can choose have a line for the report.
+    swaps = [cls for cls in subclasses(Swap) if hasattr(cls, "what")]
+    swaps = [cls for cls in swaps if cls.__module__.startswith("fastctc.")]
+    assert len(swaps) >= 24
+    assert all(_pickles.key_of(swap) for swap in swaps)
+    assert all(_pickles.key_of(_pickles._class_of(key)) == key for key in _pickles.KEYS)
+
+
+def former(path):
+    """What a pickle gets for a global in `fastctc._patch`."""
+    module, _, name = f"fastctc._patch.{path}".rpartition(".")
+    return pickle.loads(f"c{module}\n{name}\n.".encode())
+
+
+def test_the_parts_of_a_trainer_load_by_their_former_paths_and_are_saved_by_key():
+    transformers = pytest.importorskip("transformers")
+    trainer = former("trainer._blank")(transformers.Trainer)
+    trainer.label_smoother = former("smoothing.Smoother")(0.25)
+    trainer.collator = object.__new__(former("collating.WeightCollator"))
+    data = pickle.dumps(trainer)
+    assert b"fastctc._" not in data
+    twin = pickle.loads(data)
+    assert type(twin) is type(trainer) is not transformers.Trainer
+    assert twin.label_smoother == trainer.label_smoother
+    assert type(twin.collator) is type(trainer.collator)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)

@@ -1,0 +1,1 @@
+"""The swaps, with one file or folder for each library."""

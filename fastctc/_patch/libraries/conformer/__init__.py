@@ -1,0 +1,1 @@
+"""The convolution module of a Conformer, in each library that has one."""

@@ -1,0 +1,1 @@
+"""ESPnet's losses, gating unit and self-conditioning."""

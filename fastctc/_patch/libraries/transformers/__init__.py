@@ -1,0 +1,1 @@
+"""transformers' models and its `Trainer`."""

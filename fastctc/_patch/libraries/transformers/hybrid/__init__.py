@@ -1,0 +1,1 @@
+"""Hybrid language models, which have short convolutions among their layers."""

@@ -1,0 +1,1 @@
+"""How the weights of a call's labels reach its loss."""

@@ -1,0 +1,1 @@
+"""TRL's fused head."""

@@ -1,0 +1,1 @@
+"""The tensor whose values are computed on first use, and how it reaches a fused op."""

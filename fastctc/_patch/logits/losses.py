@@ -1,0 +1,94 @@
+"""torch's loss functions on our ops, where those give the same."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fastctc
+from fastctc._patch.swap.base import why_declined
+
+TORCHS = (F.cross_entropy, F.ctc_loss)
+
+
+class Targets(Tensor):
+    """Labels whose own class runs the loss that they are given to, whatever its logits are."""
+
+
+class Call(NamedTuple):
+    """A call of one of torch's losses, in the terms of our op."""
+
+    op: Callable[..., Any]
+    arguments: tuple[Any, ...]  # the scores, and then the labels
+    options: dict[str, Any]
+
+    def run(self, **more: Any) -> Tensor:
+        loss: Tensor = self.op(*self.arguments, **self.options | more)
+        if self.op is fastctc.ctc_loss:
+            return loss
+        return as_torch_returns(loss, self.arguments[0])
+
+
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Call | str:
+    if reason := why_declined(input, target, weight):
+        return reason
+    if target.dtype != torch.int64:
+        return "its targets were not int64 class indices"
+    if size_average is not None or reduce is not None or getattr(weight, "requires_grad", False):
+        return "it was given size_average, reduce, or class weights that are trained"
+    options = dict(
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    return Call(fastctc.cross_entropy, (input, target), options)
+
+
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Call | str:
+    if reason := why_declined(log_probs, targets):
+        return reason
+    # A patched model keeps torch's gradient, whatever came before the loss.
+    options = dict(blank=blank, reduction=reduction, zero_infinity=zero_infinity, exact_grad=False)
+    return Call(fastctc.ctc_loss, (log_probs, targets, input_lengths, target_lengths), options)
+
+
+def as_torch_returns(loss: Tensor, x: Tensor) -> Tensor:
+    return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
+
+
+def translate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | str:
+    """`func(*args, **kwargs)` for our op, or why that declines."""
+    if func is F.cross_entropy:
+        return _cross_entropy(*args, **kwargs)
+    return _ctc_loss(*args, **kwargs)
+
+
+def attempt(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | str:
+    """The result of `func(*args, **kwargs)` from our op, or why that declines."""
+    call = translate(func, args, kwargs)
+    return call if isinstance(call, str) else call.run()
+
+
+def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    loss = attempt(func, args, kwargs)
+    return func(*args, **kwargs) if isinstance(loss, str) else loss

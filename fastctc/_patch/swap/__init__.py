@@ -1,0 +1,1 @@
+"""How a module is swapped, declines a call, is counted and proves itself. It knows no library."""
