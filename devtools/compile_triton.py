@@ -29,13 +29,14 @@ from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
 from fastctc._primitives.ctc_head import LabelLayer
 from fastctc._primitives.lattice import (
     CtcColumns,
+    CtcLabels,
     CtcOptions,
     CtcProblem,
-    Labels,
     empty_ctc_results,
 )
 from fastctc._primitives.rows import RowGradient
 from fastctc._primitives.tokens import (
+    TokenChunk,
     TokenGradient,
     TokenOptions,
     TokenProblem,
@@ -82,7 +83,7 @@ def call(
     lengths = torch.empty(batch, dtype=torch.int64)
     weight = torch.empty(batch) if weighted else None
     normalizer = torch.empty(()) if normalized else None
-    labels = Labels(targets, lengths, lengths, weight, normalizer)
+    labels = CtcLabels(targets, lengths, lengths, weight, normalizer)
     problem = CtcProblem(x, labels, CtcOptions(0, size, reduction, weighted), from_logits, grad)
     loss, scale, frames, stats, columns, posterior = results = empty_ctc_results(problem)
     backend.ctc_forward(problem, results)
@@ -115,7 +116,9 @@ def call_chunk(width, dtype, *, options=(1.0, 0.0, 0.0, 0.0), weighted=False, st
     found = TokenStats(real, real, real.long(), real, real) if stats else None
     tokens = Tokens(real.long(), real.bool(), *weights)
     problem = TokenProblem(x, tokens, -100, TokenOptions(*options), found)
-    backend.token_chunk(problem, real, real if weighted else True, torch.empty(()))
+    backend.token_chunk(
+        TokenChunk(problem, real, True, real if weighted else None, torch.empty(()))
+    )
     backend.total(real, torch.empty(()))
 
 
@@ -125,8 +128,9 @@ def call_stats(width, dtype, options=(1.0, 0.0, 0.0, 0.0)):
     tokens = Tokens(real.long(), real.bool(), None, None)
     problem = TokenProblem(x, tokens, -100, TokenOptions(*options))
     stats = TokenStats(real, real, real.long(), real, real)
-    backend.token_chunk(problem._replace(stats=stats), real, False, None)
-    backend.token_chunk(problem._replace(pulls=torch.empty(len(x), 3)), real, True, None)
+    backend.token_chunk(TokenChunk(problem._replace(stats=stats), real, with_gradient=False))
+    of_stats = problem._replace(stats_upstream=torch.empty(len(x), 3))
+    backend.token_chunk(TokenChunk(of_stats, real, with_gradient=True))
 
 
 def call_head(width, dtype, modes):

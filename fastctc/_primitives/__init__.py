@@ -36,7 +36,7 @@ def empty_gradient(x: Tensor) -> Any:
     return allocator(x)((batch, time, width), strides, x.dtype)
 
 
-def counts(frames: Tensor, time: int) -> Tensor:
+def frame_mask(frames: Tensor, time: int) -> Tensor:
     """`(B, T)`: whether each frame counts."""
     return torch.arange(time, device=frames.device) < frames[:, None]
 

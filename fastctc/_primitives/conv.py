@@ -31,7 +31,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._primitives import counts, widen
+from fastctc._primitives import frame_mask, widen
 from fastctc._primitives.dropout import DRAW_BITS, draws
 
 ACTIVATIONS = (None, "gelu", "silu", "sigmoid")  # in the order of csrc/conv_params.h
@@ -116,7 +116,7 @@ def _live_and_factor(p: ConvProblem) -> tuple[Tensor, Tensor]:
     if p.seed is not None:
         threshold, scale = p.dropout()
         factor = factor * scale * (draws(p.seed, p.x.shape) >= threshold)
-    live = counts(lengths.masked_fill(bad, time), time) if p.seq_idx is None else p.seq_idx >= 0
+    live = frame_mask(lengths.masked_fill(bad, time), time) if p.seq_idx is None else p.seq_idx >= 0
     return live[..., None], factor
 
 

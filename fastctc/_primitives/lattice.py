@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._primitives import counts, result_dtype, widen
+from fastctc._primitives import frame_mask, result_dtype, widen
 from fastctc._primitives.rows import row_stats
 from fastctc._torch.memory import allocator
 
@@ -19,7 +19,7 @@ _SEGMENTED_BYTES = 64 << 20  # beyond, what two segments and the posterior shoul
 _LEAST_SEGMENT = 64  # frames; launching a shorter one would take longer than sweeping it
 
 
-class Labels(NamedTuple):
+class CtcLabels(NamedTuple):
     """Shapes have been checked, values not: a sample with a bad length or label gets NaN."""
 
     targets: Tensor  # int64 (B, S), or (S,) if concatenated
@@ -38,7 +38,7 @@ class CtcOptions(NamedTuple):
 
 class CtcProblem(NamedTuple):
     x: Tensor
-    labels: Labels
+    labels: CtcLabels
     options: CtcOptions
     from_logits: bool
     need_grad: bool
@@ -72,7 +72,7 @@ class ColumnsProblem(NamedTuple):
     """The first step of a `CtcProblem`, which needs no logits."""
 
     shape: tuple[int, ...]  # (B, T, V)
-    labels: Labels
+    labels: CtcLabels
     options: CtcOptions
 
 
@@ -170,7 +170,7 @@ def _lattice(p: CtcProblem, out: CtcResults, sizes: Tensor, places: Tensor) -> T
     if out.stats is not None:
         top, log_sum = out.stats[..., :1], out.stats[..., 1:]
         log_y = (log_y - top - log_sum).where(log_sum != -inf, -inf)
-    live = counts(out.frames, time)
+    live = frame_mask(out.frames, time)
     invalid = (~(log_y < inf) & live[..., None]).flatten(1).any(1) | (sizes < 0)
 
     column = columns.new_zeros(batch, 2 * places.shape[1] - 1)  # of each state

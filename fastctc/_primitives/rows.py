@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastctc._primitives import counts, frame_runs, widen
+from fastctc._primitives import frame_mask, frame_runs, widen
 
 DENSE_FRAMES = ("none", "all", "normalised")  # DenseFrames in csrc/params.h
 NORMALISED_WITHIN = 2**-5  # how far from 1 a normalised frame's probabilities may add up to
@@ -42,7 +42,7 @@ def row_gradient(problem: RowGradient) -> None:
     x, grad, stats, frames, scale, upstream, columns, posterior, dense, time_major = problem
     x, grad = (x.transpose(0, 1), grad.transpose(0, 1)) if time_major else (x, grad)
     factor = (widen(scale) * upstream)[:, None, None]
-    live = counts(frames, x.shape[1]) & ((scale != 0) & (upstream != 0))[:, None]
+    live = frame_mask(frames, x.shape[1]) & ((scale != 0) & (upstream != 0))[:, None]
     columns = columns[:, None].long()
     for t in frame_runs(x):
         rows = widen(x[:, t])

@@ -74,8 +74,8 @@ class TokenProblem(NamedTuple):
     options: TokenOptions
     stats: TokenStats | None = None  # five tensors of shape (N,), to be filled
     # Real (N, 3): upstream gradients of log_probs, logsumexp and entropy. They go with no weights,
-    # smoothing or z-loss, and make the terms tilted ones of those statistics.
-    pulls: Tensor | None = None
+    # smoothing or z-loss, and make the terms of_stats ones of those statistics.
+    stats_upstream: Tensor | None = None
 
 
 class TokenResults(NamedTuple):
@@ -101,7 +101,18 @@ class TokenGradient(NamedTuple):
     upstream: Tensor | None  # real (), or (N,) with any stride; None is 1
     divisor: Tensor | None  # real ()
     options: TokenOptions
-    tilted: bool = False
+    of_stats: bool = False
+
+
+class TokenChunk(NamedTuple):
+    """Some tokens' logits, of shape `(n, V)`, which may be rewritten in place. Their rows are
+    aligned and padded to 16 elements, and the padding may become zeros."""
+
+    problem: TokenProblem
+    losses: Tensor  # (n,), to be filled
+    with_gradient: bool  # whether the logits then become their gradient
+    upstream: Tensor | None = None  # as in `TokenGradient`
+    divisor: Tensor | None = None  # as in `TokenGradient`
 
 
 def transform(x: Tensor, options: TokenOptions) -> tuple[Tensor, Tensor]:
@@ -152,8 +163,10 @@ def token_loss(p: TokenProblem, out: TokenResults) -> None:
         dense = hard + each * w.sum() + 2 * z_loss * lse  # the factor of the softmax
         at_label = (dense * (-nll).exp() - hard - each * w[label]) * slope.gather(2, label)
         terms = (top, factor * dense / log_sum.exp(), factor * each, factor * at_label)
-        if p.pulls is not None:
-            of_label, of_lse, of_entropy = widen(p.pulls.view(batch, time, 3)[:, t]).split(1, -1)
+        if p.stats_upstream is not None:
+            of_label, of_lse, of_entropy = widen(p.stats_upstream.view(batch, time, 3)[:, t]).split(
+                1, -1
+            )
             gaps, share = _floored(z - top), factor / log_sum.exp()
             level = of_lse + of_entropy * (log_p.exp() * gaps).sum(-1, keepdim=True)
             at_label = (-nll).exp() * (level - of_entropy * gaps.gather(2, label))
@@ -182,7 +195,7 @@ def token_gradient(p: TokenGradient) -> None:
         top, dense, smooth, at_label = widen(p.terms.view(batch, time, 4)[:, t]).split(1, -1)
         z, slope = transform(widen(p.x[:, t]), p.options)
         smooth = smooth if p.class_weight is None else smooth * p.class_weight
-        if p.tilted:
+        if p.of_stats:
             dense, smooth = dense + smooth * _floored(z - top), 0
         grad = (slope * (dense * (z - top).exp() - smooth)).scatter_(2, labels[:, t], at_label)
         p.grad[:, t] = (factor[:, t] * grad).where(live[:, t], 0)

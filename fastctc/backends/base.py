@@ -1,7 +1,6 @@
 """What a backend provides. fastctc/_primitives says what each of these computes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from fastctc._primitives.ctc_head import LabelLayer
 from fastctc._primitives.lattice import ColumnsProblem, CtcColumns, CtcProblem
 from fastctc._primitives.rows import RowGradient
 from fastctc._primitives.tokens import (
+    TokenChunk,
     TokenGradient,
     TokenProblem,
     TokenResults,
@@ -75,18 +75,17 @@ class Backend:
         total = losses.sum()
         return total if divisor is None else total.div_(divisor).masked_fill_(divisor == 0, 0)
 
-    def token_chunk(self, p: TokenProblem, losses: Tensor, upstream: Any, divisor: Any) -> None:
-        """Fills the losses of `(n, V)` logits. These then become their gradient, unless `upstream`
-        is False. True stands for 1. Their rows are aligned and padded to 16 elements, and the
-        padding may become zeros."""
+    def token_chunk(self, chunk: TokenChunk) -> None:
+        p, losses = chunk.problem, chunk.losses
         x, labels = p.x[None], torch.empty_like(losses, dtype=torch.int32)
         out = TokenResults(losses, torch.empty_like(losses), labels, losses.new_empty(len(p.x), 4))
         self.token_loss(p._replace(x=x), out)
-        if upstream is not False:
+        if chunk.with_gradient:
             weight = p.tokens.weight if p.options.smoothing else None
-            factor = None if upstream is True else upstream
-            saved, tilted = (labels, out.terms, weight), p.pulls is not None
-            self.token_gradient(TokenGradient(x, x, *saved, factor, divisor, p.options, tilted))
+            saved, of_stats = (labels, out.terms, weight), p.stats_upstream is not None
+            self.token_gradient(
+                TokenGradient(x, x, *saved, chunk.upstream, chunk.divisor, p.options, of_stats)
+            )
 
     def count_tokens(
         self, tokens: Tokens, ignore_index: int, classes: int, total_as: torch.dtype | None

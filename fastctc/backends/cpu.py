@@ -12,7 +12,7 @@ from fastctc import _cpu
 from fastctc._primitives import ctc_head
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.lattice import ColumnsProblem, max_columns
-from fastctc._primitives.tokens import TokenGradient, TokenProblem, TokenResults, Tokens
+from fastctc._primitives.tokens import TokenChunk, TokenGradient, TokenProblem, TokenResults, Tokens
 from fastctc._torch.memory import allocator
 from fastctc.backends.native import Native, columns_fields, token_fields
 
@@ -68,10 +68,9 @@ class Cpu(Native):
         self.call("total", total, (losses, losses.shape[0], divisor, total))
         return total
 
-    def token_chunk(self, p: TokenProblem, losses: Tensor, upstream: Any, divisor: Any) -> None:
-        fields = token_fields(p, losses, None, None, None)
-        factor = None if isinstance(upstream, bool) else upstream
-        self.call("token_chunk", p.x, (fields, upstream is not False, factor, divisor))
+    def token_chunk(self, chunk: TokenChunk) -> None:
+        fields = token_fields(chunk.problem, chunk.losses, None, None, None)
+        self.call("token_chunk", chunk.losses, (fields, *chunk[2:]))
 
     def count_tokens(self, tokens: Tokens, ignore_index: int, classes: int, total_as: Any) -> Any:
         new, count = allocator(tokens.target), tokens.target.shape[0]

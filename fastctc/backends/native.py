@@ -29,7 +29,7 @@ def columns_fields(p: ColumnsProblem, columns: Tensor) -> Any:
 
 
 def token_fields(p: TokenProblem, *out: Tensor | None) -> Any:
-    return p.x, (*p.tokens, p.ignore_index), p.options, *out, p.stats, p.pulls
+    return p.x, (*p.tokens, p.ignore_index), p.options, *out, p.stats, p.stats_upstream
 
 
 def _conv_fields(p: ConvProblem, stats: Tensor | None) -> Any:

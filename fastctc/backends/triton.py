@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fastctc._primitives.tokens import TokenProblem
+from fastctc._primitives.tokens import TokenChunk, TokenProblem
 from fastctc.backends.base import Backend, KernelError
 from fastctc.kernels.align import viterbi as align
 from fastctc.kernels.common import launch, rescale, rows
@@ -48,13 +48,11 @@ class Triton(Backend):
     def total(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
         return token_total.total(losses, None, divisor, None)
 
-    def token_chunk(
-        self, p: TokenProblem, losses: Tensor, upstream: Tensor | bool, divisor: Tensor | None
-    ) -> None:
-        if upstream is False:  # one read, for which no row has to be held
-            super().token_chunk(p, losses, upstream, divisor)
-        else:
-            token_chunk.token_chunk(p, losses, None if upstream is True else upstream, divisor)
+    def token_chunk(self, chunk: TokenChunk) -> None:
+        if chunk.with_gradient:
+            token_chunk.token_chunk(chunk.problem, chunk.losses, chunk.upstream, chunk.divisor)
+        else:  # one read, for which no row has to be held
+            super().token_chunk(chunk)
 
 
 backend = Triton()

@@ -13,7 +13,7 @@ from fastctc.kernels.common.row_tools import weights_at
 # A chunk's part of these starts anywhere, depending on how many rows count. If kernels were
 # specialised on that, a graph capture would meet variants that its warm-up had not loaded.
 BY_TOKEN = ["target", "mask", "token_weight", "loss_out", "weight_out", "labels", "terms"]
-BY_TOKEN += ["pulls", "upstream", *TokenStats._fields]
+BY_TOKEN += ["stats_upstream", "upstream", *TokenStats._fields]
 NO_STATS = (None,) * len(TokenStats._fields)
 
 
@@ -61,7 +61,7 @@ def loss_and_terms(
     z_label: tl.tensor,
     label_slope: tl.tensor,
     label_weight: tl.tensor,
-    pulls: tl.tensor,
+    stats_upstream: tl.tensor,
     width: tl.tensor,
     smoothing: tl.tensor,
     z_loss: tl.tensor,
@@ -82,8 +82,8 @@ def loss_and_terms(
     # This is exactly 1 for a confident model, so that softmax - 1 keeps its digits.
     term = exp(z_label - sums.top)
     at_label = -smooth * label_weight
-    if pulls is not None:
-        own = pulls + 3 * token.row
+    if stats_upstream is not None:
+        own = stats_upstream + 3 * token.row
         hard = -tl.load(own, mask=token.live, other=0.0)
         smooth = -tl.load(own + 2, mask=token.live, other=0.0) * share
         soft = tl.load(own + 1, mask=token.live, other=0.0) + smooth * sums.depth
@@ -142,11 +142,11 @@ def by_logit(
     dense: tl.tensor,
     smooth: tl.tensor,
     w: tl.tensor,
-    TILTED: tl.constexpr,
+    OF_STATS: tl.constexpr,
 ) -> tl.tensor:
     """The derivative by z outside the label's column, for class weights w."""
     gap = z - top
-    if TILTED:
+    if OF_STATS:
         grad = exp(gap) * (dense + smooth * tl.maximum(gap, -DEEPEST))
     else:
         grad = exp(gap) * dense - smooth * w

@@ -114,7 +114,7 @@ def _write_run(
     softcap: tl.tensor,
     SCALED: tl.constexpr,
     CAPPED: tl.constexpr,
-    TILTED: tl.constexpr,
+    OF_STATS: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = run[0].shape[1]
@@ -127,7 +127,7 @@ def _write_run(
             present = _within(v, exists, width, k < WHOLE)
             block = widen(disguised(run[k], top != top))
             z, slope = transform(block, scale, softcap, SCALED, CAPPED)
-            grad = by_logit(z, top, dense, smooth, weights_at(class_weight, v, present), TILTED)
+            grad = by_logit(z, top, dense, smooth, weights_at(class_weight, v, present), OF_STATS)
             grad = tl.where(present, tl.where(factor != 0, grad * slope, 0.0), 0.0)
             tl.store(x + v, grad, mask=_within(v, exists, _padded(width), k < WHOLE))
 
@@ -143,7 +143,7 @@ def _token_chunk_kernel(
     token_weight: tl.tensor,
     class_weight: tl.tensor,
     loss_out: tl.tensor,
-    pulls: tl.tensor,
+    stats_upstream: tl.tensor,
     log_probs: tl.tensor,
     entropy: tl.tensor,
     argmax: tl.tensor,
@@ -168,8 +168,8 @@ def _token_chunk_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    TILTED: tl.constexpr = pulls is not None
-    EXTRAS: tl.constexpr = TILTED or argmax is not None
+    OF_STATS: tl.constexpr = stats_upstream is not None
+    EXTRAS: tl.constexpr = OF_STATS or argmax is not None
     WHOLE: tl.constexpr = HELD if STREAMED > 0 else HELD - 1
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     exists = (row < count) | (ROWS == 1)
@@ -197,7 +197,16 @@ def _token_chunk_kernel(
 
     z_label, label_slope = transform(x_label, scale, softcap, SCALED, CAPPED)
     loss, terms = loss_and_terms(
-        token, sums, z_label, label_slope, label_weight, pulls, width, smoothing, z_loss, SMOOTH
+        token,
+        sums,
+        z_label,
+        label_slope,
+        label_weight,
+        stats_upstream,
+        width,
+        smoothing,
+        z_loss,
+        SMOOTH,
     )
     tl.store(loss_out + row, loss, mask=exists)
     if argmax is not None:
@@ -205,14 +214,14 @@ def _token_chunk_kernel(
 
     _write_run(
         x, held, 0, exists, width, terms, factor, class_weight if SMOOTH else None,
-        scale, softcap, SCALED, CAPPED, TILTED, WHOLE,
+        scale, softcap, SCALED, CAPPED, OF_STATS, WHOLE,
     )  # fmt: skip
     if STREAMED > 0:
         for first in range(HELD * BLOCK, width, STREAMED * BLOCK):
             run = _load_run(x, first, exists, width, STREAMED, 0, BLOCK)
             _write_run(
                 x, run, first, exists, width, terms, factor, class_weight if SMOOTH else None,
-                scale, softcap, SCALED, CAPPED, TILTED, 0,
+                scale, softcap, SCALED, CAPPED, OF_STATS, 0,
             )  # fmt: skip
     tl.debug_barrier()  # another thread writes the label's column again
     tl.store(x + token.label, factor * terms.at_label, mask=token.live & (factor != 0))
@@ -247,7 +256,7 @@ def token_chunk(
     launch(
         _token_chunk_kernel,
         grid,
-        *(p.x, *p.tokens, losses, p.pulls, *(p.stats or NO_STATS), upstream, divisor),
+        *(p.x, *p.tokens, losses, p.stats_upstream, *(p.stats or NO_STATS), upstream, divisor),
         *(count, width, p.x.stride(0), p.ignore_index, step_of(upstream), *p.options),
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,

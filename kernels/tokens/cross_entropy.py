@@ -44,7 +44,7 @@ def _token_loss_kernel(
     weight_out: tl.tensor,
     labels: tl.tensor,
     terms: tl.tensor,
-    pulls: tl.tensor,
+    stats_upstream: tl.tensor,
     log_probs: tl.tensor,
     entropy: tl.tensor,
     argmax: tl.tensor,
@@ -76,12 +76,21 @@ def _token_loss_kernel(
     label_weight = weights_at(class_weight, token.label, token.live)
     sums = scan(
         x, start, stride_v, width, token.live, CONTIGUOUS, BLOCK, scale, softcap, SCALED, CAPPED,
-        SMOOTH, class_weight, pulls is not None or argmax is not None,
+        SMOOTH, class_weight, stats_upstream is not None or argmax is not None,
     )  # fmt: skip
 
     z_label, label_slope = transform(x_label, scale, softcap, SCALED, CAPPED)
     loss, found = loss_and_terms(
-        token, sums, z_label, label_slope, label_weight, pulls, width, smoothing, z_loss, SMOOTH
+        token,
+        sums,
+        z_label,
+        label_slope,
+        label_weight,
+        stats_upstream,
+        width,
+        smoothing,
+        z_loss,
+        SMOOTH,
     )
     weight = tl.where(token.counts, tl.abs(token.weight) * label_weight, 0.0)
     label = tl.where(token.live, token.label, tl.where(token.counts, 0, -1))
@@ -120,7 +129,7 @@ def _token_gradient_kernel(
     softcap: tl.tensor,
     SCALED: tl.constexpr,
     CAPPED: tl.constexpr,
-    TILTED: tl.constexpr,
+    OF_STATS: tl.constexpr,
     ALIGNED: tl.constexpr,
     GRAD_ALIGNED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -140,7 +149,7 @@ def _token_gradient_kernel(
     x_edge = read(x + source + edge * stride_v, live & on_edge)
     z_edge, edge_slope = transform(x_edge, scale, softcap, SCALED, CAPPED)
     edge_w = weights_at(class_weight, edge, live & on_edge)
-    ends = by_logit(z_edge, top, dense, smooth, edge_w, TILTED)
+    ends = by_logit(z_edge, top, dense, smooth, edge_w, OF_STATS)
     x_body = x + aligned(source + head.to(tl.int64) * stride_v, ALIGNED)
     grad_body = grad + aligned(sink + head.to(tl.int64) * grad_v, GRAD_ALIGNED)
     for first in range(0, width, BLOCK):
@@ -149,7 +158,7 @@ def _token_gradient_kernel(
         block = read(x_body + v.to(tl.int64) * stride_v, wanted)
         z, slope = transform(block, scale, softcap, SCALED, CAPPED)
         w = weights_at(class_weight, head + v, wanted)
-        block = by_logit(z, top, dense, smooth, w, TILTED)
+        block = by_logit(z, top, dense, smooth, w, OF_STATS)
         block = tl.where(live, block * slope, 0.0)
         tl.store(grad_body + v.to(tl.int64) * grad_v, block, mask=exists & (v < body))
 
@@ -165,13 +174,17 @@ def _token_gradient_kernel(
 
 def token_loss(p: TokenProblem, out: TokenResults) -> None:
     # Left alone, ptxas spills to fit more programs on an SM. Strided elements each need an address.
-    plain = p.stats is None and p.pulls is None and not (p.options.softcap and p.options.smoothing)
+    plain = (
+        p.stats is None
+        and p.stats_upstream is None
+        and not (p.options.softcap and p.options.smoothing)
+    )
     registers = 255 if p.x.stride(2) != 1 else None if plain else 128
     grid, tile = tiling(*p.x.shape)
     launch(
         _token_loss_kernel,
         grid,
-        *(p.x, *p.tokens, *out, p.pulls, *(p.stats or NO_STATS)),
+        *(p.x, *p.tokens, *out, p.stats_upstream, *(p.stats or NO_STATS)),
         *(*p.x.shape, *p.x.stride(), p.ignore_index, *p.options),
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,
@@ -193,7 +206,7 @@ def token_gradient(p: TokenGradient) -> None:
         *(p.options.scale, p.options.softcap),
         SCALED=p.options.scale != 1,
         CAPPED=p.options.softcap != 0,
-        TILTED=p.tilted,
+        OF_STATS=p.of_stats,
         ALIGNED=in_step(p.x, p.grad),
         GRAD_ALIGNED=p.grad.stride(2) == 1,
         **tile,

@@ -10,7 +10,7 @@ from devtools.cases.tokens import assert_all_close, expected_ce, make_tokens, ru
 from fastctc import backends
 from fastctc._linear.products import padded_stride
 from fastctc._ops.tokens.arguments import empty_stats
-from fastctc._primitives.tokens import TokenOptions, TokenProblem, Tokens
+from fastctc._primitives.tokens import TokenChunk, TokenOptions, TokenProblem, Tokens
 
 pytest.importorskip("triton")
 from fastctc.kernels.tokens import chunk as token_chunk
@@ -52,7 +52,9 @@ def run_chunk(backend, device, logits, tokens, options, upstream):
     losses = chunk.new_empty(count, dtype=real)
     stats = empty_stats(chunk, count)
     problem = TokenProblem(chunk, Tokens(*map(placed, tokens)), -100, options, stats)
-    backend.token_chunk(problem, losses, placed(upstream), placed(torch.tensor(2.5)))
+    backend.token_chunk(
+        TokenChunk(problem, losses, True, placed(upstream), placed(torch.tensor(2.5)))
+    )
     return losses.cpu(), chunk.cpu(), *(x.cpu() for x in stats)
 
 

@@ -13,7 +13,7 @@ from fastctc._core.origin import Origin, origin_of_rows
 from fastctc._ops.ctc.label_values import check_values, labels_on, load_for_capture
 from fastctc._ops.ctc.labels import MAX_TARGET_LENGTH, Lengths, Names, as_labels, example_labels
 from fastctc._primitives import contiguous, empty_gradient, result_dtype
-from fastctc._primitives.lattice import CtcOptions, CtcProblem, Labels, empty_ctc_results
+from fastctc._primitives.lattice import CtcLabels, CtcOptions, CtcProblem, empty_ctc_results
 from fastctc._primitives.rows import RowGradient
 
 _SETTINGS = "blank reduction zero_infinity from_logits batch_first exact_grad"
@@ -159,7 +159,7 @@ def plain_ctc_loss(
 
 class Inputs(NamedTuple):
     log_probs: Tensor
-    labels: Labels
+    labels: CtcLabels
 
 
 class Options(NamedTuple):

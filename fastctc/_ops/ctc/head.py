@@ -18,10 +18,16 @@ from fastctc._linear.layer import OutputLayer, Rows, rows_where
 from fastctc._linear.products import Products
 from fastctc._ops.ctc.label_values import check_values, labels_on, load_for_capture
 from fastctc._ops.ctc.labels import MAX_TARGET_LENGTH, Names, as_labels, example_labels
-from fastctc._primitives import contiguous, counts, result_dtype
+from fastctc._primitives import contiguous, frame_mask, result_dtype
 from fastctc._primitives import lattice as primitive
 from fastctc._primitives.chunks import CtcChunk, Lattice
-from fastctc._primitives.lattice import ColumnsProblem, CtcOptions, CtcProblem, CtcResults, Labels
+from fastctc._primitives.lattice import (
+    ColumnsProblem,
+    CtcLabels,
+    CtcOptions,
+    CtcProblem,
+    CtcResults,
+)
 from fastctc._torch.devices import is_capturing, to_device
 from fastctc.backends.base import Backend
 
@@ -78,7 +84,7 @@ def example_head(make: Maker, batch: int, time: int, width: int, classes: int, s
 
 
 def run_lattice(
-    products: Products, layer: Layer, given: Labels, o: CtcOptions, need_grad: bool
+    products: Products, layer: Layer, given: CtcLabels, o: CtcOptions, need_grad: bool
 ) -> tuple[Lattice, CtcResults]:
     (x, weight, bias), shape = layer, _logits_shape(layer)
     labels = labels_on(x.device, given)
@@ -116,7 +122,7 @@ def _lattice(out: Any, columns: Tensor, label_logits: Tensor) -> Lattice:
     return Lattice(out.frames, out.scale, columns, label_logits, out.stats, out.posterior)
 
 
-def host_lengths(x: Tensor, labels: Labels) -> Tensor | None:
+def host_lengths(x: Tensor, labels: CtcLabels) -> Tensor | None:
     """The input lengths, if the host has them while `x` is elsewhere."""
     return labels.input_lengths if labels.input_lengths.is_cpu and not x.is_cpu else None
 
@@ -143,7 +149,9 @@ def frame_rows(
             return Rows()
     picked, known = None, lengths is not None and not is_capturing(frames.device)
     if known and lengths is not None and min(lengths.tolist(), default=time) < time:
-        picked = to_device("rows", counts(lengths, time).flatten().nonzero()[:, 0], frames.device)
+        picked = to_device(
+            "rows", frame_mask(lengths, time).flatten().nonzero()[:, 0], frames.device
+        )
     if known and only_padding:
         return Rows(picked)
     backend.dead_frames(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastctc._ops.ctc.labels import MAX_TARGET_LENGTH, Names
-from fastctc._primitives.lattice import CtcProblem, Labels, empty_ctc_results, max_columns
+from fastctc._primitives.lattice import CtcLabels, CtcProblem, empty_ctc_results, max_columns
 from fastctc._torch.devices import check_lengths, debugging, to_device
 from fastctc.backends.base import Backend
 
@@ -12,14 +12,14 @@ _REMEMBERED = 4096
 _loaded: set[tuple[object, ...]] = set()
 
 
-def labels_on(device: torch.device, labels: Labels) -> Labels:
+def labels_on(device: torch.device, labels: CtcLabels) -> CtcLabels:
     for x in labels:
         if x is not None and not (x.device == device and x.is_contiguous()):
             return _moved(device, labels)
     return labels
 
 
-def _moved(device: torch.device, labels: Labels) -> Labels:
+def _moved(device: torch.device, labels: CtcLabels) -> CtcLabels:
     targets, frames, sizes, weight, normalizer = labels
     targets = to_device("targets", targets, device)
     if frames.device == sizes.device != device:  # one copy takes both
@@ -28,10 +28,10 @@ def _moved(device: torch.device, labels: Labels) -> Labels:
         frames = to_device("input_lengths", frames, device)
         sizes = to_device("target_lengths", sizes, device)
     weight = to_device("sample_weight", weight, device)
-    return Labels(targets, frames, sizes, weight, to_device("normalizer", normalizer, device))
+    return CtcLabels(targets, frames, sizes, weight, to_device("normalizer", normalizer, device))
 
 
-def check_values(labels: Labels, x: Tensor, shape: tuple[int, ...], names: Names) -> None:
+def check_values(labels: CtcLabels, x: Tensor, shape: tuple[int, ...], names: Names) -> None:
     """Gives the errors for values that are on the host, or whose logits `x` are. Safety does not
     rest on it: every backend bounds what it reads, and gives a sample with a bad value NaN."""
     if x.is_cpu or debugging():
@@ -96,7 +96,7 @@ def load_for_capture(backend: Backend, ran: CtcProblem, room: int, classes: int 
     targets = targets if classes is None else targets.new_empty(0, bound)
     x = ran.x[:0] if classes is None else ran.x.new_empty(0, time, width)
     weight = None if weight is None else weight[:0]
-    labels = Labels(targets, frames[:0], lengths[:0], weight, divisor)
+    labels = CtcLabels(targets, frames[:0], lengths[:0], weight, divisor)
     empty = ran._replace(x=x, labels=labels, options=ran.options._replace(longest=bound))
     backend.ctc_forward(empty, empty_ctc_results(empty))
     if len(_loaded) == _REMEMBERED:

@@ -10,7 +10,7 @@ from fastctc._core import checks
 from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES, as_flag, as_normalizer, as_reduction
 from fastctc._core.examples import Maker
 from fastctc._core.internals import is_readable
-from fastctc._primitives.lattice import CtcOptions, Labels
+from fastctc._primitives.lattice import CtcLabels, CtcOptions
 from fastctc._torch.devices import is_capturing
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
@@ -27,7 +27,7 @@ class Names(NamedTuple):
 
 
 def as_labels(x: Tensor, shape: Any, names: Names, given: Any, options: Any) -> Any:
-    """`Labels` and `CtcOptions` from what was given for them, for `(B, T, V)` logits like `x`."""
+    """`CtcLabels` and `CtcOptions` from what was given, for `(B, T, V)` logits like `x`."""
     targets, input_lengths, target_lengths, weight, normalizer = given
     (batch, time, width), (blank, reduction, zero) = shape, options
     blank, reduction = checks.as_integer("blank", blank), as_reduction(reduction)
@@ -55,7 +55,7 @@ def as_labels(x: Tensor, shape: Any, names: Names, given: Any, options: Any) -> 
         weight = weight.reshape(batch)
     divisor = None if normalizer is None else as_normalizer(normalizer, reduction, x)
     options = CtcOptions(blank, _longest(room, sizes), reduction, as_flag("zero_infinity", zero))
-    return Labels(labels, frames, sizes, weight, divisor), options
+    return CtcLabels(labels, frames, sizes, weight, divisor), options
 
 
 def _as_lengths(name: str, value: Any, batch: int, time: int, names: Names) -> Any:

@@ -17,7 +17,7 @@ from fastctc._ops.ctc.ctc_loss import ctc_loss, plain_ctc_loss
 from fastctc._ops.ctc.head import Options, Saved, frame_rows, host_lengths, run_chunks, run_lattice
 from fastctc._ops.ctc.labels import Lengths
 from fastctc._primitives.chunks import Lattice
-from fastctc._primitives.lattice import Labels
+from fastctc._primitives.lattice import CtcLabels
 
 _SETTINGS = "blank reduction zero_infinity"
 
@@ -113,7 +113,7 @@ def plain_linear_ctc_loss(
 
 class Inputs(NamedTuple):
     layer: Layer
-    labels: Labels
+    labels: CtcLabels
 
 
 def _counting_layer(products: Products, t: Inputs, dtypes: Wanted, lattice: Lattice) -> OutputLayer:

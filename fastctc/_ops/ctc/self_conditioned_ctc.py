@@ -18,9 +18,9 @@ from fastctc._ops.ctc.head import Options, Saved, frame_rows, run_chunks, run_la
 from fastctc._ops.ctc.labels import Lengths
 from fastctc._primitives import result_dtype
 from fastctc._primitives.chunks import CtcChunk, Lattice
-from fastctc._primitives.lattice import CtcOptions, Labels
+from fastctc._primitives.lattice import CtcLabels, CtcOptions
 
-_NO_TARGETS = Labels._make([None] * len(Labels._fields)), CtcOptions(0, 0, "none", False)
+_NO_TARGETS = CtcLabels._make([None] * len(CtcLabels._fields)), CtcOptions(0, 0, "none", False)
 
 
 @entry(tuple[Tensor | None, Tensor])
@@ -88,7 +88,7 @@ class Inputs(NamedTuple):
     layer: Layer
     cond_weight: Tensor
     cond_bias: Tensor | None
-    labels: Labels  # all None for inference
+    labels: CtcLabels  # all None for inference
 
 
 def _no_lattice(x: Tensor) -> Lattice:

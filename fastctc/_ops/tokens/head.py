@@ -13,7 +13,7 @@ from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted, is_worth_a_
 from fastctc._linear.products import WHOLE, Products
 from fastctc._ops.tokens.arguments import check_labels, empty_stats, flat_on, shaped
 from fastctc._primitives import result_dtype
-from fastctc._primitives.tokens import TokenOptions, TokenProblem, Tokens, TokenStats
+from fastctc._primitives.tokens import TokenChunk, TokenOptions, TokenProblem, Tokens, TokenStats
 
 
 class Inputs(NamedTuple):
@@ -117,7 +117,11 @@ class TokenHead(Head):
             chosen = Tokens(target, mask, token_weight, tokens.weight)
             found = TokenStats(*filled) if filled else None
             problem = TokenProblem(chunk.logits, chosen, o.ignore_index, o.logits, found, pulled)
-            layer.products.backend.token_chunk(problem, out, factor, divisor)
+            with_gradient = factor is not False
+            factor = None if isinstance(factor, bool) else factor
+            layer.products.backend.token_chunk(
+                TokenChunk(problem, out, with_gradient, factor, divisor)
+            )
             layer.backpropagate(chunk)
         return losses, stats
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fastctc._primitives import conv, counts
+from fastctc._primitives import conv, frame_mask
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
 from fastctc._verify.miniature import Miniature
 from fastctc._verify.trials import trial
@@ -53,7 +53,7 @@ def conv_forward(make: Miniature, real: ConvProblem, real_out: ConvResults) -> I
     def results(problem: ConvProblem, out: ConvResults, _: None) -> list[Tensor | None]:
         stats = out.stats
         if stats is not None and problem.lengths is not None:
-            stats = stats[counts(problem.lengths, time)]
+            stats = stats[frame_mask(problem.lengths, time)]
         return [out.out, stats, out.lengths]
 
     problem = _problem(make, real, trial.MOST_CHANNELS)

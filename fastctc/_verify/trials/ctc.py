@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from fastctc._primitives import counts, lattice, rows
+from fastctc._primitives import frame_mask, lattice, rows
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.chunks import CtcChunk, Lattice
 from fastctc._primitives.ctc_head import LabelLayer
@@ -14,10 +14,10 @@ from fastctc._primitives.lattice import (
     PLANES,
     ColumnsProblem,
     CtcColumns,
+    CtcLabels,
     CtcOptions,
     CtcProblem,
     CtcResults,
-    Labels,
 )
 from fastctc._primitives.rows import DENSE_FRAMES, RowGradient
 from fastctc._verify.miniature import Miniature
@@ -54,7 +54,7 @@ def _frames_for(targets: Tensor) -> int:
 
 
 def _labelled(
-    make: Miniature, shape: tuple[int, ...], real: Labels, options: CtcOptions, batch: int
+    make: Miniature, shape: tuple[int, ...], real: CtcLabels, options: CtcOptions, batch: int
 ) -> ColumnsProblem:
     size = _target_size(make, options.longest, shape[1])
     classes = make.width(shape[2], _SWEPT_CLASSES)
@@ -64,8 +64,8 @@ def _labelled(
     frames = time - make.lengths(batch, _SPARE_FRAMES // 2).flip(0)
     sizes = make.lengths(batch, size)
     if real.targets.dim() == 1:
-        targets = targets[counts(sizes, size)]
-    labels = Labels(
+        targets = targets[frame_mask(sizes, size)]
+    labels = CtcLabels(
         targets=make.holding(real.targets, targets),
         input_lengths=make.holding(real.input_lengths, frames),
         target_lengths=make.holding(real.target_lengths, sizes),
@@ -78,7 +78,7 @@ def _labelled(
 
 def ctc_forward(make: Miniature, real: CtcProblem, _: CtcResults) -> Iterator[Trial]:
     def results(problem: CtcProblem, out: CtcResults, _: bool) -> list[Tensor | None]:
-        live = counts(out.frames, problem.x.shape[1])
+        live = frame_mask(out.frames, problem.x.shape[1])
         stats = None if out.stats is None else out.stats[live]
         used = live[:, :, None] & (out.columns >= 0)[:, None]
         posterior = None if out.posterior is None else out.posterior[used]
@@ -100,7 +100,7 @@ def ctc_forward(make: Miniature, real: CtcProblem, _: CtcResults) -> Iterator[Tr
 
 def ctc_labels(make: Miniature, real: ColumnsProblem, real_out: CtcColumns) -> Iterator[Trial]:
     def results(problem: ColumnsProblem, out: CtcColumns, _: None) -> list[Tensor]:
-        places = out.places[:, 0][counts(problem.labels.target_lengths + 1, size + 1)]
+        places = out.places[:, 0][frame_mask(problem.labels.target_lengths + 1, size + 1)]
         return [out.frames, out.sizes, out.columns, places]
 
     problem = _labelled(make, real.shape, real.labels, real.options, batch=3)
@@ -118,7 +118,7 @@ def _columns(make: Miniature, like: Tensor, batch: int, classes: int) -> Tensor:
     """Distinct classes for each sample, of which all but the first leave some columns unused."""
     width = make.count(like.shape[1], min(classes, _MOST_COLUMNS))
     columns = torch.stack([make.distinct(classes, width) for _ in range(batch)])
-    return make.holding(like, columns.where(counts(make.lengths(batch, width), width), -1))
+    return make.holding(like, columns.where(frame_mask(make.lengths(batch, width), width), -1))
 
 
 def _stats_of(make: Miniature, like: Tensor, logits: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from math import prod
 from torch import Tensor
 
 from fastctc._primitives.tokens import (
+    TokenChunk,
     TokenGradient,
     TokenOptions,
     TokenProblem,
@@ -37,14 +38,14 @@ def upstream_like(make: Miniature, upstream: MaybeTensor, count: int) -> MaybeTe
     return make.normal(upstream, count)
 
 
-def _options(real: TokenOptions, tilted: bool) -> TokenOptions:
+def _options(real: TokenOptions, of_stats: bool) -> TokenOptions:
     """The same options are on, with values that are well conditioned. The z-loss makes no variant
     of its own, so it is on wherever it may be."""
     return TokenOptions(
         scale=1.0 if real.scale == 1 else 0.75,
         softcap=5.0 if real.softcap else 0.0,
         smoothing=0.125 if real.smoothing else 0.0,
-        z_loss=0.0 if tilted else 0.03125,
+        z_loss=0.0 if of_stats else 0.03125,
     )
 
 
@@ -66,9 +67,9 @@ def _problem(
     stats = None
     if real.stats is not None:
         stats = TokenStats._make(make.result(field, count) for field in real.stats)
-    pulls = make.factors(real.pulls, count, 3)
-    options = _options(real.options, tilted=pulls is not None)
-    return TokenProblem(x, tokens, real.ignore_index, options, stats, pulls)
+    stats_upstream = make.factors(real.stats_upstream, count, 3)
+    options = _options(real.options, of_stats=stats_upstream is not None)
+    return TokenProblem(x, tokens, real.ignore_index, options, stats, stats_upstream)
 
 
 def _found(problem: TokenProblem, labels: Tensor, terms: Tensor) -> list[Tensor | None]:
@@ -106,20 +107,19 @@ def total(make: Miniature, losses: Tensor, divisor: Tensor | None) -> Iterator[T
     yield Trial((make.factors(losses, count), make.factors(divisor)), lambda _, __, total: [total])
 
 
-def token_chunk(
-    make: Miniature,
-    real: TokenProblem,
-    losses: Tensor,
-    upstream: Tensor | bool,
-    divisor: Tensor | None,
-) -> Iterator[Trial]:
-    def results(problem: TokenProblem, losses: Tensor, *_: object) -> list[Tensor | None]:
-        return [problem.x, losses, *(problem.stats or ())]
+def token_chunk(make: Miniature, real: TokenChunk) -> Iterator[Trial]:
+    def results(chunk: TokenChunk, _: None) -> list[Tensor | None]:
+        return [chunk.problem.x, chunk.losses, *(chunk.problem.stats or ())]
 
-    problem = _problem(make, real)
+    problem = _problem(make, real.problem)
     count = len(problem.x)
-    factor = upstream if isinstance(upstream, bool) else upstream_like(make, upstream, count)
-    yield Trial((problem, make.result(losses, count), factor, make.factors(divisor)), results)
+    chunk = real._replace(
+        problem=problem,
+        losses=make.result(real.losses, count),
+        upstream=upstream_like(make, real.upstream, count),
+        divisor=make.factors(real.divisor),
+    )
+    yield Trial((chunk,), results)
 
 
 def token_gradient(make: Miniature, real: TokenGradient) -> Iterator[Trial]:
@@ -135,9 +135,9 @@ def token_gradient(make: Miniature, real: TokenGradient) -> Iterator[Trial]:
         class_weight=make.factors(real.class_weight, classes),
         upstream=upstream_like(make, real.upstream, count),
         divisor=make.factors(real.divisor),
-        options=_options(real.options, real.tilted),
+        options=_options(real.options, real.of_stats),
     )
-    if not (real.options.smoothing or real.tilted):
+    if not (real.options.smoothing or real.of_stats):
         problem.terms[:, 2] = 0
     yield Trial((problem,), lambda problem, _: [problem.grad])
 

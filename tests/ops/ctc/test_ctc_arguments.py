@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import fastctc
 from devtools.cases.ctc import assert_matches, by_hand, expected, make_case, run
 from fastctc import backends
-from fastctc._primitives.lattice import CtcOptions, CtcProblem, Labels, empty_ctc_results
+from fastctc._primitives.lattice import CtcLabels, CtcOptions, CtcProblem, empty_ctc_results
 from fastctc.autograd import CTCLossFunction
 
 X = torch.randn(6, 2, 5, generator=torch.Generator().manual_seed(0)).log_softmax(-1)
@@ -162,7 +162,7 @@ def test_running_out_of_memory_is_an_exception():
 def unchecked(case, device):
     """What happens to values on a GPU, shown on any backend by calling it directly."""
     x, *rest = case.to(device)
-    labels, options = Labels(*rest, None, None), CtcOptions(0, 3, "none", True)
+    labels, options = CtcLabels(*rest, None, None), CtcOptions(0, 3, "none", True)
     problem = CtcProblem(x.transpose(0, 1), labels, options, True, True)
     results = empty_ctc_results(problem)
     assert not backends.load(backends.requested_backend()).ctc_forward(problem, results)
