@@ -1,48 +1,71 @@
-"""`python -m fastctc.train`: reads the flags and the data, then runs the loop."""
+"""`python -m fastctc.train`: reads the flags and the data, then runs the loop.
 
-import argparse
-import importlib
+Most imports are inside functions. The trainer's packages are optional, so a missing one must fail
+where `main` can explain it, and neither task should need the packages of the other.
+"""
+
 import sys
 from collections.abc import Sequence
 from contextlib import closing
 
-from fastctc.train.options import FIXED, parse
-from fastctc.train.task import UserError
+from fastctc.train.errors import UserError
+from fastctc.train.options import SpeechOptions, TextOptions, parse
+from fastctc.train.task import AnyTask
 
 
-def _run(options: argparse.Namespace) -> None:
-    from fastctc.train.checkpoint import model_digest
+def load_task(options: SpeechOptions | TextOptions, shards: int = 0) -> AnyTask:
+    """Reads the data and makes the model, which is on the meta device if it will have shards."""
+    if isinstance(options, SpeechOptions):
+        from fastctc.train.speech.task import speech_task
+
+        return speech_task(options, shards)
+
+    from fastctc.train.text.task import text_task
+
+    return text_task(options, shards)
+
+
+def _train(options: SpeechOptions | TextOptions) -> None:
+    from fastctc.train import earlier_releases
     from fastctc.train.loop import Trainer
-    from fastctc.train.parallel import say, start_world
-    from fastctc.train.run_folder import RunFolder
+    from fastctc.train.parallel.processes import say, start_world
+    from fastctc.train.run.folder import RunFolder
+    from fastctc.train.run.settings import require_same_run, settings_of
 
     with (
         start_world(options.parallel, options.shard_size) as world,
         closing(RunFolder(options.out)) as folder,
     ):
         if not options.resume:
-            folder.require_unused()  # before the slow part
-        module = importlib.import_module(f"fastctc.train.{options.task}")  # with its own packages
-        task = getattr(module, options.task.title())(options, world.shards)
-        if not any(any(example.totals) for example in task.examples):
+            folder.require_unused()  # Loading is slow, so this should fail before it.
+        task = load_task(options, world.shards)
+        if not any(any(example.totals) for example in task.data.examples):
             say("No example has a target, so every step will be skipped and nothing learnt")
         trainer = Trainer(options, task, world, folder)
-        settings = {name: getattr(options, name) for name in FIXED if name in options}
-        settings |= dict(data=task.data, model=model_digest(task))
-        folder.claim(settings, options.resume, task.reading)
+
+        settings = settings_of(options, task)
+        description = folder.claim(settings, options.resume)
+        stored = earlier_releases.settings_to_repeat(description, settings, options, task)
+        require_same_run(options.out, stored, settings)
         trainer.run()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
     try:
-        _run(parse(arguments))
-        return 0
+        _train(parse(arguments))
     except (UserError, OSError) as error:
-        status, message = 2, f"error: {error}"
+        _complain(f"error: {error}")
+        return 2
     except ModuleNotFoundError as error:
-        status, message = 2, f'error: {error} (the trainer needs pip install -e ".[train]")'
+        _complain(f'error: {error} (the trainer needs pip install -e ".[train]")')
+        return 2
     except KeyboardInterrupt:
-        status, message = 130, "interrupted; --resume goes on from the last checkpoint"
-    # On every rank: torchrun stops the others as soon as one has failed.
+        _complain("interrupted; --resume goes on from the last checkpoint")
+        return 130
+    return 0
+
+
+def _complain(message: str) -> None:
+    """Every rank writes this, because torchrun stops the others as soon as one has failed."""
     sys.stderr.write(f"fastctc.train: {message}\n")
-    return status

@@ -1,72 +1,121 @@
-"""What the loop needs to know of a task, and what the tasks share."""
+"""What the loop needs of a task: its data, its model, its objective and AdamW's settings."""
 
 import hashlib
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
 
-class UserError(Exception):
-    """A fault in the flags or the files, which the command shows without a traceback."""
+class Example(Protocol):
+    """What is known of an example without loading it."""
+
+    @property
+    def totals(self) -> Sequence[float]:
+        """For each mean in the loss, the total weight of this example's targets."""
+
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """Figures that are added up over a step's examples, and logged."""
 
 
-@contextmanager
-def explaining(failure: str, kinds: Any = Exception) -> Iterator[None]:
-    """Makes a UserError of one line. Libraries raise all kinds for a bad file or a full disk."""
-    try:
-        yield
-    except kinds as error:
-        named = isinstance(error, OSError) and error.filename and str(error.filename) in failure
-        terse = isinstance(error, KeyError) or not str(error)
-        cause = str(error.strerror if named else repr(error) if terse else error)
-        raise UserError(f"{failure}: " + re.sub(r"\s*\n\s*", " ", cause)[:600]) from None
+ExampleT = TypeVar("ExampleT", bound=Example)
+BatchT = TypeVar("BatchT")
 
 
-class Task(nn.Module):
-    """A model with its data. An example has `totals`, its part of each loss's divisor, and
-    `counts`, a dict to be added up and logged. Both are known without loading it.
+class Data(ABC, Generic[ExampleT, BatchT]):
+    """The examples to train and to evaluate on, and the making of batches from them."""
 
-    `forward(batch, normalizers)` returns a dict of 0-d tensors. Those whose names start with "loss"
-    are sums over the batch divided by a normalizer; any others are counts.
-    """
+    examples: Sequence[ExampleT]
+    held_out: Sequence[ExampleT]
 
-    adam: Any  # AdamW's options
-    loss_scale: float  # the first one, in float16
-    share_of_peak: Callable[[int, int], float]  # the rate, for a step and the steps of warm-up
-    blocks: list[nn.Module]  # what FSDP gathers one at a time
-    examples: Sequence[Any]
-    held_out: Sequence[Any]
-    data: str  # a digest of the examples, which a resumed run must find unchanged
-    reading: int  # the earliest version of the rules for input files that gives that digest
-    product = "model"  # the folder that `export` fills
+    @abstractmethod
+    def collate(self, examples: Sequence[ExampleT], seeds: list[int] | None) -> BatchT:
+        """Makes a batch on the host, and augments it if there is a seed for each example.
 
-    # A task that is made for shards has tensors on the meta device. Once they have memory, this
-    # gives each of them with its whole value, holding few values at a time.
-    weights: Callable[[], Iterator[tuple[Tensor, Tensor]]]
-    # A batch of these examples on the host, augmented if there are seeds. Without examples, it is
-    # a batch that runs every layer and adds nothing to the loss.
-    collate: Callable[[Sequence[Any], list[int] | None], Any]
-    # Saves the trained model from its whole state dict, less the frozen parameters.
-    export: Callable[[dict[str, Tensor], Path], None]
+        Without examples, it makes a batch that runs every layer and adds nothing to the loss.
+        """
 
-    def check_model(self) -> None:
-        """Raises a UserError if it cannot be trained. Every rank calls this, with the model on its
-        device: some models' kernels run nowhere else."""
+    @abstractmethod
+    def digest(self) -> str:
+        """A digest of the training examples, which a resumed run must find unchanged."""
+
+
+class Model(ABC):
+    """A module, with the knowledge of how to shard it, fill it with weights and save it."""
+
+    module: nn.Module  # The names in its state dict are those in the checkpoints.
+    blocks: Sequence[nn.Module]  # FSDP gathers these one at a time.
+    product = "model"  # The name of the folder that `export` fills.
+
+    @abstractmethod
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Gives each of the module's tensors with its whole value, holding few values at a time.
+
+        Only a model that was made for shards needs this, because it starts on the meta device.
+        """
+
+    @abstractmethod
+    def export(self, state: dict[str, Tensor], folder: Path) -> None:
+        """Saves the trained model. `state` is its whole state dict, less the frozen parameters."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raises a UserError if the model cannot be trained.
+
+        Every rank calls this with the module on its device, since some kernels run nowhere else.
+        """
 
     def has_unused_parameters(self) -> bool:
-        """Whether a batch may leave some without a gradient, which DDP has to be told."""
+        """Whether a batch may leave some parameters without a gradient, which DDP must be told."""
         return False
 
+
+class Objective(ABC, Generic[BatchT]):
+    """What is measured on a batch."""
+
+    @abstractmethod
+    def measure(
+        self, module: nn.Module, batch: BatchT, normalizers: Sequence[float]
+    ) -> dict[str, Tensor]:
+        """Runs the model's module, which DDP may have wrapped, and returns 0-d tensors.
+
+        Those whose names start with "loss" are sums over the batch, divided by a normalizer. Any
+        others are counts. Training minimises the one that is called "loss".
+        """
+
     def summarize(self, sums: dict[str, float]) -> dict[str, float]:
-        """An evaluation's results, from its losses and counts."""
+        """Makes an evaluation's results from the sums of its losses and counts."""
         return sums
 
 
+class Recipe(NamedTuple):
+    """The optimiser's settings that have no flag."""
+
+    betas: tuple[float, float]
+    eps: float
+    first_loss_scale: float  # Only float16 uses it.
+    # The learning rate as a share of its peak, given the step and the length of the warm-up.
+    schedule: Callable[[int, int], float]
+
+
+@dataclass(frozen=True)
+class Task(Generic[ExampleT, BatchT]):
+    data: Data[ExampleT, BatchT]
+    model: Model
+    objective: Objective[BatchT]
+    recipe: Recipe
+    settings: dict[str, object]  # The task's own flags that a resumed run must repeat.
+
+
+# The loop hands batches from a task's data to its objective, and never looks into them.
+AnyTask = Task[Any, Any]
+
+
 def digest(parts: Iterable[object]) -> str:
+    """Stored runs hold such digests, so the parts that go into one must keep their `repr`."""
     state = hashlib.sha256()
     for part in parts:
         state.update(repr(part).encode())

@@ -1,5 +1,7 @@
 """The trainer's tasks as they are made from a data file, and audio as encoders write it."""
 
+from fastctc.train.command import load_task
+from fastctc.train.options import parse
 from train_cases import flags, write_lines
 
 # "on" opens a turn of the user's, "under" one of the assistant's, and "tree" the system's.
@@ -9,23 +11,16 @@ TEMPLATE = (
 )
 
 
-def options(inputs, task, path, rows, *more):
-    from fastctc.train.options import parse
-
-    arguments = [*flags(inputs, task, write_lines(path, rows)), *more, "--out", "unused"]
-    return parse([str(argument) for argument in arguments])
+def task_from(*arguments, shards=0):
+    return load_task(parse([*map(str, arguments), "--out", "unused"]), shards)
 
 
 def speech_task(path, rows, *more):
-    from fastctc.train.speech import Speech
-
-    return Speech(options(path.parent, "speech", path, rows, *more))
+    return task_from(*flags(path.parent, "speech", write_lines(path, rows)), *more)
 
 
 def text_task(inputs, path, rows, *more):
-    from fastctc.train.text import Text
-
-    return Text(options(inputs, "text", path, rows, "--ops", "torch", *more))
+    return task_from(*flags(inputs, "text", write_lines(path, rows)), "--ops", "torch", *more)
 
 
 def encode(path, codec, wave, rate, container=None):

@@ -60,10 +60,14 @@ def speech_rows(folder):
 
 
 def shortest_clips(data_folder, manifest, count):
-    from fastctc.train.manifest import read_entries
+    from fastctc.train.speech.manifest import read_entries
 
-    entries = sorted(read_entries(data_folder / "speech/manifest.jsonl"), key=lambda e: e.samples)
-    rows = [dict(audio=str(entry.path.resolve()), text=entry.text) for entry in entries[:count]]
+    entries = read_entries(data_folder / "speech/manifest.jsonl")
+    entries.sort(key=lambda entry: entry.segment.samples)
+    rows = [
+        dict(audio=str(entry.segment.recording.path.resolve()), text=entry.transcript.text)
+        for entry in entries[:count]
+    ]
     return write_lines(manifest, rows)
 
 

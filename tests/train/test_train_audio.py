@@ -11,9 +11,9 @@ av = pytest.importorskip("av")
 soundfile = pytest.importorskip("soundfile")
 pytest.importorskip("soxr")
 
-from fastctc.train import audio  # noqa: E402
-from fastctc.train.manifest import read_entries  # noqa: E402
-from fastctc.train.task import UserError  # noqa: E402
+from fastctc.train.errors import UserError  # noqa: E402
+from fastctc.train.speech import audio  # noqa: E402
+from fastctc.train.speech.manifest import read_entries  # noqa: E402
 
 WAVE = tones(4, pitch=100).float()
 

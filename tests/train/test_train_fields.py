@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fastctc.train.task import UserError
+from fastctc.train.errors import UserError
 from reader_cases import TEMPLATE, text_task
 from train_cases import word_tokenizer
 
@@ -22,10 +22,10 @@ def inputs(inputs):
 
 def read(inputs, path, rows):
     task = text_task(inputs, path, rows, "--context", 16)
-    decode = task.tokenizer.decode
+    decode = task.model.pretrained.tokenizer.decode
     return [
         (decode(w.tokens[: w.first_target]), decode(w.tokens[w.first_target :]), w.weight)
-        for w in task.examples
+        for w in task.data.examples
     ]
 
 

@@ -8,9 +8,10 @@ import shutil
 
 import pytest
 
-from fastctc.train.documents import read_documents, read_windows
-from fastctc.train.records import read_records
-from fastctc.train.task import UserError
+from fastctc.train.errors import UserError
+from fastctc.train.files.formats import read_records
+from fastctc.train.text.documents import read_documents
+from fastctc.train.text.windows import read_windows
 from train_cases import attempt, flags, train, word_tokenizer, write_lines
 
 ROWS = [
@@ -90,12 +91,11 @@ def test_the_true_cause(tmp_path, name, data, message):
     ],
 )
 def test_the_manifests_of_other_corpora(inputs, tmp_path, name, lines):
-    from fastctc.train.manifest import read_entries
+    from fastctc.train.speech.manifest import read_entries
 
     shutil.copytree(inputs, tmp_path / "clips")
-    found = [
-        (e.path.name, e.samples, e.text) for e in read_entries(write_lines(tmp_path / name, lines))
-    ]
+    entries = read_entries(write_lines(tmp_path / name, lines))
+    found = [(e.segment.recording.path.name, e.segment.samples, e.transcript.text) for e in entries]
     assert found == [("0.wav", 11_200, '"a'), ("1.wav", 14_400, '"a')]
 
 

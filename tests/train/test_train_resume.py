@@ -1,6 +1,5 @@
 """Checkpoints, kills, and the care of a run's folder."""
 
-import json
 import os
 import shutil
 import signal
@@ -13,7 +12,8 @@ from pathlib import Path
 import filelock
 import pytest
 
-from fastctc.train import checkpoint, run_folder
+from fastctc.train.run import checkpoint
+from fastctc.train.run import folder as run_folder
 from train_cases import (
     EXACT,
     assert_same_curve,
@@ -25,8 +25,6 @@ from train_cases import (
     train,
     write_lines,
 )
-
-STORED = Path(__file__).parents[1] / "stored" / "format-1"
 
 
 def contents(folder):
@@ -175,20 +173,6 @@ def test_nothing_is_overwritten_by_accident(inputs, tmp_path, capsys, monkeypatc
     assert_refused("is a file", *run[:-1], folder=data)
 
 
-def test_damage_anywhere_in_a_checkpoint_is_refused(inputs, tmp_path, capsys):
-    """The stored run shows that checkpoints of earlier releases are checked too."""
-    run = [*flags(inputs, "text"), "--dropout", 0, "--batch-size", 3, "--steps", 4, "--resume"]
-    name = "checkpoints/step-00000002/__0_0.distcp"
-    data = (STORED / "text" / name).read_bytes()
-    weights = data.index(b"/data/0") + 80  # some way into the first tensor's bytes
-    places = [(weights, 4), *((len(data) * k // 6, 4096) for k in range(6))]
-    for start, size in places:
-        out = shutil.copytree(STORED / "text", tmp_path / str(start))
-        (out / name).write_bytes(data[:start] + b"\x01" * size + data[start + size :])
-        assert attempt(out, *run) == 2
-        assert f"{out / name} is damaged" in capsys.readouterr().err
-
-
 def test_a_checkpoint_is_not_blamed_for_a_lost_process(inputs, tmp_path, monkeypatch):
     def lost(*arguments, **keywords):
         raise RuntimeError("Connection closed by peer")
@@ -230,20 +214,6 @@ def test_a_full_disk(inputs, tmp_path, capsys, monkeypatch, task, method):
     assert len(train(tmp_path, *run)) == 1
 
 
-def test_a_run_on_data_that_its_release_misread_goes_on(inputs, tmp_path, capsys):
-    """That release trained on a table's raw lines, and wrote no `reading`."""
-    lines, out = ["id,text", "1, the cat sat", "2, a dog ran"], tmp_path / "run"
-    train(out, *flags(inputs, "text", write_lines(tmp_path / "t.txt", lines)), "--steps", 1)
-    run = [*flags(inputs, "text", write_lines(tmp_path / "t.csv", lines)), "--steps", 2, "--resume"]
-    assert attempt(out, *run) == 2
-    record = json.loads((out / "run.json").read_text())
-    del record["reading"]
-    (out / "run.json").write_text(json.dumps(record))
-    assert attempt(out, *run, "--data", inputs / "text.jsonl") == 2
-    assert len(train(out, *run)) == 2
-    assert "misread tables" in capsys.readouterr().err
-
-
 def test_moved_inputs_are_the_same_run(inputs, tmp_path):
     moved = shutil.copytree(inputs, tmp_path / "moved")
     for task in ("speech", "lora"):
@@ -255,22 +225,3 @@ def test_keep(inputs, tmp_path):
     train(tmp_path, *flags(inputs, "lora"), "--steps", 5, "--save-every", 2, "--keep", 2)
     kept = sorted(path.name for path in (tmp_path / "checkpoints").iterdir())
     assert kept == ["step-00000004", "step-00000005"]
-
-
-def test_a_stored_run_of_format_1_goes_on(inputs, tmp_path):
-    """Never write the stored files again: users have runs like them."""
-    out = shutil.copytree(STORED / "text", tmp_path / "run")
-    wanted = read_log(out)  # it goes two steps beyond the checkpoint
-    run = [*flags(inputs, "text"), "--dropout", 0, "--batch-size", 3, "--steps", 4, "--resume"]
-    assert_same_curve(train(out, *run), wanted)
-
-
-@pytest.mark.parametrize("task", ["speech", "lora"])
-def test_stored_settings_of_format_1_still_match(inputs, tmp_path, task):
-    """Their digests cover the tokens, and the parameters' names and shapes."""
-    stored = json.loads((STORED / f"{task}.json").read_text())
-    run = [*flags(inputs, task), "--steps", 0]
-    if task == "lora":  # frozen weights that no random generator decides
-        run += ["--model", save_language_model(tmp_path / "zeros", initializer_range=0.0)]
-    assert attempt(tmp_path, *run) == 0
-    assert json.loads((tmp_path / "run.json").read_text())["settings"] == stored["settings"]

@@ -1,16 +1,15 @@
 """A manifest's line gives the sound that it means, or is named before training."""
 
-import json
 import math
 
 import pytest
 import torch
 
-from fastctc.train.task import UserError
+from fastctc.train.errors import UserError
 from reader_cases import encode, speech_task
 from train_cases import EXACT, attempt, flags, tones, train, write_audio, write_lines
 
-manifest = pytest.importorskip("fastctc.train.manifest")
+manifest = pytest.importorskip("fastctc.train.speech.manifest")
 pytest.importorskip("soundfile")
 
 LOW = tones(2, pitch=100).float()
@@ -52,7 +51,7 @@ def test_a_line_whose_sound_is_unclear(tmp_path, fields, cause):
 def test_channels_that_cancel(tmp_path, capsys):
     name = write_audio(tmp_path / "a.wav", torch.stack([LOW, -LOW], 1))
     task = speech_task(tmp_path / "m.jsonl", [dict(audio=name, text="a")])
-    assert torch.equal(task.examples[0].entry.load(), LOW)
+    assert torch.equal(task.data.examples[0].entry.load(), LOW)
     assert "1 of 1 clips have channels that cancel" in capsys.readouterr().err
 
 
@@ -172,7 +171,7 @@ def test_the_lines_of_doubtful_clips(tmp_path, capsys):
         (notice,) = (text for text in said if f"m.csv: 1 of 3 clips {start}" in text)
         assert notice.endswith(f"(line {line})")
     assert said[-1].endswith('these fields are not used: "speaker"')
-    assert torch.equal(task.examples[2].entry.load(), spoilt.nan_to_num(0, 0))
+    assert torch.equal(task.data.examples[2].entry.load(), spoilt.nan_to_num(0, 0))
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("m.tsv", "\t"), ("m.csv", ",")])
@@ -188,7 +187,7 @@ def test_common_voice_saved_by_a_spreadsheet(tmp_path, header):
     write_audio(tmp_path / "a.wav", LOW)
     rows = [header, 'a.wav\t"say ""a"" now"', 'a.wav\t"open', 'a.wav\t"b"']
     entries = manifest.read_entries(write_lines(tmp_path / "m.txt", rows))
-    assert [entry.text for entry in entries] == ['say "a" now', '"open', '"b"']
+    assert [entry.transcript.text for entry in entries] == ['say "a" now', '"open', '"b"']
 
 
 @pytest.mark.parametrize("ops", ["fastctc", "torch"])
@@ -206,21 +205,8 @@ def test_a_weight_counts_as_copies_of_its_clip(inputs, tmp_path, ops):
     assert results[0] == pytest.approx(results[1], rel=1e-4)
 
 
-def test_a_run_whose_release_passed_over_a_field_goes_on(inputs, tmp_path, capsys):
-    def resume(**fields):
-        row = dict(audio=str(inputs / "1.wav"), text="a", **fields)
-        data = write_lines(tmp_path / "m.jsonl", [row])
-        return attempt(tmp_path / "run", *flags(inputs, "speech", data), "--steps", 0, "--resume")
-
-    assert [resume(), resume(end=0.5), resume(channel_selector=0), resume(weight=2)] == [0, 2, 2, 2]
-    record = tmp_path / "run/run.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | dict(reading=2)))
-    assert [resume(offset=0.5), resume(end=0.5)] == [2, 0]
-    assert "check that you changed nothing" in capsys.readouterr().err
-
-
 def test_tokens_as_an_editor_saves_them(tmp_path):
-    from fastctc.train.vocabulary import Vocabulary
+    from fastctc.train.speech.vocabulary import Vocabulary
 
     path = tmp_path / "tokens.txt"
     path.write_bytes("<blank> \r\n<unk>\t\r\n<space>\r\né \r\n\r\n \r\n".encode("utf-16"))

@@ -14,21 +14,17 @@ import torch
 
 import ranks
 from fastctc import patch
-from fastctc.train.checkpoint import model_digest
-from fastctc.train.options import parse
-from fastctc.train.parallel import start_world, whole
-from fastctc.train.task import UserError
+from fastctc.train.errors import UserError
+from fastctc.train.parallel.processes import start_world
+from fastctc.train.parallel.strategies import parallelize, whole
+from fastctc.train.run.settings import model_digest
+from reader_cases import task_from
 from train_cases import BART, flags, make_inputs, save_language_model
 
 SMALL = dict(intermediate_size=8, num_key_value_heads=1)
 # Buffers, experts that are merged on loading, a swapped convolution, and unused layers.
 MODELS = dict(llama=SMALL, mixtral=SMALL, lfm2=SMALL | dict(full_attn_idxs=[1]), bart=BART)
 MODELS |= dict(pegasus=BART)  # its positions are frozen until it is loaded
-
-
-def _load_task(options, shards=0):
-    module = pytest.importorskip(f"fastctc.train.{options.task}")
-    return getattr(module, options.task.title())(options, shards)
 
 
 def tensors(model):
@@ -42,16 +38,17 @@ def compare(world, *arguments):
         return report
 
     reports = []
-    options = parse([*map(str, arguments), "--seed", "5", "--out", "unused"])
     with mock.patch("fastctc.patch", side_effect=note):
-        wanted, task = _load_task(options), _load_task(options, world.shards)
-    assert len(set(reports)) == (options.task == "text")
-    assert all(p.is_meta for p in task.parameters())
-    assert [type(m) for m in task.modules()] == [type(m) for m in wanted.modules()]
-    world.wrap(task)
-    torch.testing.assert_close(tensors(task), tensors(wanted), rtol=0, atol=0)
-    assert len(list(task.parameters())) == len(list(wanted.parameters()))
-    assert model_digest(task) == model_digest(wanted)
+        wanted = task_from(*arguments, "--seed", 5).model.module
+        model = task_from(*arguments, "--seed", 5, shards=world.shards).model
+    module = model.module
+    assert len(set(reports)) == (arguments[0] == "text")
+    assert all(p.is_meta for p in module.parameters())
+    assert [type(m) for m in module.modules()] == [type(m) for m in wanted.modules()]
+    parallelize(model, world)
+    torch.testing.assert_close(tensors(module), tensors(wanted), rtol=0, atol=0)
+    assert len(list(module.parameters())) == len(list(wanted.parameters()))
+    assert model_digest(module) == model_digest(wanted)
 
 
 def main():
@@ -67,7 +64,7 @@ def main():
 
 
 def test_a_part_is_freed_before_the_next_is_loaded(inputs, monkeypatch):
-    source = _load_task(parse([*map(str, flags(inputs, "text")), "--out", "unused"]), 2)
+    source = task_from(*flags(inputs, "text"), shards=2).model.pretrained
     real, parts = source._load, []
 
     def load(**where):
@@ -87,11 +84,12 @@ def test_weights_that_the_file_holds_as_one_tensor(inputs, tmp_path, shards):
     if "hrm_text" not in pytest.importorskip("transformers").CONFIG_MAPPING:
         pytest.skip("this transformers has no model that is stored so")
     folder = save_language_model(tmp_path, "hrm_text", **SMALL | dict(num_key_value_heads=2))
-    options = parse([*map(str, flags(inputs, "text")), "--model", str(folder), "--out", "unused"])
-    task = _load_task(options, shards)
-    values = dict(task.weights())
-    found = {name: values[p] for name, p in task.named_parameters()}
-    torch.testing.assert_close(found, dict(_load_task(options).named_parameters()), rtol=0, atol=0)
+    run = [*flags(inputs, "text"), "--model", folder]
+    model = task_from(*run, shards=shards).model
+    values = dict(model.weights())
+    found = {name: values[p] for name, p in model.module.named_parameters()}
+    wanted = dict(task_from(*run).model.module.named_parameters())
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
 @pytest.mark.release
@@ -99,7 +97,7 @@ def test_the_weights_are_those_of_one_process(tmp_path):
     folder = make_inputs(tmp_path)
     from safetensors.torch import load_file, save_file
 
-    model = _load_task(parse([*map(str, flags(folder, "speech")), "--out", "unused"]))
+    model = task_from(*flags(folder, "speech")).model.module
     torch.save(model.half().state_dict(), folder / "half.pt")
     for kind, changes in MODELS.items():
         save_language_model(folder / kind, kind, **changes)

@@ -7,8 +7,8 @@ import re
 import pytest
 import torch
 
-from fastctc.train.options import parse
 from fastctc.train.owsm import PRESETS
+from reader_cases import task_from
 from train_cases import (
     WORDS,
     assert_same_curve,
@@ -22,20 +22,16 @@ from train_cases import (
     write_lines,
 )
 
-speech = pytest.importorskip("fastctc.train.speech")
-
-
-def load_task(*arguments):
-    return speech.Speech(parse([*map(str, arguments), "--out", "unused"]))
+pytest.importorskip("fastctc.train.speech.task")
 
 
 def test_what_each_head_learns(inputs):
-    task = load_task(*flags(inputs, "speech"))
+    task = task_from(*flags(inputs, "speech"))
 
     def spell(numbers):
-        return "".join(task.vocabulary.tokens[n] for n in numbers).replace("<space>", " ")
+        return "".join(task.data.vocabulary.tokens[n] for n in numbers).replace("<space>", " ")
 
-    assert [[*map(spell, clip.targets), spell(clip.prompt)] for clip in task.examples] == [
+    assert [[*map(spell, clip.targets), spell(clip.prompt)] for clip in task.data.examples] == [
         ["<nolang><asr>the café", "<nolang><asr>the café", "<na>"],
         ["<nolang><asr>a dog ran", "<nolang><asr>a dog ran", "and then"],
         ["", "", "<na>"],
@@ -44,7 +40,8 @@ def test_what_each_head_learns(inputs):
         ["<nolang><asr>", "<nolang><asr>", "<na>"],
         ["<nolang><asr>sat", "<nolang><asr>sat", "the cat"],
     ]
-    batches = [task.collate(task.examples[3:4] + task.examples[6:], [n, n])[0] for n in range(20)]
+    clips = task.data.examples[3:4] + task.data.examples[6:]
+    batches = [task.data.collate(clips, [n, n]).inputs for n in range(20)]
     assert {spell(b.prefix[0]) for b in batches} == {"<deu><st_eng>", "<nolang><st_eng>"}
     assert {spell(b.prompts[1]) for b in batches} == {"the cat", "<na>"}
 
@@ -69,7 +66,7 @@ def test_the_longest_transcripts_that_fit(tmp_path, ops):
     texts = ["abcde", "abcdef", "aabc", "aabb"]
     manifest = write_lines(tmp_path / "m.jsonl", [dict(audio=audio, text=t) for t in texts])
     run = [*flags(tmp_path, "speech", manifest), "--ops", ops]
-    assert [clip.counts["too_short"] for clip in load_task(*run).examples] == [0, 1, 0, 1]
+    assert [clip.counts["too_short"] for clip in task_from(*run).data.examples] == [0, 1, 0, 1]
     (line,) = train(tmp_path / "run", *run, "--batch-size", 4, "--steps", 1)
     assert (line["too_short"], line["skipped"]) == (2, False)
 
@@ -79,7 +76,7 @@ def test_the_longest_transcripts_that_fit(tmp_path, ops):
     [(8_000, 1, "wav"), (22_050, 2, "flac"), (44_100, 2, "ogg"), (48_000, 6, "wav")],
 )
 def test_any_rate_and_channel_count(tmp_path, rate, channels, suffix):
-    from fastctc.train import audio
+    from fastctc.train.speech import audio
 
     gains = torch.arange(1, channels + 1) * 2 / (channels + 1)  # their mean is 1
     path = tmp_path / f"a.{suffix}"
@@ -102,11 +99,11 @@ def test_sentencepiece(inputs, tmp_path, capsys):
     )
     (tmp_path / "bpe.model").write_bytes(model.getvalue())
     run = [*flags(inputs, "speech"), "--tokenizer", tmp_path / "bpe.model"]
-    task = load_task(*run)
-    tokens, target = task.vocabulary.tokens, task.examples[0].targets[0]
+    task = task_from(*run)
+    tokens, target = task.data.vocabulary.tokens, task.data.examples[0].targets[0]
     assert tokens[:4] + tokens[-3:] == "<blank> <unk> <na> <eng> <sos> <eos> <sop>".split()  # noqa: SIM905
     assert len(target) < 2 + len("the café")
-    assert task.vocabulary.decode([0, 3, *target, 9_999]) == "the café"
+    assert task.data.vocabulary.decode([0, 3, *target, 9_999]) == "the café"
     assert not train(tmp_path / "run", *run, "--steps", 1)[0]["skipped"]
     assert attempt(tmp_path / "next", *run[:-2], "--init", tmp_path / "run/model/model.pt") == 2
     assert "give their model as --tokenizer" in capsys.readouterr().err
@@ -115,11 +112,11 @@ def test_sentencepiece(inputs, tmp_path, capsys):
 def test_invisible_characters_keep_their_classes(inputs, tmp_path):
     row = dict(audio=str(inputs / "0.wav"), text="a\0b\ufeff c\u200b")
     manifest = write_lines(tmp_path / "m.jsonl", [json.dumps(row)])
-    task = load_task(*flags(inputs, "speech", manifest))
-    task.export(task.state_dict(), tmp_path)
-    again = load_task(*flags(inputs, "speech"), "--init", tmp_path / "model.pt")
-    assert again.vocabulary.tokens == task.vocabulary.tokens
-    assert {*row["text"]} - {" "} < {*again.vocabulary.tokens}
+    task = task_from(*flags(inputs, "speech", manifest))
+    task.model.export(task.model.module.state_dict(), tmp_path)
+    again = task_from(*flags(inputs, "speech"), "--init", tmp_path / "model.pt")
+    assert again.data.vocabulary.tokens == task.data.vocabulary.tokens
+    assert {*row["text"]} - {" "} < {*again.data.vocabulary.tokens}
 
 
 def test_starting_from_saved_weights(inputs, tmp_path, capsys):

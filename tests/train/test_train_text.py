@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devtools.cases.models import ran
-from fastctc.train.documents import cut, read_windows
-from fastctc.train.options import parse
+from fastctc.train.text.windows import cut, read_windows
+from reader_cases import task_from
 from train_cases import (
     BART,
     EXACT,
@@ -109,13 +109,11 @@ def test_the_result_loads_in_stock_libraries(inputs, tmp_path, task):
 
 @pytest.mark.parametrize("kind", ["gpt2", "bart"])
 def test_ddps_trial_finds_unused_parameters_without_a_warning(inputs, tmp_path, kind):
-    from fastctc.train.text import Text
-
     run = [*flags(inputs, "text"), "--model", save_language_model(tmp_path, kind, **MODELS[kind])]
-    task = Text(parse([*map(str, run), "--out", "unused"]))
+    task = task_from(*run)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        assert task.has_unused_parameters() == (kind == "bart")
+        assert task.model.has_unused_parameters() == (kind == "bart")
 
 
 def test_a_long_line_is_cut_without_a_warning(inputs, tmp_path, capfd, caplog, monkeypatch):

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
-RATE, FFT, WINDOW, BINS = 16_000, 512, 400, 80
-PREFIX = 2  # the language and the task
+RATE = 16_000  # The samples in a second.
+WINDOW = 400  # The samples that one frame of features is made from.
+FFT = 512  # The length that a window is padded to for its Fourier transform.
+BINS = 80  # The mel bins in a frame of features.
+PREFIX = 2  # The frames before the sound, which hold the language and the task.
 
 
 def subsampled(size: int) -> int:
@@ -19,20 +22,21 @@ class Config:
     width: int = 1_024
     heads: int = 16
     layers: int = 27
-    hidden: int = 4_096  # of the feed-forward blocks and of the cgMLP
+    hidden: int = 4_096  # The inner width of the feed-forward blocks and of the gated MLP.
     kernel: int = 31
-    hop: int = 160  # samples from one frame of features to the next
-    conditioned: tuple[int, ...] = (6, 12, 15, 21)  # the layers that a CTC head follows
-    transcribing: int = 3  # how many of the first heads learn `text_ctc`
+    hop: int = 160  # The samples from one frame of features to the next.
+    conditioned: tuple[int, ...] = (6, 12, 15, 21)  # The layers that a CTC head follows.
+    transcribing: int = 3  # How many of the first heads learn `text_ctc`.
     prompt_width: int = 512
     prompt_heads: int = 8
     prompt_layers: int = 4
     prompt_hidden: int = 2_048
     dropout: float = 0.1
-    least_seconds: int = 30  # shorter clips are filled up with silence, which counts as input
+    least_seconds: int = 30  # Shorter clips are filled up with silence, which counts as input.
 
     def padded_samples(self, samples: int) -> int:
-        return max(samples, self.least_seconds * RATE, 14 * self.hop)  # at least one frame
+        one_frame = 14 * self.hop  # Subsampling would leave nothing of a shorter clip.
+        return max(samples, self.least_seconds * RATE, one_frame)
 
     def frames(self, samples: int) -> int:
         """How many frames the CTC heads see of a clip."""
@@ -43,7 +47,7 @@ PRESETS = {
     "owsm": Config(),
     # This hop leaves 25 frames a second. OWSM's 12.5 are fewer than the characters of speech.
     "tiny": Config(
-        classes=0,  # as many as the vocabulary has
+        classes=0,  # The vocabulary decides their number.
         width=64,
         heads=2,
         layers=3,

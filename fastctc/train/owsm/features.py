@@ -11,15 +11,21 @@ from fastctc.train.owsm.config import BINS, FFT, RATE, WINDOW
 
 
 def _mel_filters() -> Tensor:
-    """(frequencies, bins): triangles of equal area on Slaney's scale, which is linear up to
-    1 kHz, or 15 mels, and then gains 27 mels for each factor of 6.4."""
+    """Triangles of equal area on Slaney's scale, with the shape (frequencies, bins).
+
+    That scale is linear up to 1 kHz, or 15 mels, and then gains 27 mels for each factor of 6.4.
+    """
     top = 15 + 27 * math.log(RATE / 2 / 1_000, 6.4)
     mels = torch.linspace(0, top, BINS + 2, dtype=torch.float64)
     corners = torch.where(mels < 15, mels / 15, 6.4 ** ((mels - 15) / 27)) * 1_000
-    low, peak, high = corners[:-2], corners[1:-1], corners[2:]
+    low = corners[:-2]
+    peak = corners[1:-1]
+    high = corners[2:]
     hertz = torch.linspace(0, RATE / 2, FFT // 2 + 1, dtype=torch.float64)[:, None]
-    triangles = torch.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak))
-    return (triangles.clamp(min=0) * 2 / (high - low)).float()
+    rising = (hertz - low) / (peak - low)
+    falling = (high - hertz) / (high - peak)
+    triangles = torch.minimum(rising, falling).clamp(min=0)
+    return (triangles * 2 / (high - low)).float()
 
 
 class LogMel(nn.Module):
@@ -35,6 +41,19 @@ class LogMel(nn.Module):
         return (power.t() @ self.melmat).clamp(min=1e-10).log()
 
 
+class Frontend(nn.Module):
+    """Keeps the features out of autocast, and the filters under ESPnet's name for them."""
+
+    def __init__(self, hop: int) -> None:
+        super().__init__()
+        self.logmel = LogMel(hop)
+
+    def forward(self, wave: Tensor) -> Tensor:
+        with torch.autocast(wave.device.type, enabled=False):
+            features: Tensor = self.logmel(wave)
+        return features
+
+
 class Normalize(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -43,14 +62,18 @@ class Normalize(nn.Module):
 
     def fit(self, clips: Iterable[Tensor]) -> None:
         """Takes each bin's statistics from the finite frames of these features."""
-        count, sums = 0, torch.zeros(2, BINS, dtype=torch.float64)
+        count = 0
+        total = torch.zeros(BINS, dtype=torch.float64)
+        total_of_squares = torch.zeros(BINS, dtype=torch.float64)
         for features in clips:
             frames = features[features.isfinite().all(1)].double()
             count += len(frames)
-            sums += torch.stack([frames.sum(0), frames.square().sum(0)])
-        mean, square = sums / max(count, 1)
+            total += frames.sum(0)
+            total_of_squares += frames.square().sum(0)
+        mean = total / max(count, 1)
+        variance = total_of_squares / max(count, 1) - mean.square()
         self.mean.copy_(mean)
-        self.std.copy_((square - mean.square()).clamp(min=1e-2).sqrt())  # a bin may be constant
+        self.std.copy_(variance.clamp(min=1e-2).sqrt())  # A bin may be constant.
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) / self.std
@@ -60,7 +83,7 @@ def spec_augment(features: Tensor, seed: int) -> Tensor:
     """Zeroes two bands of under 27 bins, and ten stretches of under 5% of the frames."""
     draw = random.Random(seed)
 
-    def spans(size: int, count: int, limit: int) -> Tensor:
+    def random_mask(size: int, count: int, limit: int) -> Tensor:
         hidden = torch.zeros(size, dtype=torch.bool)
         for _ in range(count):
             width = draw.randrange(max(limit, 1))
@@ -69,4 +92,6 @@ def spec_augment(features: Tensor, seed: int) -> Tensor:
         return hidden.to(features.device, non_blocking=True)
 
     frames = len(features)
-    return features.masked_fill(spans(frames, 10, frames // 20)[:, None] | spans(BINS, 2, 27), 0)
+    stretches = random_mask(frames, count=10, limit=frames // 20)
+    bands = random_mask(BINS, count=2, limit=27)
+    return features.masked_fill(stretches[:, None] | bands, 0)

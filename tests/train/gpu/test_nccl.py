@@ -12,7 +12,9 @@ import torch.distributed as dist
 import fastctc
 from benchmarks.training import random_batch, training_step
 from fastctc.train.owsm import PRESETS, OwsmCTC
-from fastctc.train.parallel import start_world
+from fastctc.train.parallel.processes import start_world
+from fastctc.train.parallel.strategies import parallelize
+from fastctc.train.task import Model
 from train_cases import (
     EXACT,
     assert_same_curve,
@@ -22,6 +24,24 @@ from train_cases import (
     train,
     write_lines,
 )
+
+
+class MadeModel(Model):
+    """A speech model that has its weights already."""
+
+    def __init__(self, module):
+        self.module = module
+        self.blocks = list(module.encoder.encoders)
+        self.values = [tensor.detach().clone() for tensor in self.tensors()]
+
+    def tensors(self):
+        return [*self.module.parameters(), *self.module.buffers()]
+
+    def weights(self):
+        return zip(self.tensors(), self.values, strict=True)
+
+    def export(self, state, folder):
+        raise NotImplementedError
 
 
 @pytest.fixture
@@ -53,10 +73,7 @@ def test_a_wrapped_speech_model_follows_the_bare_one(gpu, launched, calls, strat
     assert wanted[-1] < wanted[0]
     launched()
     with start_world(strategy, None) as world:
-        model.blocks, model.has_unused_parameters = [*model.encoder.encoders], lambda: False
-        values = [t.detach().clone() for t in (*model.parameters(), *model.buffers())]
-        model.weights = lambda: zip((*model.parameters(), *model.buffers()), values, strict=True)
-        assert curve(world.wrap(model)) == pytest.approx(wanted, rel=1e-3)
+        assert curve(parallelize(MadeModel(model), world)) == pytest.approx(wanted, rel=1e-3)
         assert fastctc.global_normalizer(torch.tensor(2.5, device=gpu)).item() == 2.5
     assert {backend for backend, _ in calls} == {"triton"}
 

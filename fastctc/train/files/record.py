@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from fastctc.train.notes import Notes
-from fastctc.train.task import UserError
+from fastctc.train.errors import UserError
+from fastctc.train.files.notes import Notes
 
 
 @dataclass
 class Record:
+    """It remembers which fields were read, so that the run can name the others."""
+
     path: Path
     line: int
     fields: dict[str, object]
@@ -28,13 +30,20 @@ class Record:
         raise UserError(f"{self}: {cause}") from None
 
     def note(self, fault: str) -> None:
-        """`fault` goes on from "2 of 9 clips"."""
+        """Reports this line at the run's start. `fault` follows words such as "2 of 9 clips"."""
         self.notes.faults[fault].add(self.line)
 
     def note_unused(self) -> None:
-        """Call it once the record has been read."""
-        unused = self.fields.keys() - self.used
-        self.notes.unused.update(name for name in unused if self.fields[name] not in (None, ""))
+        """Call this once the record has been read."""
+        self.notes.unused_fields.update(self.unused_fields())
+
+    def unused_fields(self) -> list[str]:
+        """The names of the fields that have a value and were never read."""
+        return [
+            name
+            for name, value in self.fields.items()
+            if name not in self.used and value not in (None, "")
+        ]
 
     def has(self, name: str) -> bool:
         return self.fields.get(name) is not None
@@ -44,8 +53,11 @@ class Record:
         return self.fields.get(name)
 
     def first_of(self, *names: str) -> str:
-        """Of the names that different corpora have for one field, the one in use here."""
-        return next((name for name in names if self.fields.get(name) is not None), names[0])
+        """Corpora have different names for one field. Gives the one in use, or else the first."""
+        for name in names:
+            if self.fields.get(name) is not None:
+                return name
+        return names[0]
 
     def missing(self, name: str) -> NoReturn:
         self.fail(f'"{name}" is missing; the line has {json.dumps(list(self.fields))}')
@@ -59,19 +71,23 @@ class Record:
         return value
 
     def text(self, name: str, value: str | None = None) -> str:
-        """With accents composed, so that their two spellings give the same tokens. `value` is
-        text that was made from the field."""
-        value = self.string(name) if value is None else value
+        """The field's text with its accents composed, so that both spellings give the same tokens.
+
+        `value` takes the field's place, for text that was made from it.
+        """
+        if value is None:
+            value = self.string(name)
         if half := re.search("[\ud800-\udfff]", value):
             self.fail(f'"{name}" has half of a surrogate pair, {half[0]!a}')
         return unicodedata.normalize("NFC", value)
 
     def amount(self, name: str, value: object) -> float:
-        largest = sys.float_info.max
-        if not isinstance(value, int | float) or type(value) is bool or not 0 <= value <= largest:
-            shown = json.dumps(value, ensure_ascii=False)[:60]
-            self.fail(f'"{name}" must be a finite number of at least 0, not {shown}')
-        return float(value)
+        """Requires that `value`, which comes from the field, is a finite number of at least 0."""
+        is_bool = isinstance(value, bool)
+        if isinstance(value, int | float) and not is_bool and 0 <= value <= sys.float_info.max:
+            return float(value)
+        shown = json.dumps(value, ensure_ascii=False)[:60]
+        self.fail(f'"{name}" must be a finite number of at least 0, not {shown}')
 
     def number(self, name: str) -> float:
         return self.amount(name, self.get(name))
@@ -87,9 +103,7 @@ class Record:
         return self.amount(name, value)
 
     def weight(self) -> float:
-        names = [name for name in ("weight", "weights", "sample_weight") if self.has(name)]
-        if not names:
-            return 1.0
-        if names[0] != "weight":
-            self.notes.needs_reading(3)
-        return self.number(names[0])
+        for name in ("weight", "weights", "sample_weight"):
+            if self.has(name):
+                return self.number(name)
+        return 1.0

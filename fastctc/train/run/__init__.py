@@ -1,0 +1,1 @@
+"""What a run leaves on the disk: its settings, logs, checkpoints and result."""

@@ -1,0 +1,1 @@
+"""The `text` task: a causal language model of transformers. `task.py` puts it together."""
