@@ -27,7 +27,7 @@ from benchmarks.record import Bounds, Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
 from devtools.cases.heads import fused, make_head, unfused
 from devtools.cases.tokens import assert_all_close, make_layer
-from fastctc._linear import layer
+from fastctc._linear import plan
 
 OWSM = dict(T=376, D=1_024, V=50_002, L=100)
 HALF_TOLERANCE = 2e-2
@@ -283,7 +283,7 @@ def narrow_loss(op: str, batch: int, time: int, row: Row) -> tuple[Op, list[Tens
 def test_ten_times_the_rows_add_nothing_vocabulary_wide(report: Record, row: Row, op: str) -> None:
     """From the rows of two chunks to those of twenty."""
     report.title = f"memory of {op}"
-    rows = 16 if row.tiny else layer.GPU_ROWS if row.for_gpu else layer.CPU_ROWS
+    rows = 16 if row.tiny else plan.GPU_ROWS if row.for_gpu else plan.CPU_ROWS
     chunk, chunks = 4 * rows * row.sizes["V"] / MIB, 2 if op == "self_conditioned_ctc" else 1
     for backend in usable_backends(row.device):
         extra = []

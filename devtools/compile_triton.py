@@ -22,7 +22,7 @@ import fastctc
 from devtools.cases.conv import causal, depthwise_case, gate_case, glu_case, run
 from devtools.triton_modules import kernel_modules
 from fastctc import backends
-from fastctc._linear.products import padded_stride
+from fastctc._linear.memory import padded_stride
 from fastctc._primitives import empty_gradient
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice

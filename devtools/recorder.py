@@ -22,7 +22,7 @@ from devtools.machine_code.code import read_kernel
 from devtools.machine_code.machine import Execution, Launch, execute
 from devtools.simulated_gpu.state import Watcher, enqueue, is_gpu, place_of, state, tensors_in
 from fastctc import backends
-from fastctc._linear import products
+from fastctc._linear import methods
 from fastctc.backends.base import COMPOSITES, KERNELS
 
 GPU = torch.device("cuda", 0)
@@ -256,5 +256,5 @@ def computing() -> Iterator[None]:
 
 # What happens once in a process is no part of a step.
 backends.why_unavailable("triton", GPU)
-products.method_for(GPU, torch.bfloat16)
+methods.method_for(GPU, torch.bfloat16)
 state.watcher = _recorder = _Recorder()

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fastctc._core.op import TABLE
+from fastctc._core.routes import ROUTES
 
-_functions = {op.function_name: op.Function for op in TABLE.values()}
+_functions = {routes.op.function_name: routes.Function for routes in ROUTES.values()}
 __all__ = sorted(_functions)
 globals().update(_functions)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastctc._check.cases import ALIGN, CAUSAL, Case
+from fastctc._check.cases import Case
 from fastctc._core.op import TABLE
 
 
@@ -31,7 +31,7 @@ def workloads() -> dict[str, Workload]:
         "glu-conv": _workload("glu_conv1d", 8, B=32, T=376, C=1_024, K=31),
         "depthwise": _workload("depthwise_conv1d", 8, B=32, T=376, C=2_048, K=31),
         "causal-packed": _workload("depthwise_conv1d", 2, B=8, T=4_096, C=4_096, K=4, documents=16),
-        "causal-contiguous": _workload(CAUSAL, 2, B=8, T=4_096, C=4_096, K=4),
+        "causal-contiguous": _workload("causal_conv1d_fn", 2, B=8, T=4_096, C=4_096, K=4),
         "self-conditioned": _workload("self_conditioned_ctc", 2, **head),
         "linear-ctc": _workload("linear_ctc_loss", 2, **head),
         "linear-ce": _workload("linear_cross_entropy", 256, N=4_096, D=1_024, V=128_256),
@@ -40,7 +40,7 @@ def workloads() -> dict[str, Workload]:
         "ce-llama": _workload("cross_entropy", 256, N=8_192, V=128_256),
         "ctc-char": _workload("ctc_loss", 32, B=32, T=750, V=32, L=200),
         "ctc-owsm": _workload("ctc_loss", 2, B=32, T=376, V=50_002, L=100),
-        "align": _workload(ALIGN, 4, B=32, T=750, V=32, L=200),
+        "align": _workload("forced_align", 4, B=32, T=750, V=32, L=200),
     }
     covered = {workload.full.op for workload in chosen.values()}
     for name in TABLE.keys() - covered:

@@ -28,7 +28,7 @@ from devtools.cases.ctc import INTERPRETED  # noqa: E402
 from devtools.interpreter import faster as fast_interpreter  # noqa: E402
 from devtools.interpreter import fixes as interpreter_fixes  # noqa: E402
 from fastctc import backends  # noqa: E402
-from fastctc._linear import head, layer, products  # noqa: E402
+from fastctc._linear import methods, plan, products  # noqa: E402
 from fastctc._verify import check  # noqa: E402
 from fastctc.backends import cpu, cuda  # noqa: E402
 from fastctc.backends.base import COMPOSITES, KERNELS  # noqa: E402
@@ -203,12 +203,12 @@ def device(request, monkeypatch, calls, fresh_choice):
 
 @pytest.fixture
 def chunk_rows(monkeypatch):
-    """Sets the most rows that a chunk of the linear driver may have."""
+    """Sets the most rows that a chunk of an output layer may have."""
 
     def limit(rows):
         for kind in ("CPU", "GPU"):
-            monkeypatch.setattr(layer, f"{kind}_ROWS", rows)
-            monkeypatch.setattr(layer, f"{kind}_BYTES", 0)
+            monkeypatch.setattr(plan, f"{kind}_ROWS", rows)
+            monkeypatch.setattr(plan, f"{kind}_BYTES", 0)
 
     return limit
 
@@ -216,7 +216,7 @@ def chunk_rows(monkeypatch):
 @pytest.fixture(params=["UPCAST", "ROUNDED", "WIDE"])
 def half_products(request, monkeypatch):
     """Each way to make half-precision products. On a CPU, float32 stands in for the GPU's own."""
-    method, real = products.Method[request.param], products.method_for
+    method, real = methods.Method[request.param], methods.method_for
 
     def method_for(device, dtype):
         usual = dtype.itemsize > 2 or (method.name, dtype) == ("ROUNDED", torch.float16)
@@ -226,11 +226,10 @@ def half_products(request, monkeypatch):
         assert (total.dtype, a.dtype.itemsize, b.dtype) == (torch.float32, 2, a.dtype)
         total.addmm_(a.float(), b.float(), beta=int(add))
 
-    for module in (products, head):
-        monkeypatch.setattr(module, "method_for", method_for)
+    monkeypatch.setattr(methods, "method_for", method_for)
     monkeypatch.setattr(products, "_TILE_ELEMENTS", 1)
     if method.name == "WIDE" and not GPU:
-        monkeypatch.setattr(products, "wide_product", wide_product)
+        monkeypatch.setattr(methods, "wide_product", wide_product)
     return method
 
 

@@ -9,12 +9,6 @@ from torch import bfloat16, float16, float32
 from fastctc._core.op import TABLE
 from fastctc._linear.head import Head
 
-# The functions with kernels of their own that the table of ops does not have.
-ALIGN = "forced_align"
-CAUSAL = "causal_conv1d_fn"
-_TINY = {CAUSAL: dict(B=2, T=8, C=8, K=4), ALIGN: dict(B=2, T=9, V=6, L=3)}
-NAMES = (*TABLE, *_TINY)
-
 
 class Case(NamedTuple):
     op: str
@@ -30,7 +24,7 @@ class Case(NamedTuple):
 
     def tiny(self) -> "Case":
         """For Triton's interpreter."""
-        return self._replace(sizes=_TINY.get(self.op) or TABLE[self.op].sizes[0])
+        return self._replace(sizes=TABLE[self.op].sizes[0])
 
 
 # Training takes paths that the ops' usual sizes do not reach.
@@ -39,9 +33,9 @@ _EVERYWHERE = [
     Case("cross_entropy", dict(N=64, V=128_256), bfloat16),
     Case("ctc_loss", dict(B=2, T=100, V=50_002, L=20), float16),
     Case("conv_gate", dict(B=4, T=600, C=512, K=31), float16, dropout_p=0.1),
-    Case(CAUSAL, dict(B=2, T=1_024, C=512, K=4), bfloat16),  # contiguous, so frames are adjacent
-    Case(ALIGN, dict(B=1, T=2_100, V=32, L=1_100), float32),  # several tiles and segments
-    Case(ALIGN, dict(B=4, T=300, V=32, L=80), bfloat16),
+    Case("causal_conv1d_fn", dict(B=2, T=1_024, C=512, K=4), bfloat16),  # with adjacent frames
+    Case("forced_align", dict(B=1, T=2_100, V=32, L=1_100), float32),  # tiles and segments
+    Case("forced_align", dict(B=4, T=300, V=32, L=80), bfloat16),
 ]
 _ON_A_CPU = [  # these take a second chunk
     Case("linear_cross_entropy", dict(N=1_200, D=32, V=20_011), float32),
@@ -66,9 +60,11 @@ _ON_A_GPU = [
 
 def cases(device: torch.device, tiny: bool) -> Iterator[Case]:
     """Tiny ones that have become equal come once."""
+    names = list(TABLE)
     seen: list[Case] = []
-    for case in sorted(_full_cases(device), key=lambda case: NAMES.index(case.op)):
-        case = case.tiny() if tiny else case
+    for case in sorted(_full_cases(device), key=lambda case: names.index(case.op)):
+        if tiny:
+            case = case.tiny()
         if case not in seen:
             seen.append(case)
             yield case
@@ -79,6 +75,8 @@ def _full_cases(device: torch.device) -> Iterator[Case]:
     for name, op in TABLE.items():
         # On many CPUs torch's own half-precision products would take minutes.
         dtypes = [float32] if on_cpu and isinstance(op, Head) else [float32, bfloat16]
-        yield from (Case(name, sizes, dtype) for dtype in dtypes for sizes in op.sizes[1:])
+        for dtype in dtypes:
+            for sizes in op.sizes[1:]:
+                yield Case(name, sizes, dtype)
     yield from _EVERYWHERE
     yield from _ON_A_CPU if on_cpu else _ON_A_GPU

@@ -7,7 +7,7 @@ import torch
 
 import fastctc
 from fastctc import backends
-from fastctc._check.cases import ALIGN, Case, cases
+from fastctc._check.cases import Case, cases
 from fastctc._check.runs import milliseconds, run_of
 from fastctc._core.examples import Maker
 
@@ -73,8 +73,8 @@ def check() -> bool:
         return False
     chosen = list(cases(device, tiny=backend == "triton" and device.type == "cpu"))
     if backend == "cuda" and (reason := backends.why_unavailable("triton", device)):
-        print(f"\n{ALIGN} needs Triton, and is left out: {reason}")
-        chosen = [case for case in chosen if case.op != ALIGN]
+        print(f"\nforced_align needs Triton, and is left out: {reason}")
+        chosen = [case for case in chosen if case.op != "forced_align"]
     print(f"\nForward and backward on the {backend} backend. Errors are against float64.\n")
     _print_row("", "", "result", "gradient", "torch's", "fastctc", "torch")
     _print_row("", "", "error", "error", "gradient", "ms", "ms", "speed-up")

@@ -1,19 +1,17 @@
 """One case, run through the public API: its errors against float64, and its time."""
 
-import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import fastctc
-from fastctc._check.cases import ALIGN, CAUSAL, Case
+from fastctc._check.cases import Case
 from fastctc._core.examples import Maker
-from fastctc._core.op import TABLE
+from fastctc._core.op import TABLE, Arguments
 from fastctc._linear.head import Head
 
 Step: TypeAlias = Callable[[], list[Tensor]]  # gives the results, and then any gradients
@@ -39,63 +37,69 @@ def differentiable(results: Any) -> tuple[Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def run_of(case: Case, make: Maker) -> "OpRun | AlignmentRun":
-    return AlignmentRun(case, make) if case.op == ALIGN else OpRun(case, make)
+def run_of(case: Case, make: Maker) -> "GradientRun | ResultRun":
+    return GradientRun(case, make) if TABLE[case.op].differentiable else ResultRun(case, make)
 
 
-class _Subject(NamedTuple):
-    plain: Callable[..., Any]
-    arguments: dict[str, Any]
-    differentiable: Sequence[str]
-    rounds_inside: bool
-    has_products: bool
-
-
-def _subject_of(case: Case, make: Maker) -> _Subject:
-    if case.op == CAUSAL:
-        batch, frames, channels, size = case.sizes.values()
-        inputs = dict(
-            x=make.normal(batch, channels, frames),
-            weight=make.normal(channels, size, scale=size**-0.5),
-            bias=make.normal(channels),
-        )
-        arguments: dict[str, Any] = inputs | dict(activation="silu")
-        return _Subject(
-            _plain_causal, arguments, list(inputs), rounds_inside=True, has_products=False
-        )
-    op = TABLE[case.op]
-    arguments = op.example(make, *case.sizes.values())
+def _example(case: Case, make: Maker) -> Arguments:
+    arguments = TABLE[case.op].example(make, *case.sizes.values())
     if case.dropout_p:
         arguments["dropout_p"] = case.dropout_p
-    names = [name for name in op.differentiable if name in arguments]
-    return _Subject(op.plain, arguments, names, op.rounds_inside, isinstance(op, Head))
+    return arguments
 
 
-def _plain_causal(x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Any:
-    padded = F.pad(x, (weight.shape[1] - 1, 0))
-    return getattr(F, activation)(F.conv1d(padded, weight[:, None], bias, groups=len(weight)))
-
-
-class OpRun:
+class GradientRun:
     """Forward and backward, beside the op's plain equivalent."""
 
     def __init__(self, case: Case, make: Maker) -> None:
+        op = TABLE[case.op]
+        assert op.plain is not None
         self._case = case
         self._make = make
-        self._op = _subject_of(case, make)
+        self._op = op
+        self._function: Callable[..., Any] = getattr(fastctc, case.op)
+        self._plain = op.plain
+        self._arguments = _example(case, make)
         self._upstream: list[Tensor] = []
-        self.ours: Step = functools.partial(self._step, getattr(fastctc, case.op), case.dtype)
-        self.torchs: Step | None = functools.partial(self._step, self._op.plain, case.dtype)
+        self.ours: Step = lambda: self._step(self._function, case.dtype)
+        self.torchs: Step | None = lambda: self._step(self._plain, case.dtype)
+
+    def errors(self, repeats: int) -> Errors:
+        # torch drops other elements than fastctc does, whose float64 reference then stands in.
+        has_dropout = self._case.dropout_p > 0
+        reference = self._function if has_dropout else self._plain
+        with fastctc.use_backend("reference"):
+            exact = _seeded(lambda: self._step(reference, torch.float64))
+        found = _seeded(self.ours)
+        ours = list(map(_error, found, exact))
+        torchs = [0.0] * len(ours)
+        if not has_dropout:
+            torchs = list(map(_error, self._step(self._plain, self._case.dtype), exact))
+
+        results = len(self._upstream)
+        allowed = [self._allowed(error, index < results) for index, error in enumerate(torchs)]
+        is_close = all(error <= bound for error, bound in zip(ours, allowed, strict=True))
+        return Errors(
+            result=max(ours[:results]),
+            gradient=max(ours[results:]),
+            torchs_gradient=max(torchs[results:]) or None,
+            verdict=_verdict(is_close, self.ours, found, repeats),
+        )
 
     def _step(self, function: Callable[..., Any], dtype: torch.dtype) -> list[Tensor]:
-        names = self._op.differentiable
-        leaves = [self._op.arguments[name].detach().to(dtype).requires_grad_() for name in names]
-        given = self._op.arguments | dict(zip(names, leaves, strict=True))
-        results = differentiable(function(**given))
+        leaves = {
+            name: self._arguments[name].detach().to(dtype).requires_grad_()
+            for name in self._op.differentiable
+            if name in self._arguments
+        }
+        results = differentiable(function(**self._arguments | leaves))
         if not self._upstream:
             self._upstream = [self._upstream_for(result) for result in results]
-        upstream = [x.to(result.dtype) for x, result in zip(self._upstream, results, strict=True)]
-        gradients = torch.autograd.grad(results, leaves, upstream)
+        upstream = [
+            gradient.to(result.dtype)
+            for gradient, result in zip(self._upstream, results, strict=True)
+        ]
+        gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
         return [*(result.detach() for result in results), *gradients]
 
     def _upstream_for(self, result: Tensor) -> Tensor:
@@ -103,57 +107,49 @@ class OpRun:
             return self._make.normal(*result.shape)
         return torch.full_like(result, _LOSS_SCALE if self._case.dtype is torch.float16 else 1)
 
-    def errors(self, repeats: int) -> Errors:
-        # torch drops other elements than fastctc does, whose float64 reference then stands in.
-        exactly = getattr(fastctc, self._case.op) if self._case.dropout_p else self._op.plain
-        with fastctc.use_backend("reference"):
-            exact = _seeded(lambda: self._step(exactly, torch.float64))
-        found = _seeded(self.ours)
-        ours = list(map(_error, found, exact))
-        torchs = [0.0] * len(ours)
-        if not self._case.dropout_p:
-            torchs = list(map(_error, self._step(self._op.plain, self._case.dtype), exact))
-        results = len(self._upstream)
-        allowed = [self._allowed(error, i < results) for i, error in enumerate(torchs)]
-        is_close = all(error <= bound for error, bound in zip(ours, allowed, strict=True))
-        verdict = _verdict(is_close, self.ours, found, repeats)
-        return Errors(
-            max(ours[:results]), max(ours[results:]), max(torchs[results:]) or None, verdict
-        )
-
     def _allowed(self, torchs_error: float, is_result: bool) -> float:
         dtype = self._case.dtype
         if not self._op.rounds_inside:
             return _TOLERANCE[torch.float32 if is_result else dtype]
         if dtype is not torch.float32:
             return max(_TOLERANCE[dtype], 2 * torchs_error)
-        if self._op.has_products:
+        if isinstance(self._op, Head):
             return max(_TOLERANCE[dtype], _PRODUCT_ERRORS * _product_error(self._make.device))
         return _TOLERANCE[dtype]
 
 
-class AlignmentRun:
-    """torch has no aligner, so the reference gives the path. The error is that of its scores."""
+class ResultRun:
+    """An op with no gradient, beside the reference backend. Its integers must be exact."""
 
     torchs: Step | None = None
 
     def __init__(self, case: Case, make: Maker) -> None:
-        batch, frames, classes, size = case.sizes.values()
-        self._logits = make.normal(batch, frames, classes)
-        targets = make.labels(classes, batch, size)
-        self._labels = (targets, make.lengths(batch, frames), make.lengths(batch, size))
-        self.ours: Step = lambda: self._align(self._logits)
-
-    def _align(self, logits: Tensor) -> list[Tensor]:
-        return list(fastctc.forced_align(logits, *self._labels, from_logits=True))
+        self._function: Callable[..., Sequence[Tensor]] = getattr(fastctc, case.op)
+        self._arguments = _example(case, make)
+        self.ours: Step = lambda: list(self._function(**self._arguments))
 
     def errors(self, repeats: int) -> Errors:
+        in_float64 = {name: _widened(value) for name, value in self._arguments.items()}
         with fastctc.use_backend("reference"):
-            exact_path, exact_scores = self._align(self._logits.cpu().double())
-        path, scores = found = self.ours()
-        error = _error(scores.cpu(), exact_scores)
-        is_close = torch.equal(path.cpu(), exact_path) and error <= _TOLERANCE[torch.float32]
-        return Errors(error, None, None, _verdict(is_close, self.ours, found, repeats))
+            exact = self._function(**in_float64)
+        found = self.ours()
+        errors = []
+        is_close = True
+        for result, expected in zip(found, exact, strict=True):
+            if result.is_floating_point():
+                errors.append(_error(result.cpu(), expected))
+                is_close &= errors[-1] <= _TOLERANCE[torch.float32]
+            else:
+                is_close &= torch.equal(result.cpu(), expected)
+        return Errors(
+            max(errors, default=0.0), None, None, _verdict(is_close, self.ours, found, repeats)
+        )
+
+
+def _widened(value: object) -> object:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.cpu().double()
+    return value
 
 
 def _seeded(step: Step) -> list[Tensor]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import torch
@@ -22,10 +22,11 @@ _Check = TypeVar("_Check", bound=Callable[..., Any])
 
 
 def remembered(check: _Check) -> _Check:
-    """For a check of options, which seldom change from call to call."""
-    cached: Any = functools.lru_cache(256, typed=True)(check)
+    """Caches a check of options, which seldom change from call to call. That takes several
+    microseconds off a tiny call."""
+    cached = functools.lru_cache(256, typed=True)(check)
 
-    def call(*values: Any) -> Any:
+    def call(*values: Hashable) -> object:
         if is_dynamo_compiling() or not _IMMUTABLE.issuperset(map(type, values)):
             return check(*values)
         return cached(*values)
@@ -50,17 +51,19 @@ def require_tensor(name: str, value: object) -> Tensor:
     return value
 
 
-def require_floats(name: str, value: Any) -> Tensor:
-    if (tensor := require_tensor(name, value)).dtype not in _FLOATS:
+def require_floats(name: str, value: object) -> Tensor:
+    tensor = require_tensor(name, value)
+    if tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {tensor.dtype}")
     return tensor
 
 
 def product_dtype(first_name: str, first: Tensor, /, **others: Tensor | None) -> torch.dtype:
     """The dtype in which `F.linear` or `F.conv1d` would take these, following autocast."""
-    device, dtype = first.device, first.dtype
-    kind = "cpu" if first.is_cpu else device.type
-    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    device = first.device
+    dtype = first.dtype
+    device_type = "cpu" if first.is_cpu else device.type  # `type` makes a new string each time
+    autocast = device_type != "meta" and torch.is_autocast_enabled(device_type)
     for name, tensor in others.items():
         if tensor is None:
             continue
@@ -68,15 +71,18 @@ def product_dtype(first_name: str, first: Tensor, /, **others: Tensor | None) ->
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} on {device}")
         if tensor.dtype is dtype:
             continue
-        if (double := torch.float64 in (dtype, tensor.dtype)) or not autocast:
+        is_double = torch.float64 in (dtype, tensor.dtype)  # which autocast leaves alone
+        if is_double or not autocast:
+            hint = "" if is_double else ", or run under torch.autocast"
             raise TypeError(
-                f"{name} is {tensor.dtype}, but {first_name} is {dtype}: they must match"
-                + ("" if double else ", or run under torch.autocast")
+                f"{name} is {tensor.dtype}, but {first_name} is {dtype}: they must match{hint}"
             )
-    return torch.get_autocast_dtype(kind) if autocast and dtype != torch.float64 else dtype
+    if autocast and dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return dtype
 
 
-def as_integer(name: str, value: Any) -> int:
+def as_integer(name: str, value: object) -> int:
     if type(value) is int:
         return value
     if hasattr(value, "__index__") and not isinstance(value, bool):
@@ -85,7 +91,7 @@ def as_integer(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be an integer, not {value!r}")
 
 
-def as_number(name: str, value: Any) -> float:
+def as_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not -3.4e38 <= float(value) <= 3.4e38:  # torch.compile would make a named constant symbolic
@@ -94,14 +100,14 @@ def as_number(name: str, value: Any) -> float:
 
 
 def as_label(name: str, value: object) -> int:
-    """One that targets may hold although it need not be a class."""
+    """An integer that targets may hold, although it need not be a class."""
     label = as_integer(name, value)
     if not -(1 << 63) <= label < 1 << 63:
         raise ValueError(f"{name} is {label}, which does not fit in int64")
     return label
 
 
-def as_flag(name: str, value: Any) -> bool:
+def as_flag(name: str, value: object) -> bool:
     if value is True or value is False:
         return value
     if getattr(value, "ndim", 0) or value not in (0, 1):
@@ -109,25 +115,27 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def as_int64(name: str, x: Tensor, what: str) -> Tensor:
-    if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
-        raise TypeError(f"{name} must hold {what}, not {x.dtype}")
-    return x.long()
+def as_int64(name: str, tensor: Tensor, what: str) -> Tensor:
+    """`what` is what the error says that it must hold."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TypeError(f"{name} must hold {what}, not {tensor.dtype}")
+    return tensor.long()
 
 
-def as_lengths(name: str, value: Any) -> Tensor:
+def as_lengths(name: str, value: object) -> Tensor:
     """A tensor or a sequence of integers as an int64 tensor, whose shape is yet to be checked."""
     if isinstance(value, Tensor):
         return as_int64(name, require_tensor(name, value), "integers")
-    values = value.tolist() if hasattr(value, "tolist") else value  # NumPy
-    values = [values] if isinstance(values, int) else values
-    if not isinstance(values, (list, tuple, range)):
+    entries = value.tolist() if hasattr(value, "tolist") else value  # NumPy
+    if isinstance(entries, int):
+        entries = [entries]
+    if not isinstance(entries, (list, tuple, range)):
         raise TypeError(f"{name} must be a tensor, list or tuple, not {type(value).__name__}")
-    integers = [as_integer(f"{name}[{b}]", n) for b, n in enumerate(values)]
-    for b, n in enumerate(integers):
-        if abs(n) >= 1 << 63:
-            raise ValueError(f"{name} is {n} for sample {b}, which does not fit in int64")
-    return torch.tensor(integers, dtype=torch.int64, device="cpu")
+    lengths = [as_integer(f"{name}[{sample}]", entry) for sample, entry in enumerate(entries)]
+    for sample, length in enumerate(lengths):
+        if abs(length) >= 1 << 63:
+            raise ValueError(f"{name} is {length} for sample {sample}, which does not fit in int64")
+    return torch.tensor(lengths, dtype=torch.int64, device="cpu")
 
 
 def as_reduction(reduction: object) -> str:
@@ -150,7 +158,7 @@ def as_constant(name: str, value: object, like: Tensor) -> Tensor:
     return tensor.to(result_dtype(like))
 
 
-def as_normalizer(normalizer: Any, reduction: str, like: Tensor) -> Tensor | None:
+def as_normalizer(normalizer: object, reduction: str, like: Tensor) -> Tensor | None:
     if normalizer is None:
         return None
     if reduction == "none":

@@ -6,11 +6,13 @@ from torch import Tensor
 
 class Maker:
     def __init__(self, device: torch.device | str, dtype: torch.dtype, seed: int = 0) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.generator = torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int, scale: float = 1) -> Tensor:
-        return (scale * torch.randn(shape, generator=self.generator)).to(self.device, self.dtype)
+        values = scale * torch.randn(shape, generator=self.generator)
+        return values.to(self.device, self.dtype)
 
     def labels(self, classes: int, *shape: int) -> Tensor:
         return torch.randint(1, classes, shape, generator=self.generator).to(self.device)

@@ -4,6 +4,7 @@
 gradient, so a frozen `W` costs neither its product nor its accumulator.
 """
 
+import inspect
 import itertools
 from typing import Any
 
@@ -14,28 +15,38 @@ from fastctc._core import internals
 from fastctc._core.checks import product_dtype
 from fastctc._core.op import TABLE
 from fastctc._linear.arguments import PartlyFrozen
-from fastctc.backends import current
 
 
-def adapted(name: str, x: Tensor, weights: list[Tensor], **arguments: Any) -> Any:
+def adapted(name: str, input: Tensor, weights: list[Tensor], **arguments: Any) -> Any:
     """The op `name`, with `cat(weights, 1)` as its `linear_weight`."""
-    op: Any = TABLE[name]
+    function = TABLE[name].function
     if len(weights) == 1:
-        return op.function(x, weights[0], **arguments)
-    dtype = product_dtype("input", x)
+        return function(input, weights[0], **arguments)
+    dtype = product_dtype("input", input)
     frozen = list(itertools.takewhile(lambda weight: not weight.requires_grad, weights))
-    trained = [weight.to(dtype) for weight in weights[len(frozen) :]]
-    early = arguments.get("reduction") != "none" and torch.is_grad_enabled()
-    if not (frozen and trained and early and internals.is_plain((x, *arguments.values()))):
-        return op.function(x, torch.cat([w.to(dtype) for w in weights], 1), **arguments)
+    trained = weights[len(frozen) :]
+    if not (frozen and trained and _forms_gradients_directly(input, arguments)):
+        return function(input, _joined(weights, dtype), **arguments)
 
-    whole = x.new_empty(len(weights[0]), x.shape[-1], dtype=dtype)
-    for part, weight in zip(whole.split([w.shape[1] for w in weights], 1), weights, strict=True):
-        part.copy_(weight.detach())
-    inputs, options = op.check(x, whole, **arguments)
+    whole = input.new_empty(len(weights[0]), input.shape[-1], dtype=dtype)
+    widths = [weight.shape[1] for weight in weights]
+    for columns, weight in zip(whole.split(widths, 1), weights, strict=True):
+        columns.copy_(weight.detach())
+    routes, inputs, options = inspect.unwrap(function)(input, whole, **arguments)
     layer = PartlyFrozen(*inputs.layer)
-    layer.frozen = sum(weight.shape[1] for weight in frozen)
-    call = (*current(op.name, x), inputs._replace(layer=layer), options)
-    op = op.with_stats if arguments.get("return_stats") else op
-    results = op.apply(call, layer.input, torch.cat(trained, 1), layer.linear_bias)
-    return op.public(results, options) if op.constants else results
+    layer.frozen_columns = sum(widths[: len(frozen)])
+    # The op computes with the whole weight, and its narrower gradient goes to the trained parts.
+    tensors = (layer.input, _joined(trained, dtype), layer.linear_bias)
+    return routes.run_directly(inputs._replace(layer=layer), options, tensors)
+
+
+def _joined(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([weight.to(dtype) for weight in weights], 1)
+
+
+def _forms_gradients_directly(input: Tensor, arguments: dict[str, Any]) -> bool:
+    """Only an eager forward pass sees that a layer is `PartlyFrozen`, and only that of a scalar
+    loss computes gradients."""
+    is_scalar = arguments.get("reduction") != "none"
+    is_eager = internals.is_plain((input, *arguments.values()))
+    return is_scalar and is_eager and torch.is_grad_enabled()

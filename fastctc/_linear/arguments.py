@@ -1,12 +1,17 @@
 """An output layer's arguments, and their checks."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from fastctc._core.checks import MAX_CLASSES, product_dtype, require_floats
 from fastctc._core.internals import is_unhooked
+
+# For each differentiable tensor, the dtype of its gradient, or None if that is not needed.
+GradientDtypes: TypeAlias = Sequence[torch.dtype | None]
+NO_GRADIENTS = (None, None, None)  # of a `Layer`
 
 
 class Layer(NamedTuple):
@@ -16,7 +21,7 @@ class Layer(NamedTuple):
 
 
 class PartlyFrozen(Layer):
-    frozen: int  # the weight's gradient leaves out this many of its first columns
+    frozen_columns: int  # the weight's gradient leaves out this many of its first columns
 
 
 class Dtypes(NamedTuple):
@@ -27,24 +32,30 @@ class Dtypes(NamedTuple):
     weight_dtype: torch.dtype
     bias_dtype: torch.dtype
 
+    def of_layer(self) -> tuple[torch.dtype, ...]:
+        return self.input_dtype, self.weight_dtype, self.bias_dtype
+
 
 def check_layer(name: str, layer: Layer, **others: Tensor | None) -> Dtypes:
     """`name` is that of the input. The products also take `others`."""
-    x = require_floats(name, layer.input)
+    input = require_floats(name, layer.input)
     weight = require_floats("linear_weight", layer.linear_weight)
-    given, shape = x.shape, weight.shape
-    if not given or len(shape) != 2 or shape[1] != given[-1]:
+    input_shape = input.shape
+    weight_shape = weight.shape
+    if not input_shape or len(weight_shape) != 2 or weight_shape[1] != input_shape[-1]:
         raise ValueError(
             f"linear_weight must have shape (V, D) for {name} of shape (..., D), but they have "
-            f"shapes {tuple(shape)} and {tuple(given)}"
+            f"shapes {tuple(weight_shape)} and {tuple(input_shape)}"
         )
-    if not 0 < shape[0] <= MAX_CLASSES:
+    classes = weight_shape[0]
+    if not 0 < classes <= MAX_CLASSES:
         raise ValueError(
-            f"linear_weight must have between 1 and {MAX_CLASSES} classes, not {shape[0]}"
+            f"linear_weight must have between 1 and {MAX_CLASSES} classes, not {classes}"
         )
     bias = check_bias("linear_bias", layer.linear_bias, weight)
-    dtype = product_dtype(name, x, linear_weight=weight, linear_bias=bias, **others)
-    return Dtypes(dtype, x.dtype, weight.dtype, dtype if bias is None else bias.dtype)
+    operand_dtype = product_dtype(name, input, linear_weight=weight, linear_bias=bias, **others)
+    bias_dtype = operand_dtype if bias is None else bias.dtype
+    return Dtypes(operand_dtype, input.dtype, weight.dtype, bias_dtype)
 
 
 def check_bias(name: str, value: object, weight: Tensor) -> Tensor | None:

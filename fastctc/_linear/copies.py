@@ -29,9 +29,15 @@ class Copies:
             return make()
         stream = internals.current_stream(weight.get_device())
         key = (id(weight), private.version(weight), weight.data_ptr(), kind, stream)
-        if (made := self._made.get(key)) is None:
-            made = self._made[key] = weight, make()  # with the weight, its id stays its own
-        return made[1]
+        made = self._made.get(key)
+        if made is None:
+            made = weight, make()  # while the weight is held, its id stays its own
+            self._made[key] = made
+        _, copy = made
+        return copy
+
+    def clear(self) -> None:
+        self._made.clear()
 
 
 # By a backward pass's number, and by the thread of an autocast region.
@@ -39,25 +45,42 @@ _of_passes: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictiona
 _of_regions: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictionary()
 
 
-def current(device: torch.device, start: bool) -> Copies | None:
-    """Those of the running backward pass or autocast region, if there are any or it may `start`."""
-    if not (start or _of_passes or _of_regions):
+def current(device: torch.device, may_start: bool) -> Copies | None:
+    """The copies of the running backward pass or autocast region. If it has none yet, they are
+    started only if `may_start`."""
+    if not (may_start or _of_passes or _of_regions):
         return None
     if device.type != "cuda" or is_capturing(device):  # a replay has to make its own
         return None
-    if (number := internals.backward_number()) >= 0:
-        if (copies := _of_passes.get(number)) is None and start:
-            internals.keep_through_backward(copies := _of_passes.setdefault(number, Copies()))
-        return copies
-    if not (torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled()):
-        return None
-    if start and threading.get_ident() not in _of_regions:
-        internals.keep_through_autocast(copies := Copies())
-        _of_regions[threading.get_ident()] = copies
-        weakref.finalize(copies, register_optimizer_step_post_hook(end_autocast_regions).remove)
-    return _of_regions.get(threading.get_ident())
+    number = internals.backward_number()
+    if number >= 0:
+        return _of_backward_pass(number, may_start)
+    if torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled():
+        return _of_autocast_region(may_start)
+    return None
 
 
-def end_autocast_regions(*_: object) -> None:
-    for copies in list(_of_regions.values()) if _of_regions else ():
-        copies._made.clear()
+def end_autocast_regions(*unused: object) -> None:
+    if _of_regions:
+        for copies in list(_of_regions.values()):
+            copies.clear()
+
+
+def _of_backward_pass(number: int, may_start: bool) -> Copies | None:
+    copies = _of_passes.get(number)
+    if copies is None and may_start:
+        copies = _of_passes.setdefault(number, Copies())
+        internals.keep_through_backward(copies)
+    return copies
+
+
+def _of_autocast_region(may_start: bool) -> Copies | None:
+    thread = threading.get_ident()
+    copies = _of_regions.get(thread)
+    if copies is None and may_start:
+        copies = Copies()
+        internals.keep_through_autocast(copies)
+        _of_regions[thread] = copies
+        hook = register_optimizer_step_post_hook(end_autocast_regions)
+        weakref.finalize(copies, hook.remove)
+    return copies

@@ -8,8 +8,8 @@ import torch
 from devtools.cases.ctc import UNIT_ROUNDOFF
 from devtools.cases.tokens import assert_all_close, expected_ce, make_tokens, run_ce
 from fastctc import backends
-from fastctc._linear.products import padded_stride
-from fastctc._ops.tokens.arguments import empty_stats
+from fastctc._linear.memory import padded_stride
+from fastctc._ops.tokens.statistics import empty_stats
 from fastctc._primitives.tokens import TokenChunk, TokenOptions, TokenProblem, Tokens
 
 pytest.importorskip("triton")

@@ -3,11 +3,11 @@
 import torch
 
 from devtools.cases.ctc import UNIT_ROUNDOFF, is_interpreted
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import assert_all_close, differentiate
-from fastctc._core.op import TABLE
 from op_cases import assert_right, each_example, example
 
-each_op = each_example(quick=TABLE)
+each_op = each_example(quick=AUTOGRAD_OPS)
 
 
 def spread(x):
@@ -33,7 +33,7 @@ def gradients(function, case, place=0):
 def test_nan_in_what_does_not_count_reaches_nothing(label, device):
     """An entry does not count for a result if its gradient in float64 is exactly zero."""
     case, poisoned = example(label), 0
-    for place in range(TABLE[case.name].results):
+    for place in range(AUTOGRAD_OPS[case.name].results):
         exact = case.with_inputs(x.double() for x in case.tensors)
         wanted = gradients(case.function("plain"), exact, place)
         unused = [grad == 0 for grad in wanted[1:]]

@@ -10,15 +10,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastctc
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import differentiate
 from fastctc._core.op import TABLE
+from fastctc._core.routes import ROUTES
 from fastctc._core.schema import pack, unpack
 from op_cases import LABELS, example, slow
 
 NO_OPS = {
     "available_backends",
-    "causal_conv1d_fn",  # a thin function over depthwise_conv1d
-    "forced_align",  # it has no gradient
     "global_normalizer",
     "merge_tokens",
     "patch",
@@ -38,13 +38,13 @@ def test_every_public_op_is_in_the_table():
     assert functions - NO_OPS == set(TABLE)
 
 
-@pytest.mark.parametrize("name", TABLE)
+@pytest.mark.parametrize("name", AUTOGRAD_OPS)
 def test_the_autograd_function_has_the_ops_arguments_and_defaults(name):
-    op = TABLE[name]
-    assert getattr(fastctc.autograd, op.function_name) is op.Function
+    op = AUTOGRAD_OPS[name]
+    assert getattr(fastctc.autograd, op.function_name) is ROUTES[name].Function
     public, positional = (
         {k: p.default for k, p in inspect.signature(function).parameters.items() if k != "ctx"}
-        for function in (getattr(fastctc, name), op.Function.forward)
+        for function in (getattr(fastctc, name), ROUTES[name].Function.forward)
     )
     assert positional == public
 
@@ -102,7 +102,10 @@ def opcheck(overload, label, checks):
 
 @pytest.mark.parametrize(
     ("overload", "label"),
-    [p if p[1] in TABLE and "." not in p[0] else slow(*p) for p in overloads_with_examples()],
+    [
+        p if p[1] in AUTOGRAD_OPS and "." not in p[0] else slow(*p)
+        for p in overloads_with_examples()
+    ],
 )
 def test_opcheck(overload, label):
     opcheck(overload, label, ["test_schema", "test_autograd_registration", "test_faketensor"])

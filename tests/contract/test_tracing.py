@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import assert_all_close, differentiate
-from fastctc._core.op import TABLE
 from op_cases import assert_right, each_example, each_way, example
 from torch_features import needs_jit_trace
 
@@ -21,7 +21,7 @@ def _fresh_compiler():
     torch._dynamo.reset()
 
 
-@each_example(quick=TABLE)
+@each_example(quick=AUTOGRAD_OPS)
 def test_compiled(label):
     case = example(label)
     compiled = torch.compile(case.loss(), fullgraph=True, backend="aot_eager")
@@ -166,7 +166,7 @@ def test_exported_with_dynamic_shapes(label, way):
     case.check(value, *torch.autograd.grad(value, leaves))
 
 
-@each_example(quick=["depthwise_conv1d"], labels=TABLE)
+@each_example(quick=["depthwise_conv1d"], labels=AUTOGRAD_OPS)
 def test_exported_and_then_given_an_input_of_another_dtype(device, label):
     """A program checks only shapes, so the op gets mixtures that its function would refuse."""
     case = example(label)
@@ -203,7 +203,7 @@ def test_exported_and_then_transformed(label, way):
     assert_right([mapped, *torch.autograd.grad(mapped, leaf)], [value, grad])
 
 
-@each_way(["default", "decomposed"], quick=[], labels=[f"{name}-options" for name in TABLE])
+@each_way(["default", "decomposed"], quick=[], labels=[f"{name}-options" for name in AUTOGRAD_OPS])
 def test_an_exported_program_refuses_to_train_a_weight_that_gets_no_gradient(label, way):
     case = example(label)
     module = exported(case, way).requires_grad_(False)
@@ -226,7 +226,7 @@ def test_traced_by_jit_and_then_trained(label, mode):
         train(traced, case)
 
 
-@each_way(["real", "symbolic", "pre_dispatch"], quick=["real"] * len(TABLE), varied=["real"])
+@each_way(["real", "symbolic", "pre_dispatch"], quick=["real"] * len(AUTOGRAD_OPS), varied=["real"])
 def test_traced_by_fx_and_then_trained(label, way):
     case = example(label)
     loss, names = case.loss(), list(case.constants)

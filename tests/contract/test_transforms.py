@@ -7,7 +7,7 @@ import torch
 from torch import func
 from torch._dynamo.exc import UserError
 
-from fastctc._core.op import TABLE
+from devtools.cases.ops import AUTOGRAD_OPS
 from op_cases import assert_right, each_example, each_way, example
 
 
@@ -107,7 +107,7 @@ def compiler(backend):
     return lambda function: torch.compile(function, fullgraph=True, backend=backend)
 
 
-@each_example(quick=TABLE)
+@each_example(quick=AUTOGRAD_OPS)
 @pytest.mark.parametrize("way", TRANSFORMS)
 def test_eager(label, way):
     check(example(label), TRANSFORMS[way])
@@ -128,7 +128,7 @@ def test_inductor(label, way):
     check(example(label), TRANSFORMS[way], compiler("inductor"))
 
 
-@each_example(quick=["cross_entropy"], labels=TABLE)
+@each_example(quick=["cross_entropy"], labels=AUTOGRAD_OPS)
 @pytest.mark.parametrize("way", ["grad", "vmap_of_grad"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_autograd_function(label, way, compiled):
@@ -136,7 +136,7 @@ def test_the_autograd_function(label, way, compiled):
     check(example(label), TRANSFORMS[way], wrap, "apply")
 
 
-@each_way(["eager", "compiled"], quick=["eager"] * len(TABLE), varied=["eager"])
+@each_way(["eager", "compiled"], quick=["eager"] * len(AUTOGRAD_OPS), varied=["eager"])
 def test_backward_after_vmap(label, way):
     case = example(label)
     loss, leaves = case.loss(), case.leaves()
@@ -148,7 +148,7 @@ def test_backward_after_vmap(label, way):
     case.check(value, *torch.autograd.grad(value, leaves))
 
 
-@each_way(["eager", "compiled"], quick=["eager"] * len(TABLE))
+@each_way(["eager", "compiled"], quick=["eager"] * len(AUTOGRAD_OPS))
 def test_the_value_from_grad_can_be_trained_but_its_gradient_cannot(label, way):
     case = example(label)
     step, leaves = func.grad_and_value(case.loss()), case.leaves()
@@ -199,7 +199,7 @@ def test_forward_mode_and_second_derivatives_are_refused(label, way, backend, en
         (torch.compile(run, backend=backend) if backend else run)(first)
 
 
-@each_example(labels=[f"{name}-options" for name in TABLE])
+@each_example(labels=[f"{name}-options" for name in AUTOGRAD_OPS])
 def test_a_gradient_by_a_weight_that_gets_none_is_refused(label):
     case = example(label)
     for name, weight in case.constants.items():
@@ -208,7 +208,7 @@ def test_a_gradient_by_a_weight_that_gets_none_is_refused(label):
                 func.grad(lambda w, name=name: case.loss()(*case.tensors, **{name: w}))(weight)
 
 
-@each_example(labels=TABLE)
+@each_example(labels=AUTOGRAD_OPS)
 def test_functionalize_raises(label):
     """torch has no rule for an autograd Function under this transform."""
     case = example(label)
@@ -216,11 +216,11 @@ def test_functionalize_raises(label):
         func.functionalize(case.loss())(*case.tensors)
 
 
-@each_example(quick=TABLE)
+@each_example(quick=AUTOGRAD_OPS)
 def test_each_result_alone(label):
     case = example(label)
     ours, plain = case.function(), case.function("plain")
-    for i in range(TABLE[case.name].results):
+    for i in range(AUTOGRAD_OPS[case.name].results):
         actual, wanted = (
             func.grad(lambda *x, f=f, i=i: f(*x)[i].square().sum(), all_of(inputs))(*inputs)
             for f, inputs in ((ours, case.tensors), (plain, [x.double() for x in case.tensors]))

@@ -17,7 +17,7 @@ from devtools.cases.models import (
     step,
     text_batch,
 )
-from fastctc._linear.products import Accumulator
+from fastctc._linear.accumulator import Accumulator
 
 transformers = pytest.importorskip("transformers")
 quiet = pytest.mark.filterwarnings("ignore:fastctc's ops did not run")

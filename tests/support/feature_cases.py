@@ -10,15 +10,15 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastctc
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import differentiate
-from fastctc._core.op import TABLE
 from op_cases import assert_right, example
 
 HEAD = "linear_cross_entropy"
 
 
 def eager():
-    for name in TABLE:
+    for name in AUTOGRAD_OPS:
         case = example(name)
         for way in ("function", "apply"):
             leaves = case.leaves()
@@ -188,7 +188,7 @@ def patch():
 
 def gpu():
     """On the device that is not the current one."""
-    for name in TABLE:
+    for name in AUTOGRAD_OPS:
         case = example(name)
         moved = case.mapped(lambda x: x.to("cuda:1"))
         assert_right(differentiate(moved.loss(), moved.tensors, "cuda:1"), case.exact())

@@ -9,16 +9,16 @@ import torch
 import fastctc
 from devtools import cuda_host, simulated_gpu
 from devtools.cases.heads import Call
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import assert_all_close, differentiate
 from devtools.triton_modules import kernel_modules
 from fastctc._core.examples import Maker
-from fastctc._core.op import TABLE
 from fastctc._ops.ctc import label_values
 from fastctc._verify import gate
 from fastctc.backends import cuda
 
 on_both_backends = pytest.mark.parametrize("device", ["triton", "cuda-gpu"], indirect=True)
-for_every_op = pytest.mark.parametrize("op", TABLE)
+for_every_op = pytest.mark.parametrize("op", AUTOGRAD_OPS)
 only_simulated = pytest.mark.skipif(not simulated_gpu.is_active(), reason="needs the simulated GPU")
 
 
@@ -45,7 +45,7 @@ def capture(step, device):
 def example(name, sizes=None, seed=0, dtype=torch.float32, plain=False):
     """A `Call` of an op in the table, or of its plain equivalent, on the host. It is tiny unless
     `sizes` says otherwise. Its options are the arguments that get no gradient."""
-    op = TABLE[name]
+    op = AUTOGRAD_OPS[name]
     options = op.example(Maker("cpu", dtype, seed), *(sizes or op.sizes[0]).values())
     inputs = {key: options.pop(key) for key in op.differentiable if key in options}
     function = op.plain if plain else getattr(fastctc, name)

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import fastctc
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import assert_all_close, differentiate
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
-from fastctc._core.op import TABLE
+from fastctc._core.routes import ROUTES
 
 
 def _parameters(name):
@@ -73,12 +74,10 @@ class Example:
     def function(self, way="function"):
         """Takes the inputs, and any of the others by name, and gives a tuple of results. `way` is
         "function", "plain" or "apply"."""
-        op, names, others = TABLE[self.name], list(self.inputs), self.others
+        op, names, others = AUTOGRAD_OPS[self.name], list(self.inputs), self.others
         function = op.plain if way == "plain" else getattr(fastctc, self.name)
-        positional, apply = (
-            [*inspect.signature(op.Function.forward).parameters.values()][1:],
-            op.Function,
-        )
+        apply = ROUTES[self.name].Function
+        positional = [*inspect.signature(apply.forward).parameters.values()][1:]
         defaults = {p.name: None if p.default is p.empty else p.default for p in positional}
 
         def call(*inputs, **changes):
@@ -120,7 +119,7 @@ def assert_right(actual, wanted):
 def example(label, scale=1, dtype=torch.float32, seed=0):
     """`label` is an op's name, or one of `variants`. `scale` multiplies its tiny sizes."""
     name, _, variant = label.partition("-")
-    op, parameters = TABLE[name], _parameters(name)
+    op, parameters = AUTOGRAD_OPS[name], _parameters(name)
     arguments = op.example(Maker("cpu", dtype, seed), *(scale * n for n in op.sizes[0].values()))
     if variant == "none":
         arguments["reduction"] = "none"
@@ -139,14 +138,16 @@ def example(label, scale=1, dtype=torch.float32, seed=0):
 def variants(name):
     """Unreduced, with many options, without the tensors that are optional, with statistics, and
     for a convolution with an initial state and with packed rows."""
-    optional = any(_parameters(name)[k].default is None for k in TABLE[name].differentiable if k)
+    optional = any(
+        _parameters(name)[k].default is None for k in AUTOGRAD_OPS[name].differentiable if k
+    )
     kinds = ["none"] * ("reduction" in _parameters(name)) + ["options"] + ["bare"] * optional
     kinds += ["stats"] * ("return_stats" in _parameters(name))
     kinds += ["stream", "packed"] * ("seq_idx" in _parameters(name))
     return [f"{name}-{kind}" for kind in kinds]
 
 
-LABELS = [label for name in TABLE for label in (name, *variants(name))]
+LABELS = [label for name in AUTOGRAD_OPS for label in (name, *variants(name))]
 
 
 def slow(*values):
@@ -158,9 +159,9 @@ def each_example(quick=LABELS, labels=LABELS):
     return pytest.mark.parametrize("label", [x if x in quick else slow(x) for x in labels])
 
 
-def each_way(ways, quick, varied=(), labels=TABLE):
+def each_way(ways, quick, varied=(), labels=AUTOGRAD_OPS):
     """Gives a test each `label` in each `way`, and the variants too in those that are `varied`.
     The `quick` ways take turns with the ops."""
-    turns = {(list(TABLE)[i % len(TABLE)], way) for i, way in enumerate(quick)}
+    turns = {(list(AUTOGRAD_OPS)[i % len(AUTOGRAD_OPS)], way) for i, way in enumerate(quick)}
     pairs = [(label, way) for way in ways for label in (LABELS if way in varied else labels)]
     return pytest.mark.parametrize(("label", "way"), [p if p in turns else slow(*p) for p in pairs])

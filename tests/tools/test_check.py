@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import fastctc
+from devtools.cases.ops import AUTOGRAD_OPS
 from fastctc._check import report
 from fastctc._check.cases import cases
 from fastctc._cli import main
-from fastctc._core.op import TABLE
 
 
 @pytest.mark.release
@@ -22,7 +22,7 @@ def test_the_command_reports_and_passes():
     assert "cpu        available" in output
     assert re.search(r"cuda +(available|missing: \w+)", output)
     assert set(re.findall(r"^(\w+) .* ok$", output, re.MULTILINE)) == {
-        *TABLE,
+        *AUTOGRAD_OPS,
         "causal_conv1d_fn",
         "forced_align",
     }
@@ -39,7 +39,7 @@ def tiny_rows(monkeypatch, capsys):
         status = main(["check"])
         lines = capsys.readouterr().out.splitlines()
         rows = [line.split() for line in lines if re.match(r"\w+ [BN]=", line)]
-        assert {row[0] for row in rows} == {*TABLE, "causal_conv1d_fn", "forced_align"}
+        assert {row[0] for row in rows} == {*AUTOGRAD_OPS, "causal_conv1d_fn", "forced_align"}
         return status, {(row[0], row[-1]) for row in rows if row[-1] != "ok"}
 
     return run
@@ -93,9 +93,9 @@ def test_dropout_that_is_left_out_fails(monkeypatch, tiny_rows):
 def test_another_alignment_fails(monkeypatch, tiny_rows):
     real = fastctc.forced_align
 
-    def late(x, *rest, **options):
-        labels, scores = real(x, *rest, **options)
-        return labels.roll(int(x.dtype is torch.bfloat16), 1), scores
+    def late(log_probs, **options):
+        labels, scores = real(log_probs, **options)
+        return labels.roll(int(log_probs.dtype is torch.bfloat16), 1), scores
 
     monkeypatch.setattr(fastctc, "forced_align", late)
     assert tiny_rows() == (1, {("forced_align", "MISMATCH")})

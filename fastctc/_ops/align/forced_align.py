@@ -8,8 +8,10 @@ from torch.compiler import is_dynamo_compiling
 
 from fastctc._core import checks
 from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES
+from fastctc._core.examples import Maker
 from fastctc._core.internals import is_jit_tracing, is_readable
-from fastctc._ops.ctc.labels import Lengths
+from fastctc._core.op import Arguments, Op, add_to_table
+from fastctc._ops.ctc.labels import Lengths, example_labels
 from fastctc._primitives import result_dtype
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._torch.devices import check_lengths, is_capturing, to_device
@@ -58,24 +60,43 @@ def forced_align(
         options = dict(from_logits=from_logits, strict=strict, wildcard=wildcard)
         return eager(*given, **options)  # type: ignore[no-any-return]
     strict = checks.as_flag("strict", strict)
-    p = _problem(*given, checks.as_flag("from_logits", from_logits), wildcard)
-    new, shape = p.x.new_empty, p.x.shape[:2]
-    labels, scores = new(shape, dtype=torch.int64), new(shape, dtype=result_dtype(p.x))
-    found = new(shape[0], dtype=torch.bool)
-    _, backend = current("forced_align", p.x)
-    backend.align(p, Alignment(labels, scores, found))
-    if failed := [b for b, has_path in enumerate(found.tolist()) if not has_path]:
-        _check_values(p)
-        if strict:
-            others = f", nor have {len(failed) - 1} more" if failed[1:] else ""
-            raise NoAlignmentError(
-                f"sample {failed[0]} has no alignment{others}: {_why_no_path(p, failed[0])}. "
-                "With strict=False such a sample gets blanks and scores of -inf"
-            )
-    return labels, scores
+    problem = _as_problem(*given, checks.as_flag("from_logits", from_logits), wildcard)
+    rows = problem.x
+    batch, time, _ = rows.shape
+    alignment = Alignment(
+        labels=rows.new_empty(batch, time, dtype=torch.int64),
+        scores=rows.new_empty(batch, time, dtype=result_dtype(rows)),
+        found=rows.new_empty(batch, dtype=torch.bool),
+    )
+    _, backend = current("forced_align", rows)
+    backend.align(problem, alignment)
+
+    failed = [sample for sample, has_path in enumerate(alignment.found.tolist()) if not has_path]
+    if failed:
+        _check_values(problem)
+    if failed and strict:
+        first, *others = failed
+        more = f", nor have {len(others)} more" if others else ""
+        raise NoAlignmentError(
+            f"sample {first} has no alignment{more}: {_why_no_path(problem, first)}. "
+            "With strict=False such a sample gets blanks and scores of -inf"
+        )
+    return alignment.labels, alignment.scores
 
 
-def _problem(
+class ForcedAlignOp(Op):
+    sizes = (dict(B=2, T=9, V=6, L=3),)
+
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        batch, time, classes, _ = sizes
+        logits = make.normal(batch, time, classes)
+        return dict(log_probs=logits, **example_labels(make, *sizes), from_logits=True)
+
+
+add_to_table(ForcedAlignOp(forced_align))  # torch has no aligner to be its plain equivalent
+
+
+def _as_problem(
     log_probs: Tensor,
     targets: Tensor,
     input_lengths: Lengths | None,
@@ -84,39 +105,52 @@ def _problem(
     from_logits: bool,
     wildcard: int | None,
 ) -> AlignProblem:
-    x = _values("log_probs", checks.require_floats("log_probs", log_probs))
+    rows = _values("log_probs", checks.require_floats("log_probs", log_probs))
     targets = _values("targets", checks.require_tensor("targets", targets))
-    if x.dim() != 3:
-        hint = ": for one sample, pass log_probs[None]" * (x.dim() == 2)
-        raise ValueError(f"log_probs must have shape (B, T, V), not {tuple(x.shape)}{hint}")
-    (batch, time, width), blank = x.shape, checks.as_integer("blank", blank)
+    if rows.dim() != 3:
+        hint = ": for one sample, pass log_probs[None]" if rows.dim() == 2 else ""
+        raise ValueError(f"log_probs must have shape (B, T, V), not {tuple(rows.shape)}{hint}")
+    batch, time, classes = rows.shape
+    blank = checks.as_integer("blank", blank)
     if targets.dim() != 2 or len(targets) != batch:
         raise ValueError(
             f"targets must have shape ({batch}, L) for log_probs of shape (B, T, V) = "
-            f"{tuple(x.shape)}, not {tuple(targets.shape)}"
+            f"{tuple(rows.shape)}, not {tuple(targets.shape)}"
         )
-    for name, count, unit, limit in [
-        ("log_probs", time, "frames", MAX_FRAMES),
-        ("log_probs", width, "classes", MAX_CLASSES),
-        ("targets", room := targets.shape[1], "labels", MAX_LABELS),
-    ]:
-        if count > limit:
-            raise ValueError(f"{name} has {count} {unit}, above the limit of {limit}")
-    if not 0 <= blank < width:
-        raise ValueError(f"blank is {blank}, but log_probs has {width} classes")
-    wildcard = None if wildcard is None else _as_wildcard(wildcard, blank)
-    if is_capturing(x.device):
+    room = targets.shape[1]
+    _check_limit("log_probs", time, "frames", MAX_FRAMES)
+    _check_limit("log_probs", classes, "classes", MAX_CLASSES)
+    _check_limit("targets", room, "labels", MAX_LABELS)
+    if not 0 <= blank < classes:
+        raise ValueError(f"blank is {blank}, but log_probs has {classes} classes")
+    if wildcard is not None:
+        wildcard = _as_wildcard(wildcard, blank)
+    device = rows.device
+    if is_capturing(device):
         raise RuntimeError("forced_align waits for its results, so a CUDA graph cannot capture it")
 
     # An empty list makes a tensor of floats.
     targets = checks.as_int64("targets", targets, "class indices") if room else targets.long()
-    frames = _lengths("input_lengths", input_lengths, x, time)
-    sizes = _lengths("target_lengths", target_lengths, x, room)
-    longest = min(room, time, max([0, *sizes.tolist()]) if sizes.is_cpu else room)
-    targets = to_device("targets", targets, x.device)
-    frames = to_device("input_lengths", frames, x.device)
-    sizes = to_device("target_lengths", sizes, x.device)
-    return AlignProblem(x, targets, frames, sizes, blank, longest, from_logits, wildcard)
+    input_lengths = _as_lengths("input_lengths", input_lengths, rows, default=time)
+    target_lengths = _as_lengths("target_lengths", target_lengths, rows, default=room)
+    longest = min(room, time)
+    if target_lengths.is_cpu:
+        longest = min(longest, max([0, *target_lengths.tolist()]))
+    return AlignProblem(
+        x=rows,
+        targets=to_device("targets", targets, device),
+        input_lengths=to_device("input_lengths", input_lengths, device),
+        target_lengths=to_device("target_lengths", target_lengths, device),
+        blank=blank,
+        longest=longest,
+        from_logits=from_logits,
+        wildcard=wildcard,
+    )
+
+
+def _check_limit(name: str, count: int, unit: str, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"{name} has {count} {unit}, above the limit of {limit}")
 
 
 def _as_wildcard(value: object, blank: int) -> int:
@@ -138,37 +172,50 @@ def _values(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _lengths(name: str, value: Lengths | None, x: Tensor, whole: int) -> Tensor:
+def _as_lengths(name: str, value: Lengths | None, rows: Tensor, default: int) -> Tensor:
+    batch = len(rows)
     if value is None:
-        return x.new_full((len(x),), whole, dtype=torch.int64)
-    if (count := (lengths := checks.as_lengths(name, value)).numel()) != len(x):
-        raise ValueError(f"{name} has {count} entries, but log_probs has a batch of {len(x)}")
-    return lengths.reshape(count)
-
-
-def _check_values(p: AlignProblem) -> None:
-    """Raises for what is a mistake in the call, and not a property of a recording."""
-    (_, time, width), room = p.x.shape, p.targets.shape[1]
-    check_lengths("input_lengths", p.input_lengths.tolist(), time, "the frames of log_probs")
-    check_lengths("target_lengths", p.target_lengths.tolist(), room, "the width of targets")
-    bad = p.is_bad(p.targets)
-    bad &= torch.arange(room, device=bad.device) < p.target_lengths[:, None]
-    for b, position in bad.nonzero()[:1].tolist():
-        label = int(p.targets[b, position])
-        why = f"log_probs has classes 0 to {width - 1}"
-        if label == p.blank:
-            why = "that is the blank (padded targets need target_lengths)"
+        return rows.new_full((batch,), default, dtype=torch.int64)
+    lengths = checks.as_lengths(name, value)
+    if lengths.numel() != batch:
         raise ValueError(
-            f"targets has label {label} in sample {b} at position {position}, but {why}"
+            f"{name} has {lengths.numel()} entries, but log_probs has a batch of {batch}"
         )
+    return lengths.reshape(batch)
 
 
-def _why_no_path(p: AlignProblem, b: int) -> str:
-    x, target = p.x[b, : int(p.input_lengths[b])], p.targets[b, : int(p.target_lengths[b])]
-    if (needed := len(target) + int((target[1:] == target[:-1]).sum())) > len(x):
-        repeats = ", with a blank between equal neighbours" * (needed > len(target))
-        return f"it has {len(x)} frames, but its {len(target)} labels need {needed}{repeats}"
-    tops = x.amax(1)
-    for (t,) in (~(tops < inf)).nonzero()[:1].tolist():
-        return f"its log_probs have {'NaN' if tops[t].isnan() else '+inf'} in frame {t}"
+def _check_values(problem: AlignProblem) -> None:
+    """Raises for what is a mistake in the call, and not a property of a recording."""
+    _, time, classes = problem.x.shape
+    room = problem.targets.shape[1]
+    check_lengths("input_lengths", problem.input_lengths.tolist(), time, "the frames of log_probs")
+    check_lengths("target_lengths", problem.target_lengths.tolist(), room, "the width of targets")
+    is_bad = problem.is_bad(problem.targets)
+    is_bad &= torch.arange(room, device=is_bad.device) < problem.target_lengths[:, None]
+    if not is_bad.any():
+        return
+    sample, position = is_bad.nonzero()[0].tolist()
+    label = int(problem.targets[sample, position])
+    if label == problem.blank:
+        reason = "that is the blank (padded targets need target_lengths)"
+    else:
+        reason = f"log_probs has classes 0 to {classes - 1}"
+    raise ValueError(
+        f"targets has label {label} in sample {sample} at position {position}, but {reason}"
+    )
+
+
+def _why_no_path(problem: AlignProblem, sample: int) -> str:
+    frames = problem.x[sample, : int(problem.input_lengths[sample])]
+    target = problem.targets[sample, : int(problem.target_lengths[sample])]
+    repeats = int((target[1:] == target[:-1]).sum())
+    needed = len(target) + repeats
+    if needed > len(frames):
+        note = ", with a blank between equal neighbours" if repeats else ""
+        return f"it has {len(frames)} frames, but its {len(target)} labels need {needed}{note}"
+    maxima = frames.amax(1)
+    is_spoilt = ~(maxima < inf)
+    if is_spoilt.any():
+        frame = int(is_spoilt.nonzero()[0])
+        return f"its log_probs have {'NaN' if maxima[frame].isnan() else '+inf'} in frame {frame}"
     return "every path through its labels has a log-probability of -inf"

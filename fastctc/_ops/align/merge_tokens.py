@@ -30,14 +30,19 @@ def merge_tokens(tokens: Tensor, scores: Tensor, blank: int = 0) -> list[TokenSp
         blank: the blank class.
     """
     tokens = checks.as_int64("tokens", checks.require_tensor("tokens", tokens), "class indices")
-    scores, blank = checks.require_floats("scores", scores), checks.as_integer("blank", blank)
+    scores = checks.require_floats("scores", scores)
+    blank = checks.as_integer("blank", blank)
     if tokens.dim() != 1 or scores.shape != tokens.shape:
         raise ValueError(
             "tokens and scores must both have shape (T,), as one sample's do, not "
             f"{tuple(tokens.shape)} and {tuple(scores.shape)}"
         )
-    classes, run, frames = torch.unique_consecutive(tokens.cpu(), True, True)
-    values, ends = scores.detach().cpu().double(), frames.cumsum(0)
-    means = values.new_zeros(len(classes)).index_add_(0, run, values) / frames
-    fields = (field[classes != blank].tolist() for field in (classes, ends - frames, ends, means))
-    return list(map(TokenSpan, *fields))
+    classes, run_of_frame, lengths = torch.unique_consecutive(
+        tokens.cpu(), return_inverse=True, return_counts=True
+    )
+    scores = scores.detach().cpu().double()
+    means = scores.new_zeros(len(classes)).index_add_(0, run_of_frame, scores) / lengths
+    ends = lengths.cumsum(0)
+    is_token = classes != blank
+    columns = [column[is_token].tolist() for column in (classes, ends - lengths, ends, means)]
+    return [TokenSpan(*fields) for fields in zip(*columns, strict=True)]

@@ -1,6 +1,6 @@
 """The divisor that makes microbatches and ranks add up to the mean over the whole batch."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,9 @@ from torch import Tensor
 from fastctc._core.checks import as_constant, as_number, require_tensor
 from fastctc._ops.tokens.arguments import as_ignore_index, as_tokens, check_labels, flat_on
 from fastctc._primitives import result_dtype
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 _Total = TypeVar("_Total", Tensor, float)
 
@@ -27,19 +30,25 @@ def total_weight(
     Returns:
         A 0-d tensor in float32, or in float64 if a weight is; on a GPU if any argument is.
     """
-    double = any(getattr(w, "dtype", None) == torch.float64 for w in (weight, token_weight))
-    real = torch.float64 if double else torch.float32
-    like = require_tensor("target", target).new_empty(0, dtype=real)
+    is_double = torch.float64 in (
+        getattr(weight, "dtype", None),
+        getattr(token_weight, "dtype", None),
+    )
+    dtype = torch.float64 if is_double else torch.float32
+    like = require_tensor("target", target).new_empty(0, dtype=dtype)
     tokens = as_tokens(target, weight, token_weight, mask, like, None)
-    ignored = as_ignore_index(ignore_index)
+    ignore_index = as_ignore_index(ignore_index)
     if tokens.weight is not None and not torch.compiler.is_compiling():
-        check_labels(tokens, ignored, len(tokens.weight), "weight")
-    elsewhere = [t.device for t in tokens if t is not None and t.device.type != "cpu"]
-    tokens = flat_on(elsewhere[0] if elsewhere else target.device, tokens)
-    return tokens.total_weight(tokens.counting(ignored), real)
+        check_labels(tokens, ignore_index, len(tokens.weight), "weight")
+    devices = [tensor.device for tensor in tokens if tensor is not None]
+    accelerators = [device for device in devices if device.type != "cpu"]
+    tokens = flat_on(accelerators[0] if accelerators else target.device, tokens)
+    return tokens.total_weight(tokens.counting(ignore_index), dtype)
 
 
-def global_normalizer(local_total: _Total, group: Any = None) -> Tensor | _Total:
+def global_normalizer(
+    local_total: _Total, group: "dist.ProcessGroup | DeviceMesh | None" = None
+) -> Tensor | _Total:
     """The mean of `local_total` over the data-parallel ranks, all of which must call this.
 
     DDP and FSDP average the ranks' gradients. With this as every microbatch's `normalizer`, that
@@ -62,14 +71,14 @@ def global_normalizer(local_total: _Total, group: Any = None) -> Tensor | _Total
     if not (dist.is_available() and dist.is_initialized()):
         return local_total
 
-    groups = group.get_all_groups() if hasattr(group, "get_all_groups") else [group]
+    groups = _process_groups(group)
     # Ranks may pass different types, so all reduce float64, on the same kind of device.
     device = _collective_device(groups[0], local_total)
     mean = torch.zeros((), dtype=torch.float64, device=device)
-    if isinstance(local_total, Tensor) and local_total.is_cpu:
-        mean += float(local_total)  # an upload would wait for the GPU
+    if isinstance(local_total, Tensor) and not local_total.is_cpu:
+        mean += local_total.to(device)
     else:
-        mean += local_total.to(device) if isinstance(local_total, Tensor) else float(local_total)
+        mean += float(local_total)  # an upload would wait for the GPU
     for ranks in groups:
         dist.all_reduce(mean, group=ranks)
         mean /= dist.get_world_size(ranks)
@@ -78,7 +87,12 @@ def global_normalizer(local_total: _Total, group: Any = None) -> Tensor | _Total
     return mean.to(device if local_total.is_cpu else local_total.device, result_dtype(local_total))
 
 
-def _collective_device(group: Any, local_total: object) -> torch.device:
+def _process_groups(group: Any) -> "list[dist.ProcessGroup | None]":
+    """A mesh has one for each of its dimensions."""
+    return list(group.get_all_groups()) if hasattr(group, "get_all_groups") else [group]
+
+
+def _collective_device(group: "dist.ProcessGroup | None", local_total: object) -> torch.device:
     """This rank's accelerator if the group has a backend of its own for it, else the CPU."""
     backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
     accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -1,6 +1,6 @@
 """Checks the types and shapes of the convolutions' arguments, and brings them into one form."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 from torch import Tensor
 
@@ -17,9 +17,11 @@ from fastctc._core.checks import (
 Padding: TypeAlias = str | tuple[int, int]
 
 MAX_KERNEL_SIZE = 255
+_Choice = TypeVar("_Choice", bound=str | None)
 
 
 def frames_shape(x: object, width: str) -> tuple[int, ...]:
+    """`width` is what an error calls the last size."""
     shape = require_floats("x", x).shape
     if len(shape) != 3:
         raise ValueError(f"x must have shape (B, T, {width}), not {tuple(shape)}")
@@ -49,8 +51,11 @@ def require_shape(name: str, value: object, shape: tuple[int, ...]) -> Tensor:
 def kernel_size_of(weight: object, x: Tensor, channels: int) -> int:
     shape = require_floats("weight", weight).shape
     if len(shape) != 3 or shape[0] != channels or shape[1] != 1:
-        fitting = (shape[0], 2 * shape[0]) if len(shape) == 3 and shape[0] != channels else ()
-        hint = ": x must have its channels last" if x.shape[1] in fitting else ""
+        # That many channels would fit the weight, or twice as many for an op that halves them.
+        seems_transposed = (
+            len(shape) == 3 and shape[0] != channels and x.shape[1] in (shape[0], 2 * shape[0])
+        )
+        hint = ": x must have its channels last" if seems_transposed else ""
         raise ValueError(
             f"weight must have shape ({channels}, 1, K) for x of shape {tuple(x.shape)}, not "
             f"{tuple(shape)}{hint}"
@@ -74,7 +79,8 @@ def left_padding(padding: object, size: int) -> int:
         raise TypeError(f"{forms}, not {padding!r}")
     if len(padding) != 2:
         raise ValueError(f"{forms}, not {padding!r}")
-    left, right = as_integer("padding[0]", padding[0]), as_integer("padding[1]", padding[1])
+    left = as_integer("padding[0]", padding[0])
+    right = as_integer("padding[1]", padding[1])
     if left < 0 or right < 0 or left + right != size - 1:
         raise ValueError(
             f"padding is ({left}, {right}), but must be two non-negative numbers that sum to "
@@ -105,7 +111,7 @@ def as_seq_idx(value: object, batch: int, time: int) -> Tensor:
     return seq_idx
 
 
-def as_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
+def as_choice(name: str, value: _Choice, choices: tuple[str | None, ...]) -> _Choice:
     if not (value is None or isinstance(value, str)) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
         listed = ", ".join([repr(choice) for choice in choices[:-1]])
@@ -121,7 +127,7 @@ def as_eps(value: object) -> float:
 
 
 def as_dropout_p(value: object) -> float:
-    p = as_number("dropout_p", value)
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout_p must be between 0 and 1, not {p}")
-    return p
+    probability = as_number("dropout_p", value)
+    if not 0 <= probability <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, not {probability}")
+    return probability

@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastctc._core.checks import as_integer, product_dtype
-from fastctc._core.op import Maker, entry
-from fastctc._ops.conv import arguments as conv_arguments
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.op import Arguments
+from fastctc._core.routes import Call, register
+from fastctc._ops.conv import arguments
 from fastctc._ops.conv.arguments import Padding, as_choice, as_dropout_p, as_eps, left_padding
 from fastctc._ops.conv.convolution import Convolution, Inputs, Options, cast
 from fastctc._ops.conv.depthwise_conv1d import DepthwiseConv1d, plain_depthwise_conv1d
@@ -30,7 +33,7 @@ def conv_gate(
     padding: Padding = "same",
     activation: str | None = None,
     dropout_p: float = 0.0,
-) -> Any:
+) -> Call:
     """`dropout(a * depthwise_conv1d(layer_norm(g)))` with `a, g = activation(x).chunk(2, -1)`: the
     gating unit of Branchformer's cgMLP.
 
@@ -49,19 +52,40 @@ def conv_gate(
     Returns:
         A contiguous `(B, T, C)` tensor.
     """
-    batch, channels = conv_arguments.halved_shape(x)
-    left = left_padding(padding, conv_arguments.kernel_size_of(weight, x, channels))
-    parameters = dict(norm_weight=norm_weight, norm_bias=norm_bias, bias=bias)
-    for name in ("norm_weight", "norm_bias", *["bias"] * (bias is not None)):
-        conv_arguments.require_shape(name, parameters[name], (channels,))
-    lengths = conv_arguments.optional_lengths(lengths, batch)
-    activation = as_choice("activation", activation, _ACTIVATIONS)
-    eps, dropout_p = as_eps(eps), as_dropout_p(dropout_p)
-    x = cast(x, product_dtype("x", x, weight=weight, **parameters))
-    # From torch's generator, so that seeding and activation checkpointing replay the mask.
-    seed = torch.randint(1 << 62, (), device=x.device) if dropout_p > 0 else None
-    inputs = Inputs(x, None, norm_weight, norm_bias, weight, bias, None, None, lengths, seed)
-    return inputs, Options(left, False, activation, eps, dropout_p)
+    batch, channels = arguments.halved_shape(x)
+    left = left_padding(padding, arguments.kernel_size_of(weight, x, channels))
+    arguments.require_shape("norm_weight", norm_weight, (channels,))
+    arguments.require_shape("norm_bias", norm_bias, (channels,))
+    if bias is not None:
+        arguments.require_shape("bias", bias, (channels,))
+    lengths = arguments.optional_lengths(lengths, batch)
+    options = Options(
+        left,
+        activation=as_choice("activation", activation, _ACTIVATIONS),
+        eps=as_eps(eps),
+        dropout_p=as_dropout_p(dropout_p),
+    )
+    dtype = product_dtype(
+        "x", x, weight=weight, norm_weight=norm_weight, norm_bias=norm_bias, bias=bias
+    )
+    x = cast(x, dtype)
+    seed = None
+    if options.dropout_p > 0:
+        # From torch's generator, so that seeding and activation checkpointing replay the mask.
+        seed = torch.randint(1 << 62, (), device=x.device)
+    inputs = Inputs(
+        x=x,
+        gate=None,
+        norm_weight=norm_weight,
+        norm_bias=norm_bias,
+        weight=weight,
+        bias=bias,
+        input_gate=None,
+        initial_state=None,
+        lengths=lengths,
+        seed=seed,
+    )
+    return _ROUTES.call_with(inputs, options)
 
 
 class ConvGate(nn.Module):
@@ -89,16 +113,27 @@ class ConvGate(nn.Module):
             raise ValueError(f"size must be a positive even number of channels, not {size}")
         self.activation = as_choice("activation", activation, _ACTIVATIONS)
         self.dropout_p = as_dropout_p(dropout_p)
-        where: Any = dict(device=device, dtype=dtype)
-        self.norm = nn.LayerNorm(self.size // 2, as_eps(eps), **where)
-        self.conv = DepthwiseConv1d(self.size // 2, kernel_size, padding=padding, **where)
+        channels = self.size // 2
+        self.norm = nn.LayerNorm(channels, as_eps(eps), device=device, dtype=dtype)
+        self.conv = DepthwiseConv1d(
+            channels, kernel_size, padding=padding, device=device, dtype=dtype
+        )
 
     def forward(self, x: Tensor, lengths: Tensor | Sequence[int] | None = None) -> Tensor:
-        norm, conv = self.norm, self.conv
-        parameters = (norm.weight, norm.bias, conv.weight, conv.bias)
-        given: Any = dict(eps=norm.eps, padding=conv.padding, activation=self.activation)
-        p = self.dropout_p if self.training else 0.0
-        return conv_gate(x, *parameters, lengths=lengths, dropout_p=p, **given)
+        norm = self.norm
+        conv = self.conv
+        return conv_gate(
+            x,
+            norm.weight,
+            norm.bias,
+            conv.weight,
+            conv.bias,
+            eps=norm.eps,
+            lengths=lengths,
+            padding=conv.padding,
+            activation=self.activation,
+            dropout_p=self.dropout_p if self.training else 0.0,
+        )
 
     def extra_repr(self) -> str:
         return f"{self.size}, activation={self.activation!r}, dropout_p={self.dropout_p}"
@@ -116,18 +151,30 @@ def plain_conv_gate(
     dropout_p: float = 0.0,
     **options: Any,
 ) -> Tensor:
-    a, g = (x if activation is None else getattr(F, activation)(x)).chunk(2, -1)
-    n = F.layer_norm(g, g.shape[-1:], norm_weight, norm_bias, eps)
-    return F.dropout(plain_depthwise_conv1d(n, weight, bias, gate=a, **options), dropout_p)
+    if activation is not None:
+        x = getattr(F, activation)(x)
+    gate, convolved = x.chunk(2, -1)
+    convolved = F.layer_norm(convolved, convolved.shape[-1:], norm_weight, norm_bias, eps)
+    gated = plain_depthwise_conv1d(convolved, weight, bias, gate=gate, **options)
+    return F.dropout(gated, dropout_p)
 
 
-class _Op(Convolution, of=conv_gate, plain=plain_conv_gate, named="ConvGate"):
+class ConvGateOp(Convolution):
+    function_name = "ConvGateFunction"
     differentiable = ("x", "", "norm_weight", "norm_bias", "weight", "bias")
     sizes = (dict(B=2, T=7, C=8, K=4), dict(B=4, T=200, C=512, K=31))
 
-    def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
-        batch, time, channels, size = sizes
-        given = {name: make.normal(channels) for name in ("norm_weight", "norm_bias", "bias")}
-        weight = make.normal(channels, 1, size, scale=size**-0.5)
-        x, lengths = make.normal(batch, time, 2 * channels), make.lengths(batch, time)
-        return dict(x=x, weight=weight, **given, lengths=lengths, activation="gelu")
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        batch, time, channels, kernel_size = sizes
+        return dict(
+            norm_weight=make.normal(channels),
+            norm_bias=make.normal(channels),
+            bias=make.normal(channels),
+            weight=make.normal(channels, 1, kernel_size, scale=kernel_size**-0.5),
+            x=make.normal(batch, time, 2 * channels),
+            lengths=make.lengths(batch, time),
+            activation="gelu",
+        )
+
+
+_ROUTES = register(ConvGateOp(conv_gate, plain_conv_gate))

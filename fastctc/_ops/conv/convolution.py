@@ -1,25 +1,18 @@
-"""What the ops on the conv primitive share: all but their checks."""
+"""The forward and backward passes of the ops on the conv primitive. Those differ only in their
+checks, and in which fields of `Inputs` and `Options` they use."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastctc._core.checks import as_flag, as_integer
-from fastctc._core.op import SHAPES_ONLY, Backend, Needs, Op, Tensors
-from fastctc._ops.conv.arguments import Padding, check_kernel_size, left_padding
+from fastctc._core.op import AutogradOp, Needs, Tensors
 from fastctc._primitives import contiguous, empty_gradient, result_dtype
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults, has_adjacent_frames
 from fastctc._torch.devices import check_lengths, debugging, to_device
 from fastctc._torch.memory import allocator
-
-_dense_like = partial(torch.empty_like, memory_format=torch.contiguous_format)
-_zeros_like = partial(torch.zeros_like, memory_format=torch.contiguous_format)
-# For each field of `Inputs` that has a gradient.
-_NEW_GRADIENT: list[Any] = [*[empty_gradient] * 2, *[_dense_like] * 4, empty_gradient, _zeros_like]
-_GRADIENTS = len(_NEW_GRADIENT)
+from fastctc.backends.base import SHAPES_ONLY, Backend
 
 
 class Inputs(NamedTuple):
@@ -52,21 +45,79 @@ class Options(NamedTuple):
     follows_layout: bool = False  # see `keeps_frames_adjacent`; it is no part of the problem
 
 
-def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+class Convolution(AutogradOp[Inputs, Options, Inputs]):
+    inputs_type = Inputs
+    options_type = Options
+    saved_type = Inputs
+    rounds_inside = True
+
+    def forward(
+        self, backend: Backend, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Inputs]:
+        x = inputs.x
+        batch, time, _ = x.shape
+        inputs = _in_one_dtype(inputs)
+
+        lengths_copy = None  # for backward, since the caller is free to change theirs
+        if inputs.lengths is not None:
+            can_check = inputs.lengths.is_cpu or x.is_cpu or debugging()
+            if can_check and backend is not SHAPES_ONLY:
+                check_lengths("lengths", inputs.lengths.tolist(), time, "the frames of x")
+            lengths_copy = x.new_empty(batch, dtype=torch.int64)
+        stats = None
+        if inputs.norm_weight is not None:
+            stats = x.new_empty(batch, time, 2, dtype=result_dtype(x))
+        if options.follows_layout and keeps_frames_adjacent(x):
+            out = _empty_with_adjacent_frames(x)
+        else:
+            out = x.new_empty(batch, time, inputs.weight.shape[0])
+
+        problem = _as_problem(inputs, options)
+        backend.conv_forward(problem, ConvResults(out, stats, lengths_copy))
+        *differentiable, _, seed, _, _ = inputs
+        return (out,), Inputs._make([*differentiable, lengths_copy, seed, problem.seq_idx, stats])
+
+    def backward(
+        self,
+        backend: Backend,
+        saved: Inputs,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+        may_overwrite: bool,
+    ) -> Tensors:
+        gradients = _empty_gradients(saved, options, needs)
+        problem = _as_problem(saved, options)
+        in_halves = _as_kernel_gradients(gradients, saved, options)
+        backend.conv_backward(problem, contiguous(saved.stats), upstream[0], in_halves)
+        return gradients[: len(needs)]
+
+    def forward_flops(
+        self, backend: Backend, inputs: Inputs, options: Options, needs: Needs
+    ) -> int:
+        return _flops(backend, inputs, skips_padding=not options.full_output)
+
+    def backward_flops(
+        self,
+        backend: Backend,
+        saved: Inputs,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+    ) -> int:
+        """Backward convolves for the input, for the weight, and again for a gate's gradient or an
+        activation's slope."""
+        needed = {name for name, is_needed in zip(Inputs._fields, needs, strict=False) if is_needed}
+        for_input = bool(needed - {"gate", "weight", "bias"})
+        gate = "gate" if saved.norm_weight is None else "x"
+        again = gate in needed or options.output_activation is not None
+        convolutions = for_input + ("weight" in needed) + again
+        return convolutions * _flops(backend, saved, skips_padding=True)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """For autocast. Parameters need no cast: the kernels read each in its own dtype."""
-    return x if x.dtype is dtype else x.to(dtype)
-
-
-def _in_one_dtype(t: Inputs) -> Inputs:
-    """The dtypes can differ only in an exported program, which does not repeat the checks."""
-    for name in ("gate", "input_gate", "initial_state"):
-        if (other := getattr(t, name)) is not None and other.dtype is not t.x.dtype:
-            t = t._replace(**{name: other.to(t.x.dtype)})
-    return t
-
-
-def _is_on_gpu(x: Tensor) -> bool:
-    return x.is_cuda
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def keeps_frames_adjacent(x: Tensor) -> bool:
@@ -75,112 +126,111 @@ def keeps_frames_adjacent(x: Tensor) -> bool:
     return _is_on_gpu(x) and x.shape[1] > 1 and has_adjacent_frames(x)
 
 
+def _is_on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def _in_one_dtype(inputs: Inputs) -> Inputs:
+    """The dtypes can differ only in an exported program, which does not repeat the checks."""
+    if inputs.gate is None and inputs.input_gate is None and inputs.initial_state is None:
+        return inputs
+    dtype = inputs.x.dtype
+    for name in ("gate", "input_gate", "initial_state"):
+        tensor = getattr(inputs, name)
+        if tensor is not None and tensor.dtype is not dtype:
+            inputs = inputs._replace(**{name: tensor.to(dtype)})
+    return inputs
+
+
+def _halves(x: Tensor) -> Sequence[Tensor]:
+    half = x.shape[2] // 2
+    return x.split_with_sizes([half, half], 2)
+
+
+def _as_problem(inputs: Inputs, options: Options) -> ConvProblem:
+    x, gate, norm_weight, norm_bias, weight, bias, input_gate, state, lengths, seed, seq_idx, _ = (
+        inputs
+    )
+    if norm_weight is not None:
+        gate, x = _halves(x)
+        norm_weight = norm_weight.contiguous()
+        norm_bias = contiguous(norm_bias)
+    elif options.input_activation is not None:
+        x, input_gate = _halves(x)
+    if lengths is not None:
+        lengths = to_device("lengths", lengths, x.device)
+    if seq_idx is not None:
+        seq_idx = to_device("seq_idx", seq_idx, x.device)
+    return ConvProblem(
+        x,
+        gate,
+        norm_weight,
+        norm_bias,
+        weight.contiguous(),
+        contiguous(bias),
+        lengths,
+        seed,
+        input_gate,
+        state if options.left else None,
+        seq_idx,
+        options.left,
+        options.residual,
+        options.activation,
+        options.eps,
+        options.dropout_p,
+        options.input_activation,
+        options.output_activation,
+        options.full_output,
+    )
+
+
+def _empty_gradients(saved: Inputs, options: Options, needs: Needs) -> list[Tensor | None]:
+    """One for each field of `ConvGradients`, which `Inputs` starts with too."""
+    gradients: list[Tensor | None] = [None] * len(ConvGradients._fields)
+    for index, is_needed in enumerate(needs):
+        tensor = saved[index]
+        if not is_needed or tensor is None:
+            continue
+        name = Inputs._fields[index]
+        if name == "x" and options.follows_layout and keeps_frames_adjacent(tensor):
+            gradient = _empty_with_adjacent_frames(tensor)
+        elif name in ("x", "gate", "input_gate"):
+            gradient = empty_gradient(tensor)
+        elif name == "initial_state":
+            gradient = torch.zeros_like(tensor, memory_format=torch.contiguous_format)
+        else:
+            gradient = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        gradients[index] = gradient
+    return gradients
+
+
+def _as_kernel_gradients(gradients: Tensors, saved: Inputs, options: Options) -> ConvGradients:
+    """Splits that of `x` as `_as_problem` splits `x`."""
+    x, gate, norm_weight, norm_bias, weight, bias, input_gate, state = gradients
+    if x is not None and saved.norm_weight is not None:
+        gate, x = _halves(x)
+    elif x is not None and options.input_activation is not None:
+        x, input_gate = _halves(x)
+    if not options.left:
+        state = None
+    return ConvGradients(x, gate, norm_weight, norm_bias, weight, bias, input_gate, state)
+
+
 def _empty_with_adjacent_frames(x: Tensor) -> Tensor:
     """Dense, with its samples and channels in the order of `x`'s."""
     batch, time, width = x.shape
     channels_outermost = x.stride(0) < x.stride(2)
     strides = (time, 1, batch * time) if channels_outermost else (width * time, 1, time)
-    empty: Tensor = allocator(x)((batch, time, width), strides, x.dtype)
-    return empty
+    return allocator(x)((batch, time, width), strides, x.dtype)
 
 
-def _halves(x: Tensor) -> Sequence[Tensor]:
-    return x.split_with_sizes([x.shape[2] // 2] * 2, 2)
-
-
-def _problem(t: Inputs, o: Options) -> ConvProblem:
-    x, gate, scale, shift, weight, bias, input_gate, state, lengths, seed, seq_idx, _ = t
-    if scale is not None:
-        (gate, x), scale, shift = _halves(x), scale.contiguous(), contiguous(shift)
-    elif o.input_activation is not None:
-        x, input_gate = _halves(x)
-    lengths = None if lengths is None else to_device("lengths", lengths, x.device)
-    seq_idx = None if seq_idx is None else to_device("seq_idx", seq_idx, x.device)
-    tensors = (x, gate, scale, shift, weight.contiguous(), contiguous(bias), lengths, seed)
-    return ConvProblem(*tensors, input_gate, state if o.left else None, seq_idx, *o[:-1])
-
-
-class Convolution(Op):
-    types, rounds_inside = (Inputs, Options, Inputs), True
-
-    def forward(self, backend: Backend, t: Inputs, o: Options, needs: Needs) -> Any:
-        x, (batch, time, _), stats, lengths = t.x, t.x.shape, None, None
-        if not (t.gate is t.input_gate is t.initial_state is None):
-            t = _in_one_dtype(t)
-        if t.lengths is not None:
-            if backend is not SHAPES_ONLY and (t.lengths.is_cpu or x.is_cpu or debugging()):
-                check_lengths("lengths", t.lengths.tolist(), time, "the frames of x")
-            lengths = x.new_empty(batch, dtype=torch.int64)
-        if t.norm_weight is not None:
-            stats = x.new_empty(batch, time, 2, dtype=result_dtype(x))
-        if o.follows_layout and keeps_frames_adjacent(x):
-            out = _empty_with_adjacent_frames(x)
-        else:
-            out = x.new_empty(batch, time, t.weight.shape[0])
-        p = _problem(t, o)
-        backend.conv_forward(p, ConvResults(out, stats, lengths))
-        return (out,), (*t[:_GRADIENTS], lengths, t.seed, p.seq_idx, stats)
-
-    def backward(
-        self, backend: Backend, s: Inputs, o: Options, needs: Needs, upstream: Any, owned: bool
-    ) -> Tensors:
-        makers = _NEW_GRADIENT
-        if o.follows_layout and keeps_frames_adjacent(s.x):
-            makers = [_empty_with_adjacent_frames, *makers[1:]]
-        grads = [new(x) if on else None for new, x, on in zip(makers, s, needs, strict=False)]
-        x, gate, scale, shift, weight, bias, *others = grads
-        input_gate, state = others or (None, None)
-        if x is not None and s.norm_weight is not None:
-            gate, x = _halves(x)
-        elif x is not None and o.input_activation is not None:
-            x, input_gate = _halves(x)
-        state = state if o.left else None
-        wanted = ConvGradients(x, gate, scale, shift, weight, bias, input_gate, state)
-        backend.conv_backward(_problem(s, o), contiguous(s.stats), upstream[0], wanted)
-        return grads
-
-    def flops(self, backend: Backend, t: Inputs, o: Options, needs: Needs, upstream: Any) -> int:
-        """Backward convolves for the input, for the weight, and again for a gate's gradient or an
-        activation's slope."""
-        frames = t.x.shape[:2].numel()
-        # With empty input no kernel has run, so the saved lengths were never written.
-        if backend is not SHAPES_ONLY and t.x.numel() > 0:
-            if t.seq_idx is not None:
-                frames = int((t.seq_idx >= 0).sum())
-            elif t.lengths is not None and not (o.full_output and upstream is None):
-                frames = int(t.lengths.sum())
-        x, gate, norm_weight, norm_bias, weight, _, *before = needs
-        again = o.output_activation is not None or (gate if t.norm_weight is None else x)
-        passes = any((x, norm_weight, norm_bias, *before)) + weight + again
-        return 2 * frames * t.weight.numel() * (1 if upstream is None else passes)
-
-
-class Filters(nn.Module):
-    """The parameters, and the initial values, of `nn.Conv1d(C, C, K, groups=C)`."""
-
-    def __init__(
-        self, channels: int, kernel_size: int, bias: bool, padding: Padding, **where: Any
-    ) -> None:
-        super().__init__()
-        self.channels = as_integer("channels", channels)
-        if self.channels < 1:
-            raise ValueError(f"channels must be positive, not {channels}")
-        self.kernel_size = check_kernel_size("kernel_size", as_integer("kernel_size", kernel_size))
-        left_padding(padding, self.kernel_size)
-        self.padding = padding
-        weight = torch.empty(self.channels, 1, self.kernel_size, **where)
-        self.weight = nn.Parameter(weight)
-        self.bias: nn.Parameter | None
-        shift = nn.Parameter(weight.new_empty(self.channels)) if as_flag("bias", bias) else None
-        self.register_parameter("bias", shift)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        bound = self.kernel_size**-0.5
-        for parameter in (self.weight, self.bias):
-            if parameter is not None:
-                nn.init.uniform_(parameter, -bound, bound)
-
-    def extra_repr(self) -> str:
-        sizes = f"{self.channels}, {self.kernel_size}"
-        return f"{sizes}, bias={self.bias is not None}, padding={self.padding!r}"
+def _flops(backend: Backend, inputs: Inputs, skips_padding: bool) -> int:
+    """Of one convolution."""
+    frames = inputs.x.shape[:2].numel()
+    # With empty input no kernel has run, so the saved lengths were never written.
+    if backend is not SHAPES_ONLY and inputs.x.numel() > 0:
+        if inputs.seq_idx is not None:
+            frames = int((inputs.seq_idx >= 0).sum())
+        elif inputs.lengths is not None and skips_padding:
+            frames = int(inputs.lengths.sum())
+    return 2 * frames * inputs.weight.numel()

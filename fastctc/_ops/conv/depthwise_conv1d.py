@@ -1,18 +1,21 @@
 """`depthwise_conv1d`: the conv primitive without a norm."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core.checks import as_flag, product_dtype
-from fastctc._core.modules import describe, settings
-from fastctc._core.op import Maker, entry
-from fastctc._ops.conv import arguments as conv_arguments
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.modules import describe
+from fastctc._core.op import Arguments
+from fastctc._core.routes import Call, register
+from fastctc._ops.conv import arguments
 from fastctc._ops.conv.arguments import Padding, as_choice, left_padding, require_shape
-from fastctc._ops.conv.convolution import Convolution, Filters, Inputs, Options, cast
+from fastctc._ops.conv.convolution import Convolution, Inputs, Options, cast
+from fastctc._ops.conv.filters import Filters
 
 _ACTIVATIONS = (None, "silu")
 
@@ -31,7 +34,7 @@ def depthwise_conv1d(
     activation: str | None = None,
     seq_idx: Tensor | None = None,
     initial_state: Tensor | None = None,
-) -> Any:
+) -> Call:
     """`F.conv1d(x.mT, weight, bias, padding="same", groups=C).mT`, with no transposed copy. With
     all its options it is `activation(conv(x * input_gate) + bias + x) * gate`.
 
@@ -52,8 +55,8 @@ def depthwise_conv1d(
     Returns:
         A contiguous `(B, T, C)` tensor.
     """
-    batch, time, channels = conv_arguments.frames_shape(x, "C")
-    left = left_padding(padding, conv_arguments.kernel_size_of(weight, x, channels))
+    batch, time, channels = arguments.frames_shape(x, "C")
+    left = left_padding(padding, arguments.kernel_size_of(weight, x, channels))
     if bias is not None:
         require_shape("bias", bias, (channels,))
     if seq_idx is not None:
@@ -61,27 +64,39 @@ def depthwise_conv1d(
             raise ValueError("seq_idx cannot go with lengths: give padding a negative index")
         if initial_state is not None:
             raise ValueError("seq_idx cannot go with initial_state: documents start from zeros")
-        seq_idx = conv_arguments.as_seq_idx(seq_idx, batch, time)
-    wide: dict[str, Tensor] = {}
+        seq_idx = arguments.as_seq_idx(seq_idx, batch, time)
     if gate is not None:
-        wide["gate"] = require_shape("gate", gate, x.shape)
+        require_shape("gate", gate, x.shape)
     if input_gate is not None:
-        wide["input_gate"] = require_shape("input_gate", input_gate, x.shape)
+        require_shape("input_gate", input_gate, x.shape)
     if initial_state is not None:
-        shape = (batch, left, channels)
-        wide["initial_state"] = require_shape("initial_state", initial_state, shape)
-    lengths = conv_arguments.optional_lengths(lengths, batch)
+        require_shape("initial_state", initial_state, (batch, left, channels))
+    lengths = arguments.optional_lengths(lengths, batch)
     residual = as_flag("residual", residual)
     if activation is not None:
         as_choice("activation", activation, _ACTIVATIONS)
-    dtype = product_dtype("x", x, weight=weight, bias=bias, **wide)
-    if wide:
-        gate, input_gate, initial_state = (
-            None if v is None else cast(v, dtype) for v in (gate, input_gate, initial_state)
-        )
-    tensors = (cast(x, dtype), gate, None, None, weight, bias, input_gate, initial_state)
-    inputs = Inputs(*tensors, lengths, None, seq_idx)
-    return inputs, Options(left, residual, output_activation=activation)
+    dtype = product_dtype(
+        "x",
+        x,
+        weight=weight,
+        bias=bias,
+        gate=gate,
+        input_gate=input_gate,
+        initial_state=initial_state,
+    )
+    inputs = Inputs(
+        x=cast(x, dtype),
+        gate=None if gate is None else cast(gate, dtype),
+        norm_weight=None,
+        norm_bias=None,
+        weight=weight,
+        bias=bias,
+        input_gate=None if input_gate is None else cast(input_gate, dtype),
+        initial_state=None if initial_state is None else cast(initial_state, dtype),
+        lengths=lengths,
+        seq_idx=seq_idx,
+    )
+    return _ROUTES.call_with(inputs, Options(left, residual, output_activation=activation))
 
 
 class DepthwiseConv1d(Filters):
@@ -102,7 +117,7 @@ class DepthwiseConv1d(Filters):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, kernel_size, bias, padding, device=device, dtype=dtype)
+        super().__init__(channels, kernel_size, bias, padding, device, dtype)
         self.residual = as_flag("residual", residual)
         self.activation = as_choice("activation", activation, _ACTIVATIONS)
 
@@ -116,16 +131,26 @@ class DepthwiseConv1d(Filters):
         seq_idx: Tensor | None = None,
         initial_state: Tensor | None = None,
     ) -> Tensor:
-        given = settings(self, "weight bias padding residual activation")
-        given.update(gate=gate, input_gate=input_gate, seq_idx=seq_idx, initial_state=initial_state)
-        return depthwise_conv1d(x, lengths=lengths, **given)
+        return depthwise_conv1d(
+            x,
+            self.weight,
+            self.bias,
+            lengths=lengths,
+            padding=self.padding,
+            residual=self.residual,
+            gate=gate,
+            input_gate=input_gate,
+            activation=self.activation,
+            seq_idx=seq_idx,
+            initial_state=initial_state,
+        )
 
     def extra_repr(self) -> str:
-        names = "residual" if self.activation is None else "residual activation"
+        names = ["residual"] if self.activation is None else ["residual", "activation"]
         return f"{super().extra_repr()}, {describe(self, names)}"
 
 
-def past_the_end(x: Tensor, lengths: Any) -> Tensor:
+def past_the_end(x: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
     """`(B, T, 1)`: whether each frame is padding."""
     ends = torch.as_tensor(lengths, device=x.device)[:, None, None]
     return torch.arange(x.shape[1], device=x.device)[:, None] >= ends
@@ -136,7 +161,7 @@ def plain_depthwise_conv1d(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    lengths: Any = None,
+    lengths: Tensor | Sequence[int] | None = None,
     padding: Padding = "same",
     residual: bool = False,
     gate: Tensor | None = None,
@@ -145,31 +170,52 @@ def plain_depthwise_conv1d(
     seq_idx: Tensor | None = None,
     initial_state: Tensor | None = None,
 ) -> Tensor:
-    past = None if lengths is None else past_the_end(x, lengths)
-    past = past if seq_idx is None else seq_idx.to(x.device)[..., None] < 0
-    x = x if past is None else x.masked_fill(past, 0)
-    n = x if input_gate is None else x * input_gate
-    size = weight.shape[2]
-    left = left_padding(padding, size)
-    right = size - 1 - left
+    is_padding = None
+    if seq_idx is not None:
+        is_padding = seq_idx.to(x.device)[..., None] < 0
+    elif lengths is not None:
+        is_padding = past_the_end(x, lengths)
+    if is_padding is not None:
+        x = x.masked_fill(is_padding, 0)
+
+    source = x if input_gate is None else x * input_gate
+    kernel_size = weight.shape[2]
+    left = left_padding(padding, kernel_size)
+    right = kernel_size - 1 - left
     if initial_state is not None:
-        n, left = torch.cat([initial_state, n], 1), 0
-    if seq_idx is None:
-        source, both = (n.mT, left) if left == right else (F.pad(n.mT, (left, right)), 0)
-        y = F.conv1d(source, weight, bias, padding=both, groups=len(weight)).mT
+        source = torch.cat([initial_state, source], 1)
+        left = 0
+    if seq_idx is not None:
+        y = _plain_by_document(source, weight, bias, seq_idx, left, right)
+    elif left == right:
+        y = F.conv1d(source.mT, weight, bias, padding=left, groups=len(weight)).mT
     else:
-        runs = (seq_idx != seq_idx.roll(1, 1)).cumsum(1).to(x.device)
-        same = F.pad(runs, (left, right), value=-1).unfold(1, size, 1) == runs[..., None]
-        windows = F.pad(n, (0, 0, left, right)).unfold(1, size, 1).where(same[:, :, None], 0)
-        y = torch.einsum("btck,ck->btc", windows, weight[:, 0])
-        y = y if bias is None else y + bias
-    y = y + x if residual else y
-    y = y if activation is None else F.silu(y)
-    y = y if past is None else y.masked_fill(past, 0)
+        y = F.conv1d(F.pad(source.mT, (left, right)), weight, bias, groups=len(weight)).mT
+
+    if residual:
+        y = y + x
+    if activation is not None:
+        y = F.silu(y)
+    if is_padding is not None:
+        y = y.masked_fill(is_padding, 0)
     return y if gate is None else y * gate
 
 
-class _Op(Convolution, of=depthwise_conv1d, plain=plain_depthwise_conv1d, named="DepthwiseConv1d"):
+def _plain_by_document(
+    source: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor, left: int, right: int
+) -> Tensor:
+    """Each frame's window has zeros in place of other documents' frames."""
+    kernel_size = weight.shape[2]
+    documents = (seq_idx != seq_idx.roll(1, 1)).cumsum(1).to(source.device)
+    neighbours = F.pad(documents, (left, right), value=-1).unfold(1, kernel_size, 1)
+    is_own = neighbours == documents[..., None]
+    windows = F.pad(source, (0, 0, left, right)).unfold(1, kernel_size, 1)
+    y = torch.einsum("btck,ck->btc", windows.where(is_own[:, :, None], 0), weight[:, 0])
+    return y if bias is None else y + bias
+
+
+class DepthwiseConv1dOp(Convolution):
+    function_name = "DepthwiseConv1dFunction"
     differentiable = ("x", "gate", "", "", "weight", "bias", "input_gate", "initial_state")
     sizes = (
         dict(B=2, T=7, C=8, K=4),
@@ -177,13 +223,17 @@ class _Op(Convolution, of=depthwise_conv1d, plain=plain_depthwise_conv1d, named=
         dict(B=2, T=400, C=512, K=4, documents=6),
     )
 
-    def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
-        batch, time, channels, size, *documents = sizes
-        x, gate = make.normal(batch, time, channels), make.normal(batch, time, channels)
-        weight, bias = make.normal(channels, 1, size, scale=size**-0.5), make.normal(channels)
-        given: dict[str, Any] = dict(x=x, weight=weight, bias=bias)
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        batch, time, channels, kernel_size, *documents = sizes
+        x = make.normal(batch, time, channels)
+        gate = make.normal(batch, time, channels)
+        weight = make.normal(channels, 1, kernel_size, scale=kernel_size**-0.5)
+        given: Arguments = dict(x=x, weight=weight, bias=make.normal(channels))
         if not documents:
             return given | dict(lengths=make.lengths(batch, time), gate=gate)
         seq_idx = torch.arange(time, device=x.device).repeat(batch, 1) * documents[0] // time
         seq_idx[:, -1] = -1
         return given | dict(padding="causal", input_gate=gate, activation="silu", seq_idx=seq_idx)
+
+
+_ROUTES = register(DepthwiseConv1dOp(depthwise_conv1d, plain_depthwise_conv1d))

@@ -1,19 +1,21 @@
 """`glu_conv1d`: the conv primitive with an input gate, on the two halves of its input."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core.checks import product_dtype
-from fastctc._core.modules import settings
-from fastctc._core.op import Maker, entry
-from fastctc._ops.conv import arguments as conv_arguments
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.op import Arguments
+from fastctc._core.routes import Call, register
+from fastctc._ops.conv import arguments
 from fastctc._ops.conv.arguments import Padding, as_choice, left_padding
-from fastctc._ops.conv.convolution import Convolution, Filters, Inputs, Options, cast
+from fastctc._ops.conv.convolution import Convolution, Inputs, Options, cast
 from fastctc._ops.conv.depthwise_conv1d import past_the_end, plain_depthwise_conv1d
+from fastctc._ops.conv.filters import Filters
 
 _GATES = ("sigmoid", "silu")
 
@@ -27,7 +29,7 @@ def glu_conv1d(
     lengths: Tensor | Sequence[int] | None = None,
     padding: Padding = "same",
     gate: str = "sigmoid",
-) -> Any:
+) -> Call:
     """`F.conv1d(F.glu(x).mT, weight, bias, padding="same", groups=C).mT`: the middle of a
     Conformer's convolution module.
 
@@ -43,14 +45,24 @@ def glu_conv1d(
     Returns:
         A contiguous `(B, T, C)` tensor.
     """
-    batch, channels = conv_arguments.halved_shape(x)
-    left = left_padding(padding, conv_arguments.kernel_size_of(weight, x, channels))
+    batch, channels = arguments.halved_shape(x)
+    left = left_padding(padding, arguments.kernel_size_of(weight, x, channels))
     if bias is not None:
-        conv_arguments.require_shape("bias", bias, (channels,))
-    lengths = conv_arguments.optional_lengths(lengths, batch)
+        arguments.require_shape("bias", bias, (channels,))
+    lengths = arguments.optional_lengths(lengths, batch)
     options = Options(left, input_activation=as_choice("gate", gate, _GATES), full_output=True)
-    x = cast(x, product_dtype("x", x, weight=weight, bias=bias))
-    return Inputs(x, None, None, None, weight, bias, None, None, lengths), options
+    inputs = Inputs(
+        x=cast(x, product_dtype("x", x, weight=weight, bias=bias)),
+        gate=None,
+        norm_weight=None,
+        norm_bias=None,
+        weight=weight,
+        bias=bias,
+        input_gate=None,
+        initial_state=None,
+        lengths=lengths,
+    )
+    return _ROUTES.call_with(inputs, options)
 
 
 class GluConv1d(Filters):
@@ -68,11 +80,13 @@ class GluConv1d(Filters):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(channels, kernel_size, bias, padding, device=device, dtype=dtype)
+        super().__init__(channels, kernel_size, bias, padding, device, dtype)
         self.gate = as_choice("gate", gate, _GATES)
 
     def forward(self, x: Tensor, lengths: Tensor | Sequence[int] | None = None) -> Tensor:
-        return glu_conv1d(x, lengths=lengths, **settings(self, "weight bias padding gate"))
+        return glu_conv1d(
+            x, self.weight, self.bias, lengths=lengths, padding=self.padding, gate=self.gate
+        )
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, gate={self.gate!r}"
@@ -83,22 +97,33 @@ def plain_glu_conv1d(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    lengths: Any = None,
+    lengths: Tensor | Sequence[int] | None = None,
     padding: Padding = "same",
     gate: str = "sigmoid",
 ) -> Tensor:
-    x = x if lengths is None else x.masked_fill(past_the_end(x, lengths), 0)
-    a, g = x.chunk(2, -1)
-    n = F.glu(x) if gate == "sigmoid" else a * F.silu(g)
-    return plain_depthwise_conv1d(n, weight, bias, padding=padding)
+    if lengths is not None:
+        x = x.masked_fill(past_the_end(x, lengths), 0)
+    if gate == "sigmoid":
+        gated = F.glu(x)
+    else:
+        values, gates = x.chunk(2, -1)
+        gated = values * F.silu(gates)
+    return plain_depthwise_conv1d(gated, weight, bias, padding=padding)
 
 
-class _Op(Convolution, of=glu_conv1d, plain=plain_glu_conv1d, named="GluConv1d"):
+class GluConv1dOp(Convolution):
+    function_name = "GluConv1dFunction"
     differentiable = ("x", "", "", "", "weight", "bias")
     sizes = (dict(B=2, T=7, C=8, K=4), dict(B=4, T=200, C=512, K=31))
 
-    def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
-        batch, time, channels, size = sizes
-        x, lengths = make.normal(batch, time, 2 * channels), make.lengths(batch, time)
-        weight, bias = make.normal(channels, 1, size, scale=size**-0.5), make.normal(channels)
-        return dict(x=x, weight=weight, bias=bias, lengths=lengths)
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        batch, time, channels, kernel_size = sizes
+        return dict(
+            x=make.normal(batch, time, 2 * channels),
+            weight=make.normal(channels, 1, kernel_size, scale=kernel_size**-0.5),
+            bias=make.normal(channels),
+            lengths=make.lengths(batch, time),
+        )
+
+
+_ROUTES = register(GluConv1dOp(glu_conv1d, plain_glu_conv1d))

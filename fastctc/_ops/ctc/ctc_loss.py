@@ -1,26 +1,30 @@
 """`ctc_loss`: the lattice on the label columns, and the rows primitive on the whole vocabulary."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastctc._core.checks import as_flag, require_floats
-from fastctc._core.modules import describe, settings
-from fastctc._core.op import SHAPES_ONLY, Backend, Maker, Needs, Op, Tensors, entry
-from fastctc._core.origin import Origin, origin_of_rows
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.modules import describe
+from fastctc._core.op import Arguments, AutogradOp, Needs, Tensors
+from fastctc._core.routes import Call, register
 from fastctc._ops.ctc.label_values import check_values, labels_on, load_for_capture
 from fastctc._ops.ctc.labels import MAX_TARGET_LENGTH, Lengths, Names, as_labels, example_labels
+from fastctc._ops.ctc.origin import Origin, origin_of_rows
 from fastctc._primitives import contiguous, empty_gradient, result_dtype
 from fastctc._primitives.lattice import CtcLabels, CtcOptions, CtcProblem, empty_ctc_results
 from fastctc._primitives.rows import RowGradient
+from fastctc.backends.base import SHAPES_ONLY, Backend
 
-_SETTINGS = "blank reduction zero_infinity from_logits batch_first exact_grad"
-_WIDE = dict(B=8, T=200, V=5002, L=50)
+# By `batch_first`.
 _NAMES = {
-    first: Names("log_probs", "log_probs", f"should batch_first be {not first}?")
-    for first in (False, True)
+    False: Names("log_probs", "log_probs", "should batch_first be True?"),
+    True: Names("log_probs", "log_probs", "should batch_first be False?"),
 }
 # The frames to which torch's `exp(log_probs)` is added. A log-softmax takes it out again, along
 # with the error of its own rounded result.
@@ -42,7 +46,7 @@ def ctc_loss(
     exact_grad: bool | None = None,
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
-) -> Any:
+) -> Call:
     """`F.ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, reduction,
     zero_infinity)`, on fused kernels.
 
@@ -69,26 +73,35 @@ def ctc_loss(
     Returns:
         The loss in float32, or in float64 for float64 input.
     """
-    if not type(from_logits) is type(batch_first) is bool:
-        from_logits = as_flag("from_logits", from_logits)
-        batch_first = as_flag("batch_first", batch_first)
+    from_logits = as_flag("from_logits", from_logits)
+    batch_first = as_flag("batch_first", batch_first)
     if exact_grad is not None:
         exact_grad = as_flag("exact_grad", exact_grad)
-    given = require_floats("log_probs", log_probs).shape
-    if len(given) not in (2, 3):
-        layout = "(B, T, V)" if batch_first else "(T, B, V)"
-        raise ValueError(f"log_probs must have shape {layout} or (T, V), not {tuple(given)}")
-    shape = (1, *given)[-3:] if batch_first or len(given) == 2 else (given[1], given[0], given[2])
-    labels = (targets, input_lengths, target_lengths, sample_weight, normalizer)
-    options = (blank, reduction, zero_infinity)
-    checked, ctc = as_labels(log_probs, shape, _NAMES[batch_first], labels, options)
-    if len(given) == 2 and ctc.reduction == "none":
+    shape = require_floats("log_probs", log_probs).shape
+    labels, ctc = as_labels(
+        log_probs,
+        _batch_first_shape(shape, batch_first),
+        _NAMES[batch_first],
+        targets,
+        input_lengths,
+        target_lengths,
+        blank,
+        reduction,
+        zero_infinity,
+        sample_weight,
+        normalizer,
+    )
+    if len(shape) == 2 and ctc.reduction == "none":  # the one sample's loss has no dimensions
         ctc = CtcOptions(ctc.blank, ctc.longest, "sum", ctc.zero_infinity)
-    if exact_grad is None and not from_logits:
-        dense = _DENSE_FRAMES[origin_of_rows(log_probs)]
+
+    if from_logits or exact_grad is False:
+        dense = "all"
+    elif exact_grad:
+        dense = "none"
     else:
-        dense = "none" if exact_grad and not from_logits else "all"
-    return Inputs(log_probs, checked), Options(ctc, from_logits, batch_first, dense)
+        dense = _DENSE_FRAMES[origin_of_rows(log_probs)]
+    options = Options(ctc, from_logits, batch_first, dense)
+    return _ROUTES.call_with(Inputs(log_probs, labels), options)
 
 
 class CTCLoss(nn.CTCLoss):
@@ -119,19 +132,31 @@ class CTCLoss(nn.CTCLoss):
         sample_weight: Tensor | None = None,
         normalizer: Tensor | float | None = None,
     ) -> Tensor:
-        given = settings(self, _SETTINGS)
-        given.update(sample_weight=sample_weight, normalizer=normalizer)
-        return ctc_loss(log_probs, targets, input_lengths, target_lengths, **given)
+        return ctc_loss(
+            log_probs,
+            targets,
+            input_lengths,
+            target_lengths,
+            self.blank,
+            self.reduction,
+            self.zero_infinity,
+            from_logits=self.from_logits,
+            batch_first=self.batch_first,
+            exact_grad=self.exact_grad,
+            sample_weight=sample_weight,
+            normalizer=normalizer,
+        )
 
     def extra_repr(self) -> str:
-        return describe(self, _SETTINGS)
+        of_torch = ["blank", "reduction", "zero_infinity"]
+        return describe(self, [*of_torch, "from_logits", "batch_first", "exact_grad"])
 
 
 def plain_ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
-    input_lengths: Any,
-    target_lengths: Any,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
@@ -141,20 +166,24 @@ def plain_ctc_loss(
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
 ) -> Tensor:
-    real = result_dtype(log_probs)
-    x = log_probs.log_softmax(-1, real) if from_logits else log_probs.to(real)
-    x = x.transpose(0, 1) if batch_first and x.dim() == 3 else x
+    dtype = result_dtype(log_probs)
+    log_probs = log_probs.log_softmax(-1, dtype) if from_logits else log_probs.to(dtype)
+    if batch_first and log_probs.dim() == 3:
+        log_probs = log_probs.transpose(0, 1)
     labels = (targets, input_lengths, target_lengths)
     if sample_weight is None and normalizer is None:
-        return F.ctc_loss(x, *labels, blank, reduction, zero_infinity)
-    losses = F.ctc_loss(x, *labels, blank, "none", zero_infinity)
+        return F.ctc_loss(log_probs, *labels, blank, reduction, zero_infinity)
+
+    losses = F.ctc_loss(log_probs, *labels, blank, "none", zero_infinity)
     weight = torch.ones_like(losses) if sample_weight is None else sample_weight.to(losses)
     if reduction == "mean":
         losses = losses / torch.as_tensor(target_lengths).to(losses).clamp(min=1)
-        normalizer = weight.abs().sum() if normalizer is None else normalizer
+        if normalizer is None:
+            normalizer = weight.abs().sum()
     losses = weight * losses
-    divisor = 1 if normalizer is None else normalizer
-    return losses if reduction == "none" else losses.sum() / divisor
+    if reduction == "none":
+        return losses
+    return losses.sum() / (1 if normalizer is None else normalizer)
 
 
 class Inputs(NamedTuple):
@@ -180,36 +209,88 @@ class Saved(NamedTuple):
     posterior: Tensor | None
 
 
-class _Op(Op, of=ctc_loss, plain=plain_ctc_loss, named="CTCLoss"):
-    types, differentiable = (Inputs, Options, Saved), ("log_probs",)
-    sizes = (dict(B=2, T=9, V=6, L=3), dict(B=16, T=750, V=32, L=200), _WIDE)
+class CtcLossOp(AutogradOp[Inputs, Options, Saved]):
+    function_name = "CTCLossFunction"
+    inputs_type = Inputs
+    options_type = Options
+    saved_type = Saved
+    differentiable = ("log_probs",)
+    sizes = (
+        dict(B=2, T=9, V=6, L=3),
+        dict(B=16, T=750, V=32, L=200),
+        dict(B=8, T=200, V=5002, L=50),
+    )
 
-    def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
+    def example(self, make: Maker, *sizes: int) -> Arguments:
         batch, time, classes, _ = sizes
-        x = make.normal(time, batch, classes)
-        return dict(log_probs=x, **example_labels(make, *sizes), from_logits=True)
+        logits = make.normal(time, batch, classes)
+        return dict(log_probs=logits, **example_labels(make, *sizes), from_logits=True)
 
-    def forward(self, backend: Backend, t: Inputs, o: Options, needs: Needs) -> Any:
-        x, real = t.log_probs, backend is not SHAPES_ONLY
-        x = x[None] if x.dim() == 2 else x if o.batch_first else x.transpose(0, 1)
-        problem = CtcProblem(x, labels_on(x.device, t.labels), o.ctc, o.from_logits, any(needs))
-        if real and o.ctc.longest == MAX_TARGET_LENGTH:  # refuse a longer one before allocating
-            check_values(t.labels, x, x.shape, _NAMES[o.batch_first])
-        out = empty_ctc_results(problem)
-        if not backend.ctc_forward(problem, out):
-            check_values(t.labels, x, x.shape, _NAMES[o.batch_first])
-        if real and t.labels.target_lengths.is_cuda:
-            load_for_capture(backend, problem, t.labels.targets.shape[-1], None)
-        loss, scale, frames, stats, columns, posterior = out
-        return (loss,), (t.log_probs, stats, frames, scale, columns, posterior)
+    def forward(
+        self, backend: Backend, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        log_probs, labels = inputs
+        if log_probs.dim() == 2:
+            rows = log_probs[None]
+        elif options.batch_first:
+            rows = log_probs
+        else:
+            rows = log_probs.transpose(0, 1)
+        moved = labels_on(rows.device, labels)
+        problem = CtcProblem(rows, moved, options.ctc, options.from_logits, any(needs))
+
+        has_values = backend is not SHAPES_ONLY
+        if has_values and options.ctc.longest == MAX_TARGET_LENGTH:
+            # A longer target is refused before memory is taken for it.
+            check_values(labels, rows, rows.shape, _NAMES[options.batch_first])
+        found = empty_ctc_results(problem)
+        all_valid = backend.ctc_forward(problem, found)
+        if not all_valid:
+            check_values(labels, rows, rows.shape, _NAMES[options.batch_first])
+        if has_values and labels.target_lengths.is_cuda:
+            load_for_capture(backend, problem, labels.targets.shape[-1], None)
+
+        loss, scale, frames, stats, columns, posterior = found
+        return (loss,), Saved(log_probs, stats, frames, scale, columns, posterior)
 
     def backward(
-        self, backend: Backend, s: Saved, o: Options, needs: Needs, upstream: Any, owned: bool
+        self,
+        backend: Backend,
+        saved: Saved,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+        may_overwrite: bool,
     ) -> Tensors:
-        x, stats, frames, scale, columns, posterior = s
-        x = x[None] if (unbatched := x.dim() == 2) else x
-        grad, time_major = empty_gradient(x), not (unbatched or o.batch_first)
-        rows = (contiguous(stats), frames.contiguous(), scale.contiguous(), upstream[0])
-        labels = (columns.contiguous(), contiguous(posterior))
-        backend.row_gradient(RowGradient(x, grad, *rows, *labels, o.dense, time_major))
-        return [grad[0] if unbatched else grad]
+        log_probs, stats, frames, scale, columns, posterior = saved
+        is_unbatched = log_probs.dim() == 2
+        rows = log_probs[None] if is_unbatched else log_probs
+        gradient = empty_gradient(rows)
+        time_major = not (is_unbatched or options.batch_first)
+        problem = RowGradient(
+            rows,
+            gradient,
+            contiguous(stats),
+            frames.contiguous(),
+            scale.contiguous(),
+            upstream[0],
+            columns.contiguous(),
+            contiguous(posterior),
+            options.dense,
+            time_major,
+        )
+        backend.row_gradient(problem)
+        return (gradient[0] if is_unbatched else gradient,)
+
+
+_ROUTES = register(CtcLossOp(ctc_loss, plain_ctc_loss))
+
+
+def _batch_first_shape(shape: torch.Size, batch_first: bool) -> tuple[int, ...]:
+    """`(B, T, V)`, from the shape of `log_probs`."""
+    if len(shape) == 3:
+        return shape if batch_first else (shape[1], shape[0], shape[2])
+    if len(shape) == 2:
+        return 1, *shape
+    layout = "(B, T, V)" if batch_first else "(T, B, V)"
+    raise ValueError(f"log_probs must have shape {layout} or (T, V), not {tuple(shape)}")

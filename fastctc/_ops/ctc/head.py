@@ -7,19 +7,21 @@ loss lacks only each frame's "excess": how much the other classes add to its log
 part is negative, so a confident model's small loss is no difference of large numbers.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastctc._core.examples import Maker
-from fastctc._linear.arguments import Dtypes, Layer, check_layer
-from fastctc._linear.layer import OutputLayer, Rows, rows_where
+from fastctc._core.op import Arguments
+from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer, check_layer
+from fastctc._linear.layer import Chunk, output_layer
+from fastctc._linear.memory import part
 from fastctc._linear.products import Products
+from fastctc._linear.selection import Selection
 from fastctc._ops.ctc.label_values import check_values, labels_on, load_for_capture
-from fastctc._ops.ctc.labels import MAX_TARGET_LENGTH, Names, as_labels, example_labels
-from fastctc._primitives import contiguous, frame_mask, result_dtype
-from fastctc._primitives import lattice as primitive
+from fastctc._ops.ctc.labels import MAX_TARGET_LENGTH, Names, example_labels
+from fastctc._primitives import contiguous, result_dtype
 from fastctc._primitives.chunks import CtcChunk, Lattice
 from fastctc._primitives.lattice import (
     ColumnsProblem,
@@ -27,11 +29,12 @@ from fastctc._primitives.lattice import (
     CtcOptions,
     CtcProblem,
     CtcResults,
+    empty_ctc_results,
+    max_columns,
 )
-from fastctc._torch.devices import is_capturing, to_device
-from fastctc.backends.base import Backend
 
-_NAMES = Names("hidden", "linear_weight", "B comes first")
+NAMES = Names("hidden", "linear_weight", "B comes first")
+EXAMPLE_SIZES = (dict(B=2, T=7, D=4, V=29, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
 
 
 class Options(NamedTuple):
@@ -39,150 +42,144 @@ class Options(NamedTuple):
     ctc: CtcOptions
 
 
-class Saved(NamedTuple):
-    """What `Head` asks for, a `Lattice`, what `host_lengths` gave, and the conditioning's layer."""
+class FrameLayer:
+    """An output layer on the selected frames, whose chunks go through CTC's kernel.
 
-    input: Tensor
-    linear_weight: Tensor
-    linear_bias: Tensor | None
-    unit: Tensor | None
-    frames: Tensor | None = None
-    scale: Tensor | None = None
-    columns: Tensor | None = None
-    label_logits: Tensor | None = None
-    stats: Tensor | None = None
-    posterior: Tensor | None = None
-    host_lengths: Tensor | None = None
-    cond_weight: Tensor | None = None
-    cond_bias: Tensor | None = None
+    Args:
+        dtypes: those of the gradients that it is to form.
+        loss: what `run_lattice` found, if `complete_loss` is to add the excess to it.
+    """
 
-    def layer(self) -> Layer:
-        return Layer(self.input, self.linear_weight, self.linear_bias)
+    def __init__(
+        self,
+        products: Products,
+        layer: Layer,
+        dtypes: GradientDtypes,
+        selection: Selection,
+        lattice: Lattice,
+        loss: Tensor | None = None,
+    ) -> None:
+        self.output = output_layer(products, layer, dtypes, selection, defer_bias=True)
+        self._picked = selection.picked
+        self._lattice = lattice
+        self._loss = loss
+        self._excess = None
+        if loss is not None:
+            new = lattice.scale.new_empty if self._picked is None else lattice.scale.new_zeros
+            self._excess = new(lattice.stats.shape[:2])
 
-    def lattice(self) -> Lattice:
-        return Lattice._make(map(contiguous, self[4:10]))
+    def run(self, mode: str, upstream: Tensor | None = None) -> None:
+        """The chunk loop. `mode` and `upstream` are as in `CtcChunk`."""
+        for chunk in self.output.chunks():
+            self.rewrite(chunk, mode, upstream)
+            self.output.backpropagate(chunk)
+        self.complete_loss()
+
+    def rewrite(
+        self,
+        chunk: Chunk,
+        mode: str,
+        upstream: Tensor | None = None,
+        feedback: Tensor | None = None,
+    ) -> None:
+        """Runs the kernel on one chunk."""
+        lattice = self._lattice
+        rows = (chunk.span.start or 0) if self._picked is None else part(self._picked, chunk.span)
+        scratch = None
+        if feedback is not None:
+            scratch = lattice.scale.new_empty(feedback.shape[0], lattice.columns.shape[1])
+        bias = self.output.deferred_bias
+        problem = CtcChunk(
+            chunk.logits, mode, rows, bias, lattice, upstream, self._excess, feedback, scratch
+        )
+        self.output.products.backend.ctc_chunk(problem)
+
+    def complete_loss(self) -> None:
+        """After the last chunk."""
+        if self._loss is None or self._excess is None:
+            return
+        is_by_sample = self._loss.dim() > 0
+        self._loss.add_(self._excess.sum(1) if is_by_sample else self._excess.sum())
 
 
 def check_hidden(layer: Layer, **others: Tensor | None) -> Dtypes:
+    """The products also take `others`."""
     if isinstance(layer.input, Tensor) and layer.input.dim() != 3:
         raise ValueError(f"hidden must have shape (B, T, D), not {tuple(layer.input.shape)}")
     return check_layer("hidden", layer, **others)
 
 
-def _logits_shape(layer: Layer) -> tuple[int, ...]:
-    return *layer.input.shape[:2], layer.linear_weight.shape[0]
+def logits_shape(layer: Layer) -> tuple[int, int, int]:
+    batch, time, _ = layer.input.shape
+    return batch, time, layer.linear_weight.shape[0]
 
 
-def check_labels(layer: Layer, labels: Any, *options: Any) -> Any:
-    return as_labels(layer.input, _logits_shape(layer), _NAMES, labels, options)
-
-
-def example_head(make: Maker, batch: int, time: int, width: int, classes: int, size: int) -> Any:
-    x, weight = make.normal(batch, time, width), make.normal(classes, width, scale=width**-0.5)
-    layer = dict(hidden=x, linear_weight=weight, linear_bias=make.normal(classes))
-    return layer | example_labels(make, batch, time, classes, size)
+def example_head(
+    make: Maker, batch: int, time: int, width: int, classes: int, longest: int
+) -> Arguments:
+    return dict(
+        hidden=make.normal(batch, time, width),
+        linear_weight=make.normal(classes, width, scale=width**-0.5),
+        linear_bias=make.normal(classes),
+        **example_labels(make, batch, time, classes, longest),
+    )
 
 
 def run_lattice(
-    products: Products, layer: Layer, given: CtcLabels, o: CtcOptions, need_grad: bool
-) -> tuple[Lattice, CtcResults]:
-    (x, weight, bias), shape = layer, _logits_shape(layer)
-    labels = labels_on(x.device, given)
-    if o.longest == MAX_TARGET_LENGTH:  # refuse a longer one before allocating for it
-        check_values(given, x, shape, _NAMES)
-    columns = ColumnsProblem(shape, labels, o)
-    found, valid = products.backend.label_columns(columns, weight, bias, products.dtype)
-    if not valid:
-        check_values(given, x, shape, _NAMES)
-
-    a, b = map(products.zero_padded, map(products.operand, (x, found.weight)))
-    label_logits = torch.baddbmm(products.operand(found.offsets), a, b.mT)
-    label_logits = label_logits if products.working is products.real else label_logits.float()
-    labels = labels._replace(targets=found.targets, target_lengths=found.sizes)
-    options = CtcOptions(0, o.longest, o.reduction, o.zero_infinity)
-    problem = CtcProblem(label_logits, labels, options, True, need_grad)
-    out = primitive.empty_ctc_results(problem)
-    products.backend.ctc_forward(problem, out)
-    if given.target_lengths.is_cuda:
-        load_for_capture(products.backend, problem, given.targets.shape[-1], shape[2])
-    return _lattice(out, found.columns, label_logits), out
-
-
-def lattice_shapes(layer: Layer, o: CtcOptions, need_grad: bool) -> tuple[Lattice, Tensor]:
-    """With the loss."""
-    batch, time, classes = _logits_shape(layer)
-    width, real = primitive.max_columns(time, classes, o.longest), result_dtype(layer.input)
-    label_logits = layer.input.new_empty(batch, time, width, dtype=real)
-    unused: Any = None
-    out = primitive.empty_ctc_results(CtcProblem(label_logits, unused, o, True, need_grad))
-    return _lattice(out, out.columns, label_logits), out.loss
-
-
-def _lattice(out: Any, columns: Tensor, label_logits: Tensor) -> Lattice:
-    return Lattice(out.frames, out.scale, columns, label_logits, out.stats, out.posterior)
-
-
-def host_lengths(x: Tensor, labels: CtcLabels) -> Tensor | None:
-    """The input lengths, if the host has them while `x` is elsewhere."""
-    return labels.input_lengths if labels.input_lengths.is_cpu and not x.is_cpu else None
-
-
-def frame_rows(
-    backend: Backend,
-    lattice: Lattice,
-    upstream: Tensor | None = None,
-    fed: Tensor | None = None,
-    lengths: Tensor | None = None,
-    only_padding: bool = False,
-    *,
-    may_wait: bool,
-) -> Rows:
-    """The frames that get a gradient: those that count, and those that are `fed` one.
-
-    `lengths` on the host say which to skip, without a wait. The other dead frames are then zeroed,
-    unless there is `only_padding`. Without lengths all are skipped, or zeroed unless it `may_wait`.
-    """
-    frames, (batch, time, _) = lattice.frames, lattice.label_logits.shape
-    if frames.is_cpu:
-        counting = frames if upstream is None else frames * upstream.bool()
-        if min(counting.tolist(), default=time) == time:
-            return Rows()
-    picked, known = None, lengths is not None and not is_capturing(frames.device)
-    if known and lengths is not None and min(lengths.tolist(), default=time) < time:
-        picked = to_device(
-            "rows", frame_mask(lengths, time).flatten().nonzero()[:, 0], frames.device
-        )
-    if known and only_padding:
-        return Rows(picked)
-    backend.dead_frames(
-        frames, upstream, fed, dead := frames.new_empty(batch, time, dtype=torch.bool)
+    products: Products, layer: Layer, given: CtcLabels, options: CtcOptions, with_gradient: bool
+) -> tuple[Lattice, Tensor]:
+    """CTC on the label columns. The loss that it returns still lacks the excess."""
+    backend = products.backend
+    hidden, weight, bias = layer
+    shape = logits_shape(layer)
+    labels = labels_on(hidden.device, given)
+    if options.longest == MAX_TARGET_LENGTH:
+        # A longer target is refused before memory is taken for it.
+        check_values(given, hidden, shape, NAMES)
+    label_layer, all_valid = backend.label_columns(
+        ColumnsProblem(shape, labels, options), weight, bias, products.operand_dtype
     )
-    if frames.is_cpu or (may_wait and not known):
-        return rows_where(~dead, may_wait)
-    dead = dead.view(-1, 1)
-    return Rows(picked, dead if picked is None else dead.index_select(0, picked))
+    if not all_valid:
+        check_values(given, hidden, shape, NAMES)
+
+    frames = products.zero_padded(products.operand(hidden))
+    label_weight = products.zero_padded(products.operand(label_layer.weight))
+    label_logits = torch.baddbmm(products.operand(label_layer.offsets), frames, label_weight.mT)
+    if products.working_dtype is not products.sum_dtype:
+        label_logits = label_logits.float()
+
+    # Among the label columns, the blank is the first.
+    problem = CtcProblem(
+        label_logits,
+        labels._replace(targets=label_layer.targets, target_lengths=label_layer.sizes),
+        CtcOptions(0, options.longest, options.reduction, options.zero_infinity),
+        from_logits=True,
+        need_grad=with_gradient,
+    )
+    found = empty_ctc_results(problem)
+    backend.ctc_forward(problem, found)
+    if given.target_lengths.is_cuda:
+        load_for_capture(backend, problem, given.targets.shape[-1], weight.shape[0])
+    return _as_lattice(found, label_layer.columns, label_logits), found.loss
 
 
-def run_chunks(
-    layer: OutputLayer,
-    lattice: Lattice,
-    mode: str,
-    upstream: Tensor | None,
-    found: CtcResults | None = None,
-    visit: Any = None,
-) -> None:
-    """Rewrites each chunk, and hands it to `visit`, or else backpropagates it. It completes the
-    loss that the lattice has `found`, if that is given."""
-    excess, scale = None, lattice.scale
-    if found is not None:
-        excess = (scale.new_empty if layer.picked is None else scale.new_zeros)(
-            lattice.stats.shape[:2]
-        )
-    for chunk in layer.chunks():
-        rows = (layer.row_numbers(chunk.span), layer.deferred_bias)
-        layer.products.backend.ctc_chunk(
-            CtcChunk(chunk.logits, mode, *rows, lattice, upstream, excess)
-        )
-        (visit or layer.backpropagate)(chunk)
-    if found is not None and excess is not None:
-        found.loss.add_(excess.sum(1) if found.loss.dim() else excess.sum())
+def lattice_shapes(
+    layer: Layer, labels: CtcLabels, options: CtcOptions, with_gradient: bool
+) -> tuple[Lattice, Tensor]:
+    """What `run_lattice` gives, without values."""
+    batch, time, classes = logits_shape(layer)
+    columns = max_columns(time, classes, options.longest)
+    label_logits = layer.input.new_empty(batch, time, columns, dtype=result_dtype(layer.input))
+    problem = CtcProblem(label_logits, labels, options, from_logits=True, need_grad=with_gradient)
+    found = empty_ctc_results(problem)
+    return _as_lattice(found, found.columns, label_logits), found.loss
+
+
+def saved_lattice(saved: object) -> Lattice:
+    """From a head's saved tensors, which include its fields by name."""
+    return Lattice._make([contiguous(getattr(saved, name)) for name in Lattice._fields])
+
+
+def _as_lattice(found: CtcResults, columns: Tensor, label_logits: Tensor) -> Lattice:
+    assert found.stats is not None  # it ran on logits
+    return Lattice(found.frames, found.scale, columns, label_logits, found.stats, found.posterior)

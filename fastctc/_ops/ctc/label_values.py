@@ -9,69 +9,84 @@ from fastctc._torch.devices import check_lengths, debugging, to_device
 from fastctc.backends.base import Backend
 
 _REMEMBERED = 4096
-_loaded: set[tuple[object, ...]] = set()
+_loaded: set[tuple[object, ...]] = set()  # the calls that `load_for_capture` has seen
 
 
 def labels_on(device: torch.device, labels: CtcLabels) -> CtcLabels:
-    for x in labels:
-        if x is not None and not (x.device == device and x.is_contiguous()):
+    """Contiguous, and on `device`."""
+    for tensor in labels:
+        if tensor is not None and not (tensor.device == device and tensor.is_contiguous()):
             return _moved(device, labels)
     return labels
 
 
 def _moved(device: torch.device, labels: CtcLabels) -> CtcLabels:
-    targets, frames, sizes, weight, normalizer = labels
-    targets = to_device("targets", targets, device)
-    if frames.device == sizes.device != device:  # one copy takes both
-        frames, sizes = to_device("input_lengths", torch.stack((frames, sizes)), device).unbind()
+    targets = to_device("targets", labels.targets, device)
+    if labels.input_lengths.device == labels.target_lengths.device != device:
+        both = torch.stack((labels.input_lengths, labels.target_lengths))  # for a single copy
+        input_lengths, target_lengths = to_device("input_lengths", both, device).unbind()
     else:
-        frames = to_device("input_lengths", frames, device)
-        sizes = to_device("target_lengths", sizes, device)
-    weight = to_device("sample_weight", weight, device)
-    return CtcLabels(targets, frames, sizes, weight, to_device("normalizer", normalizer, device))
+        input_lengths = to_device("input_lengths", labels.input_lengths, device)
+        target_lengths = to_device("target_lengths", labels.target_lengths, device)
+    sample_weight = to_device("sample_weight", labels.sample_weight, device)
+    normalizer = to_device("normalizer", labels.normalizer, device)
+    return CtcLabels(targets, input_lengths, target_lengths, sample_weight, normalizer)
 
 
-def check_values(labels: CtcLabels, x: Tensor, shape: tuple[int, ...], names: Names) -> None:
-    """Gives the errors for values that are on the host, or whose logits `x` are. Safety does not
-    rest on it: every backend bounds what it reads, and gives a sample with a bad value NaN."""
-    if x.is_cpu or debugging():
+def check_values(labels: CtcLabels, input: Tensor, shape: tuple[int, ...], names: Names) -> None:
+    """Gives the errors for values that are on the host, or whose op's `input` is. Safety does not
+    rest on it: every backend bounds what it reads, and gives a sample with a bad value NaN.
+
+    `shape` is that of the logits, as `(B, T, V)`.
+    """
+    if input.is_cpu or debugging():
         labels = labels_on(torch.device("cpu"), labels)
-    (targets, frames, target_lengths, weight, _), (_, time, width) = labels, shape
-    if frames.is_cpu:
-        check_lengths("input_lengths", frames.tolist(), time, f"the frames of {names.frames}")
-    if not target_lengths.is_cpu:
+    _, time, classes = shape
+    if labels.input_lengths.is_cpu:
+        input_lengths = labels.input_lengths.tolist()
+        check_lengths("input_lengths", input_lengths, time, f"the frames of {names.frames}")
+    if not labels.target_lengths.is_cpu:
         return
-    sizes, room = target_lengths.tolist(), targets.shape
-    if len(room) != 2 or room[1] > MAX_TARGET_LENGTH:
-        check_lengths("target_lengths", sizes, MAX_TARGET_LENGTH, "the limit")
-    if len(room) == 2:
-        check_lengths("target_lengths", sizes, room[1], "the width of targets")
-    elif sum(sizes) != room[0]:
+    _check_target_lengths(labels.target_lengths.tolist(), labels.targets.shape)
+    if labels.targets.is_cpu and (labels.sample_weight is None or labels.sample_weight.is_cpu):
+        _check_targets(labels, classes, names.classes)
+
+
+def _check_target_lengths(lengths: list[int], targets_shape: torch.Size) -> None:
+    is_padded = len(targets_shape) == 2
+    room = targets_shape[-1]
+    if not is_padded or room > MAX_TARGET_LENGTH:
+        check_lengths("target_lengths", lengths, MAX_TARGET_LENGTH, "the limit")
+    if is_padded:
+        check_lengths("target_lengths", lengths, room, "the width of targets")
+    elif sum(lengths) != room:
         raise ValueError(
-            f"targets has {targets.shape[0]} concatenated labels, but target_lengths sum to "
-            f"{sum(sizes)} (padded targets have two dimensions)"
+            f"targets has {room} concatenated labels, but target_lengths sum to "
+            f"{sum(lengths)} (padded targets have two dimensions)"
         )
-    if targets.is_cpu and (weight is None or weight.is_cpu):
-        _check_labels(targets, target_lengths, weight, width, names.classes)
 
 
-def _check_labels(
-    targets: Tensor, sizes: Tensor, weight: Tensor | None, width: int, owner: str
-) -> None:
-    bad = (targets < 0) | (targets >= width)
-    padded = targets.dim() == 2
-    if padded:
-        bad &= torch.arange(targets.shape[1], device="cpu") < sizes[:, None]
-    if weight is not None:
-        bad &= (weight != 0)[:, None] if padded else (weight != 0).repeat_interleave(sizes)
-    if not bad.any():
+def _check_targets(labels: CtcLabels, classes: int, owner: str) -> None:
+    targets = labels.targets
+    lengths = labels.target_lengths
+    is_padded = targets.dim() == 2
+    is_bad = (targets < 0) | (targets >= classes)
+    if is_padded:
+        is_bad &= torch.arange(targets.shape[1], device="cpu") < lengths[:, None]
+    if labels.sample_weight is not None:
+        counts = labels.sample_weight != 0
+        is_bad &= counts[:, None] if is_padded else counts.repeat_interleave(lengths)
+    if not is_bad.any():
         return
-    where = bad.nonzero()[0].tolist()
-    sample = where[0] if padded else int((sizes.cumsum(0) <= where[0]).sum())
-    position = where[1] if padded else where[0] - int(sizes[:sample].sum())
+    index = is_bad.nonzero()[0].tolist()
+    if is_padded:
+        sample, position = index
+    else:
+        sample = int((lengths.cumsum(0) <= index[0]).sum())
+        position = index[0] - int(lengths[:sample].sum())
     raise ValueError(
-        f"targets has label {int(targets[tuple(where)])} in sample {sample} at position "
-        f"{position}, but {owner} has classes 0 to {width - 1}"
+        f"targets has label {int(targets[tuple(index)])} in sample {sample} at position "
+        f"{position}, but {owner} has classes 0 to {classes - 1}"
     )
 
 
@@ -83,22 +98,35 @@ def load_for_capture(backend: Backend, ran: CtcProblem, room: int, classes: int 
     no samples, once for each shape. A fused head, which `ran` its label columns alone, gives the
     number of all its `classes`.
     """
-    bound, (_, time, width) = min(room, MAX_TARGET_LENGTH), ran.x.shape
-    if ran.options.longest == bound:
+    longest = min(room, MAX_TARGET_LENGTH)
+    if ran.options.longest == longest:
         return
-    width = width if classes is None else max_columns(time, classes, bound)
-    sizes = (time, width, min(bound, time))
-    targets, frames, lengths, weight, divisor = ran.labels
-    reduction = (ran.options.reduction, ran.options.zero_infinity, weight is None, divisor is None)
-    key = (backend, ran.x.device, ran.x.dtype, sizes, ran.from_logits, ran.need_grad, reduction)
+    _, time, width = ran.x.shape
+    if classes is not None:
+        width = max_columns(time, classes, longest)
+    labels = ran.labels
+    key = (
+        (backend, ran.x.device, ran.x.dtype),
+        (time, width, min(longest, time)),
+        (ran.from_logits, ran.need_grad, ran.options.reduction, ran.options.zero_infinity),
+        (labels.sample_weight is None, labels.normalizer is None),
+    )
     if key in _loaded:
         return
-    targets = targets if classes is None else targets.new_empty(0, bound)
-    x = ran.x[:0] if classes is None else ran.x.new_empty(0, time, width)
-    weight = None if weight is None else weight[:0]
-    labels = CtcLabels(targets, frames[:0], lengths[:0], weight, divisor)
-    empty = ran._replace(x=x, labels=labels, options=ran.options._replace(longest=bound))
-    backend.ctc_forward(empty, empty_ctc_results(empty))
+
+    no_labels = CtcLabels(
+        targets=labels.targets if classes is None else labels.targets.new_empty(0, longest),
+        input_lengths=labels.input_lengths[:0],
+        target_lengths=labels.target_lengths[:0],
+        sample_weight=None if labels.sample_weight is None else labels.sample_weight[:0],
+        normalizer=labels.normalizer,
+    )
+    no_samples = ran._replace(
+        x=ran.x[:0] if classes is None else ran.x.new_empty(0, time, width),
+        labels=no_labels,
+        options=ran.options._replace(longest=longest),
+    )
+    backend.ctc_forward(no_samples, empty_ctc_results(no_samples))
     if len(_loaded) == _REMEMBERED:
         _loaded.clear()
     _loaded.add(key)

@@ -1,15 +1,16 @@
 """Brings every form of the CTC ops' labels into one, checking types and shapes on the way."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fastctc._core import checks
-from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES, as_flag, as_normalizer, as_reduction
+from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES
 from fastctc._core.examples import Maker
 from fastctc._core.internals import is_readable
+from fastctc._core.op import Arguments
 from fastctc._primitives.lattice import CtcLabels, CtcOptions
 from fastctc._torch.devices import is_capturing
 
@@ -19,68 +20,105 @@ MAX_TARGET_LENGTH = 65_535
 
 
 class Names(NamedTuple):
-    """The arguments that errors speak of."""
+    """What errors speak of."""
 
-    frames: str
-    classes: str
-    if_transposed: str  # the hint
+    frames: str  # the argument that has the frames
+    classes: str  # the one that has the classes
+    if_transposed: str  # a hint for a call that seems to have swapped B and T
 
 
-def as_labels(x: Tensor, shape: Any, names: Names, given: Any, options: Any) -> Any:
-    """`CtcLabels` and `CtcOptions` from what was given, for `(B, T, V)` logits like `x`."""
-    targets, input_lengths, target_lengths, weight, normalizer = given
-    (batch, time, width), (blank, reduction, zero) = shape, options
-    blank, reduction = checks.as_integer("blank", blank), as_reduction(reduction)
+def as_labels(
+    like: Tensor,
+    shape: tuple[int, ...],
+    names: Names,
+    targets: Tensor,
+    input_lengths: Lengths | None,
+    target_lengths: Lengths | None,
+    blank: int,
+    reduction: str,
+    zero_infinity: bool,
+    sample_weight: Tensor | None,
+    normalizer: Tensor | float | None,
+) -> tuple[CtcLabels, CtcOptions]:
+    """For logits of `shape`, which is `(B, T, V)`, and of the dtype of `like`."""
+    batch, time, classes = shape
+    blank = checks.as_integer("blank", blank)
+    reduction = checks.as_reduction(reduction)
     if time > MAX_FRAMES:
         raise ValueError(f"{names.frames} has {time} frames, above the limit of {MAX_FRAMES}")
-    if width > MAX_CLASSES:
-        raise ValueError(f"{names.classes} has {width} classes, above the limit of {MAX_CLASSES}")
-    if not 0 <= blank < width:
-        raise ValueError(f"blank is {blank}, but {names.classes} has {width} classes")
+    if classes > MAX_CLASSES:
+        raise ValueError(f"{names.classes} has {classes} classes, above the limit of {MAX_CLASSES}")
+    if not 0 <= blank < classes:
+        raise ValueError(f"blank is {blank}, but {names.classes} has {classes} classes")
 
-    frames = _as_lengths("input_lengths", input_lengths, batch, time, names)
-    sizes = _as_lengths("target_lengths", target_lengths, batch, time, names)
-    room = checks.require_tensor("targets", targets).shape
-    if len(room) != 1 and (len(room) != 2 or room[0] != batch):
+    input_lengths = _as_lengths("input_lengths", input_lengths, batch, time, names)
+    target_lengths = _as_lengths("target_lengths", target_lengths, batch, time, names)
+    targets_shape = checks.require_tensor("targets", targets).shape
+    is_padded = len(targets_shape) == 2 and targets_shape[0] == batch
+    if not is_padded and len(targets_shape) != 1:
         raise ValueError(
             f"targets must be padded, of shape ({batch}, S), or concatenated, with one dimension, "
-            f"not of shape {tuple(room)}"
+            f"not of shape {tuple(targets_shape)}"
         )
-    labels = targets if targets.dtype is torch.int64 else targets.long()
+    if targets.dtype is not torch.int64:
+        targets = targets.long()
+    if sample_weight is not None:
+        sample_weight = _as_sample_weight(sample_weight, batch, like)
+    divisor = checks.as_normalizer(normalizer, reduction, like)
 
-    if weight is not None:
-        weight = checks.as_constant("sample_weight", weight, x)
-        if weight.dim() > 1 or weight.numel() != batch:
-            raise ValueError(f"sample_weight must have shape ({batch},), not {tuple(weight.shape)}")
-        weight = weight.reshape(batch)
-    divisor = None if normalizer is None else as_normalizer(normalizer, reduction, x)
-    options = CtcOptions(blank, _longest(room, sizes), reduction, as_flag("zero_infinity", zero))
-    return CtcLabels(labels, frames, sizes, weight, divisor), options
+    longest = _longest_target(targets_shape, target_lengths)
+    options = CtcOptions(blank, longest, reduction, checks.as_flag("zero_infinity", zero_infinity))
+    return CtcLabels(targets, input_lengths, target_lengths, sample_weight, divisor), options
 
 
-def _as_lengths(name: str, value: Any, batch: int, time: int, names: Names) -> Any:
-    usual = type(value) is Tensor and value.dtype is torch.int64 and value.layout is torch.strided
-    if usual and not value.is_nested and value.shape == (batch,):
+def example_labels(make: Maker, batch: int, time: int, classes: int, longest: int) -> Arguments:
+    return dict(
+        targets=make.labels(classes, batch, longest),
+        input_lengths=make.lengths(batch, time),
+        target_lengths=make.lengths(batch, longest),
+    )
+
+
+def _as_lengths(name: str, value: object, batch: int, time: int, names: Names) -> Tensor:
+    # The usual form needs no conversion, and a tiny call is faster for seeing that at once.
+    if (
+        type(value) is Tensor
+        and value.dtype is torch.int64
+        and value.layout is torch.strided
+        and not value.is_nested
+        and value.shape == (batch,)
+    ):
         return value
     lengths = checks.as_lengths(name, value)
-    if (count := lengths.numel()) != batch:
+    count = lengths.numel()
+    if count != batch:
         hint = f": {names.if_transposed}" if count == time else ""
-        message = f"{name} has {count} entries, but {names.frames} has a batch of {batch}{hint}"
-        raise ValueError(message)
+        raise ValueError(
+            f"{name} has {count} entries, but {names.frames} has a batch of {batch}{hint}"
+        )
     return lengths.reshape(batch)
 
 
-def _longest(room: Any, sizes: Tensor) -> Any:
-    """The longest target where it is cheap to know, else what targets of shape `room` allow."""
-    # Concatenated targets' shape says so little that their lengths are worth a synchronisation.
-    worth_it = sizes.is_cpu or (len(room) == 1 and sizes.is_cuda)
-    if worth_it and is_readable(sizes) and (sizes.is_cpu or not is_capturing(sizes.device)):
-        return min(max([0, *sizes.tolist()]), room[-1], MAX_TARGET_LENGTH)
+def _as_sample_weight(value: object, batch: int, like: Tensor) -> Tensor:
+    weight = checks.as_constant("sample_weight", value, like)
+    if weight.dim() > 1 or weight.numel() != batch:
+        raise ValueError(f"sample_weight must have shape ({batch},), not {tuple(weight.shape)}")
+    return weight.reshape(batch)
+
+
+def _longest_target(targets_shape: torch.Size, lengths: Tensor) -> int:
+    """Its length where that is cheap to know, and otherwise what the shape allows."""
+    room = targets_shape[-1]
+    if lengths.is_cpu:
+        can_read = is_readable(lengths)
+    else:
+        # Concatenated targets' shape says so little that their lengths are worth a wait.
+        is_worth_a_wait = len(targets_shape) == 1 and lengths.is_cuda
+        can_read = is_worth_a_wait and is_readable(lengths) and not is_capturing(lengths.device)
+    if can_read:
+        longest: int = max([0, *lengths.tolist()])
+        return min(longest, room, MAX_TARGET_LENGTH)
     # Dynamo makes min() symbolic by itself, and in torch 2.11 cannot trace sym_min of two ints.
-    least: Any = torch.sym_min if isinstance(room[-1], torch.SymInt) else min
-    return least(room[-1], MAX_TARGET_LENGTH)
-
-
-def example_labels(make: Maker, batch: int, time: int, classes: int, size: int) -> dict[str, Any]:
-    targets, frames = make.labels(classes, batch, size), make.lengths(batch, time)
-    return dict(targets=targets, input_lengths=frames, target_lengths=make.lengths(batch, size))
+    if isinstance(room, torch.SymInt):
+        return torch.sym_min(room, MAX_TARGET_LENGTH)
+    return min(room, MAX_TARGET_LENGTH)

@@ -1,25 +1,29 @@
-"""`linear_ctc_loss`. ctc_head.py says how it works."""
+"""`linear_ctc_loss`. head.py says how it works."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastctc._core.modules import describe, settings
-from fastctc._core.op import Maker, Needs, entry
-from fastctc._linear.arguments import Layer, is_plain_linear
-from fastctc._linear.head import Early, Head, chunk_unit, largest_size, own_dtypes
-from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted, is_worth_a_wait
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.modules import describe
+from fastctc._core.op import Arguments, Needs, Tensors
+from fastctc._core.routes import Call, register
+from fastctc._linear.arguments import NO_GRADIENTS, GradientDtypes, Layer, is_plain_linear
+from fastctc._linear.head import gradient_dtypes
+from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for, largest_size
 from fastctc._linear.products import Products
-from fastctc._ops.ctc import head as ctc_head
+from fastctc._linear.selection import is_worth_a_wait
+from fastctc._ops.ctc import head
 from fastctc._ops.ctc.ctc_loss import ctc_loss, plain_ctc_loss
-from fastctc._ops.ctc.head import Options, Saved, frame_rows, host_lengths, run_chunks, run_lattice
-from fastctc._ops.ctc.labels import Lengths
+from fastctc._ops.ctc.frames import lengths_on_host, select_frames
+from fastctc._ops.ctc.head import FrameLayer, Options
+from fastctc._ops.ctc.labels import Lengths, as_labels
 from fastctc._primitives.chunks import Lattice
 from fastctc._primitives.lattice import CtcLabels
-
-_SETTINGS = "blank reduction zero_infinity"
 
 
 @entry(Tensor)
@@ -36,7 +40,7 @@ def linear_ctc_loss(
     zero_infinity: bool = False,
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
-) -> Any:
+) -> Call:
     """`ctc_loss(F.linear(hidden, linear_weight, linear_bias), ..., from_logits=True,
     batch_first=True)`, holding one chunk of logits at a time.
 
@@ -49,10 +53,21 @@ def linear_ctc_loss(
     `ctc_loss` describes the other arguments and the result.
     """
     layer = Layer(hidden, linear_weight, linear_bias)
-    dtypes = ctc_head.check_hidden(layer)
-    given = (targets, input_lengths, target_lengths, sample_weight, normalizer)
-    labels, ctc = ctc_head.check_labels(layer, given, blank, reduction, zero_infinity)
-    return Inputs(layer, labels), Options(dtypes, ctc)
+    dtypes = head.check_hidden(layer)
+    labels, ctc = as_labels(
+        hidden,
+        head.logits_shape(layer),
+        head.NAMES,
+        targets,
+        input_lengths,
+        target_lengths,
+        blank,
+        reduction,
+        zero_infinity,
+        sample_weight,
+        normalizer,
+    )
+    return _ROUTES.call_with(Inputs(layer, labels), Options(dtypes, ctc))
 
 
 class LinearCTCLoss(nn.Module):
@@ -90,14 +105,20 @@ class LinearCTCLoss(nn.Module):
         normalizer: Tensor | float | None = None,
     ) -> Tensor:
         labels = (targets, input_lengths, target_lengths)
-        shared, layer = settings(self, _SETTINGS), self.linear
-        shared.update(sample_weight=sample_weight, normalizer=normalizer)
-        if not is_plain_linear(layer):
-            return ctc_loss(layer(hidden), *labels, from_logits=True, batch_first=True, **shared)
-        return linear_ctc_loss(hidden, layer.weight, *labels, linear_bias=layer.bias, **shared)
+        shared: Arguments = dict(
+            blank=self.blank,
+            reduction=self.reduction,
+            zero_infinity=self.zero_infinity,
+            sample_weight=sample_weight,
+            normalizer=normalizer,
+        )
+        linear = self.linear
+        if not is_plain_linear(linear):
+            return ctc_loss(linear(hidden), *labels, from_logits=True, batch_first=True, **shared)
+        return linear_ctc_loss(hidden, linear.weight, *labels, linear_bias=linear.bias, **shared)
 
     def extra_repr(self) -> str:
-        return describe(self, _SETTINGS)
+        return describe(self, ["blank", "reduction", "zero_infinity"])
 
 
 def plain_linear_ctc_loss(
@@ -116,56 +137,115 @@ class Inputs(NamedTuple):
     labels: CtcLabels
 
 
-def _counting_layer(products: Products, t: Inputs, dtypes: Wanted, lattice: Lattice) -> OutputLayer:
-    # Without gradients, a frame that does not count can spoil nothing.
-    plain = not any(dtypes) or (t.labels.sample_weight is None and t.labels.normalizer is None)
-    lengths = host_lengths(t.layer.input, t.labels)
-    may_wait = is_worth_a_wait(products, t.layer, dtypes)
-    rows = frame_rows(
-        products.backend, lattice, lengths=lengths, only_padding=plain, may_wait=may_wait
-    )
-    return OutputLayer(products, t.layer, dtypes, rows, defer_bias=True)
+class Saved(NamedTuple):
+    """What `LossHead` asks for, and for an unreduced loss a `Lattice` and `lengths_on_host`."""
+
+    input: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor | None
+    gradient_scale: Tensor | None
+    frames: Tensor | None = None
+    scale: Tensor | None = None
+    columns: Tensor | None = None
+    label_logits: Tensor | None = None
+    stats: Tensor | None = None
+    posterior: Tensor | None = None
+    host_lengths: Tensor | None = None
 
 
-def _saved(t: Inputs, lattice: Lattice) -> Saved:
-    lengths = host_lengths(t.layer.input, t.labels)  # which the caller is free to change
-    return Saved(*t.layer, None, *lattice, None if lengths is None else lengths.clone())
+class LinearCtcLossOp(LossHead[Inputs, Options, Saved]):
+    function_name = "LinearCTCLossFunction"
+    inputs_type = Inputs
+    options_type = Options
+    saved_type = Saved
+    differentiable = ("hidden", "linear_weight", "linear_bias")
+    sizes = head.EXAMPLE_SIZES
 
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        return head.example_head(make, *sizes)
 
-class _Op(Head, of=linear_ctc_loss, plain=plain_linear_ctc_loss, named="LinearCTCLoss"):
-    types, differentiable = (Inputs, Options, Saved), ("hidden", "linear_weight", "linear_bias")
-    sizes = (dict(B=2, T=7, D=4, V=29, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
+    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
+        return inputs.layer
 
-    def example(self, make: Maker, *sizes: int) -> Any:
-        return ctc_head.example_head(make, *sizes)
+    def operand_dtype(self, options: Options) -> torch.dtype:
+        return options.dtypes.operand_dtype
 
-    def is_early(self, o: Options) -> bool:
-        return o.ctc.reduction != "none"
+    def argument_dtypes(self, options: Options) -> Sequence[torch.dtype]:
+        return options.dtypes.of_layer()
 
-    def early(self, products: Products, t: Inputs, o: Options, dtypes: Wanted) -> Early:
+    def is_scalar(self, options: Options) -> bool:
+        return options.ctc.reduction != "none"
+
+    def compute_loss_and_gradients(
+        self, products: Products, inputs: Inputs, options: Options, dtypes: GradientDtypes
+    ) -> LossAndGradients:
         trains = any(dtypes)
-        lattice, found = run_lattice(products, t.layer, t.labels, o.ctc, trains)
-        unit = chunk_unit(products, found.scale, largest_size, found.scale) if trains else None
-        layer = _counting_layer(products, t, dtypes, lattice)
-        run_chunks(layer, lattice, "gradient" if trains else "loss", unit, found)
-        return (found.loss,), unit, layer.gradients()
+        lattice, loss = head.run_lattice(products, inputs.layer, inputs.labels, options.ctc, trains)
+        gradient_scale = None
+        if trains:
+            gradient_scale = gradient_scale_for(products, loss, lambda: largest_size(lattice.scale))
+        layer = _forward_layer(products, inputs, dtypes, lattice, loss)
+        layer.run("gradient" if trains else "loss", gradient_scale)
+        return LossAndGradients((loss,), layer.output.gradients(), gradient_scale)
 
-    def late(self, products: Products, t: Inputs, o: Options, needs: Needs) -> Any:
-        lattice, found = run_lattice(products, t.layer, t.labels, o.ctc, any(needs))
-        layer = _counting_layer(products, t, NO_GRADIENTS, lattice)
-        run_chunks(layer, lattice, "loss", None, found)
-        return (found.loss,), _saved(t, lattice)
+    def compute_results(
+        self, products: Products, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        trains = any(needs)
+        lattice, loss = head.run_lattice(products, inputs.layer, inputs.labels, options.ctc, trains)
+        _forward_layer(products, inputs, NO_GRADIENTS, lattice, loss).run("loss")
+        return (loss,), _save(inputs, lattice)
 
-    def late_shapes(self, t: Inputs, o: Options, needs: Needs) -> Any:
-        lattice, loss = ctc_head.lattice_shapes(t.layer, o.ctc, any(needs))
-        return (loss,), _saved(t, lattice)
-
-    def recompute(self, products: Products, s: Any, o: Options, needs: Needs, upstream: Any) -> Any:
-        lattice, dtypes = s.lattice(), own_dtypes(o.dtypes, needs)
-        may_wait = is_worth_a_wait(products, s.layer(), dtypes)
-        rows = frame_rows(
-            products.backend, lattice, upstream[0], lengths=s.host_lengths, may_wait=may_wait
+    def compute_gradients(
+        self,
+        products: Products,
+        saved: Saved,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+    ) -> Tensors:
+        given = Layer(saved.input, saved.linear_weight, saved.linear_bias)
+        lattice = head.saved_lattice(saved)
+        dtypes = gradient_dtypes(given, needs)
+        selection = select_frames(
+            products.backend,
+            lattice,
+            worth_a_wait=is_worth_a_wait(products, given, dtypes),
+            upstream=upstream[0],
+            host_lengths=saved.host_lengths,
         )
-        layer = OutputLayer(products, s.layer(), dtypes, rows, defer_bias=True)
-        run_chunks(layer, lattice, "gradient", upstream[0])
-        return layer.gradients()
+        layer = FrameLayer(products, given, dtypes, selection, lattice)
+        layer.run("gradient", upstream[0])
+        return layer.output.gradients()
+
+    def unreduced_shapes(
+        self, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        lattice, loss = head.lattice_shapes(inputs.layer, inputs.labels, options.ctc, any(needs))
+        return (loss,), _save(inputs, lattice)
+
+
+_ROUTES = register(LinearCtcLossOp(linear_ctc_loss, plain_linear_ctc_loss))
+
+
+def _forward_layer(
+    products: Products, inputs: Inputs, dtypes: GradientDtypes, lattice: Lattice, loss: Tensor
+) -> FrameLayer:
+    layer, labels = inputs
+    may_mask_samples = labels.sample_weight is not None or labels.normalizer is not None
+    selection = select_frames(
+        products.backend,
+        lattice,
+        worth_a_wait=is_worth_a_wait(products, layer, dtypes),
+        host_lengths=lengths_on_host(layer.input, labels),
+        # Without gradients, a masked sample's frames can spoil nothing.
+        only_padding=not (may_mask_samples and any(dtypes)),
+    )
+    return FrameLayer(products, layer, dtypes, selection, lattice, loss)
+
+
+def _save(inputs: Inputs, lattice: Lattice) -> Saved:
+    host_lengths = lengths_on_host(inputs.layer.input, inputs.labels)
+    if host_lengths is not None:
+        host_lengths = host_lengths.clone()  # the caller is free to change theirs
+    return Saved(*inputs.layer, None, *lattice, host_lengths)

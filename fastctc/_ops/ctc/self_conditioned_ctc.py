@@ -1,5 +1,6 @@
-"""`self_conditioned_ctc`. ctc_head.py says how its loss is found."""
+"""`self_conditioned_ctc`. head.py says how its loss is found."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,20 +8,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core.checks import require_floats
-from fastctc._core.op import Maker, Needs, Tensors, entry
-from fastctc._linear.arguments import Layer, check_bias
-from fastctc._linear.head import Head, own_dtypes
-from fastctc._linear.layer import NO_GRADIENTS, Chunk, OutputLayer, Rows
-from fastctc._linear.products import Accumulator, Products, part
-from fastctc._ops.ctc import head as ctc_head
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.op import Arguments, Needs, Tensors
+from fastctc._core.routes import Call, register
+from fastctc._linear.accumulator import Accumulator
+from fastctc._linear.arguments import NO_GRADIENTS, Layer, check_bias
+from fastctc._linear.head import Head, gradient_dtypes
+from fastctc._linear.memory import part
+from fastctc._linear.products import Products
+from fastctc._linear.rows import TensorRows
+from fastctc._linear.selection import ALL_ROWS, Selection
+from fastctc._ops.ctc import head
 from fastctc._ops.ctc.ctc_loss import plain_ctc_loss
-from fastctc._ops.ctc.head import Options, Saved, frame_rows, run_chunks, run_lattice
-from fastctc._ops.ctc.labels import Lengths
+from fastctc._ops.ctc.frames import select_frames
+from fastctc._ops.ctc.head import FrameLayer, Options
+from fastctc._ops.ctc.labels import Lengths, as_labels
 from fastctc._primitives import result_dtype
-from fastctc._primitives.chunks import CtcChunk, Lattice
+from fastctc._primitives.chunks import Lattice
 from fastctc._primitives.lattice import CtcLabels, CtcOptions
 
-_NO_TARGETS = CtcLabels._make([None] * len(CtcLabels._fields)), CtcOptions(0, 0, "none", False)
+# For inference.
+_NO_LABELS = CtcLabels._make([None] * len(CtcLabels._fields))
+_NO_OPTIONS = CtcOptions(blank=0, longest=0, reduction="none", zero_infinity=False)
 
 
 @entry(tuple[Tensor | None, Tensor])
@@ -39,7 +49,7 @@ def self_conditioned_ctc(
     zero_infinity: bool = False,
     sample_weight: Tensor | None = None,
     normalizer: Tensor | float | None = None,
-) -> Any:
+) -> Call:
     """`linear_ctc_loss(...), F.linear(logits.softmax(-1), cond_weight, cond_bias)` for
     `logits = F.linear(hidden, linear_weight, linear_bias)`, which are not kept for backward.
 
@@ -55,19 +65,32 @@ def self_conditioned_ctc(
     """
     layer = Layer(hidden, linear_weight, linear_bias)
     require_floats("cond_weight", cond_weight)
-    bias = None if cond_bias is None else require_floats("cond_bias", cond_bias)
-    dtypes = ctc_head.check_hidden(layer, cond_weight=cond_weight, cond_bias=bias)
+    if cond_bias is not None:
+        require_floats("cond_bias", cond_bias)
+    dtypes = head.check_hidden(layer, cond_weight=cond_weight, cond_bias=cond_bias)
     if cond_weight.dim() != 2 or cond_weight.shape[1] != linear_weight.shape[0]:
         raise ValueError(
             f"cond_weight must have shape (D_out, {linear_weight.shape[0]}), with one column a "
             f"class, not {tuple(cond_weight.shape)}"
         )
     check_bias("cond_bias", cond_bias, cond_weight)
-    labels, ctc = _NO_TARGETS
-    if targets is not None:
-        given = (targets, input_lengths, target_lengths, sample_weight, normalizer)
-        labels, ctc = ctc_head.check_labels(layer, given, blank, reduction, zero_infinity)
-    return Inputs(layer, cond_weight, cond_bias, labels), Options(dtypes, ctc)
+    if targets is None:
+        inputs = Inputs(layer, cond_weight, cond_bias, _NO_LABELS)
+        return _ROUTES.call_with(inputs, Options(dtypes, _NO_OPTIONS))
+    labels, ctc = as_labels(
+        hidden,
+        head.logits_shape(layer),
+        head.NAMES,
+        targets,
+        input_lengths,
+        target_lengths,
+        blank,
+        reduction,
+        zero_infinity,
+        sample_weight,
+        normalizer,
+    )
+    return _ROUTES.call_with(Inputs(layer, cond_weight, cond_bias, labels), Options(dtypes, ctc))
 
 
 def plain_self_conditioned_ctc(
@@ -91,120 +114,210 @@ class Inputs(NamedTuple):
     labels: CtcLabels  # all None for inference
 
 
-def _no_lattice(x: Tensor) -> Lattice:
-    """In which no frame counts."""
-    batch, time, _ = x.shape
-    frames, scale = (x.new_zeros(batch, dtype=dtype) for dtype in (torch.int32, result_dtype(x)))
-    label_logits, stats, posterior = (scale.new_empty(batch, time, 0) for _ in range(3))
-    return Lattice(frames, scale, frames.new_empty(batch, 0), label_logits, stats, posterior)
+class Saved(NamedTuple):
+    """The differentiable tensors, and a `Lattice`."""
+
+    input: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor | None
+    cond_weight: Tensor
+    cond_bias: Tensor | None
+    frames: Tensor
+    scale: Tensor
+    columns: Tensor
+    label_logits: Tensor
+    stats: Tensor
+    posterior: Tensor | None
 
 
-def _empty_conditioning(t: Inputs, o: Options) -> Tensor:
-    (batch, time, _), width = t.layer.input.shape, t.cond_weight.shape[0]
-    return t.layer.input.new_empty(batch, time, width, dtype=o.dtypes.operand_dtype)
+class _Needs(NamedTuple):
+    """Which gradients are formed."""
+
+    hidden: bool
+    linear_weight: bool
+    linear_bias: bool
+    cond_weight: bool
+    cond_bias: bool
+
+    def of_layer(self) -> bool:
+        return self.hidden or self.linear_weight or self.linear_bias
 
 
-def _needed(needs: Needs, cond_upstream: Tensor | None) -> tuple[bool, bool, bool]:
-    """Any of the layer's gradients, that of cond_weight, and that of cond_bias."""
-    (*of_layer, of_weight, of_bias), used = needs, cond_upstream is not None
-    return any(of_layer), of_weight and used, of_bias and used
+class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
+    function_name = "SelfConditionedCTCFunction"
+    inputs_type = Inputs
+    options_type = Options
+    saved_type = Saved
+    differentiable = _Needs._fields
+    results = 2
+    repeats = True
+    sizes = head.EXAMPLE_SIZES
+
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        _, _, width, classes, _ = sizes
+        conditioning = dict(cond_weight=make.normal(width, classes), cond_bias=make.normal(width))
+        return head.example_head(make, *sizes) | conditioning
+
+    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
+        return *inputs.layer, inputs.cond_weight, inputs.cond_bias
+
+    def operand_dtype(self, options: Options) -> torch.dtype:
+        return options.dtypes.operand_dtype
+
+    def compute_results(
+        self, products: Products, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        given, cond_weight, cond_bias, labels = inputs
+        loss = None
+        if _has_targets(labels):
+            trains = _Needs(*needs).of_layer()
+            lattice, loss = head.run_lattice(products, given, labels, options.ctc, trains)
+        else:
+            lattice = _no_lattice(given.input)
+        conditioning = _empty_conditioning(inputs, options)
+        matrix = products.matrix(cond_weight, transposed=True)
+
+        layer = FrameLayer(products, given, NO_GRADIENTS, ALL_ROWS, lattice, loss)
+        for chunk in layer.output.chunks():
+            layer.rewrite(chunk, "softmax")
+            out = part(conditioning.flatten(0, 1), chunk.span)
+            projected = products.project_back(chunk.logits, matrix, out)
+            if cond_bias is not None:
+                torch.add(projected, products.operand(cond_bias), out=out)
+            elif projected is not out:
+                out.copy_(projected)
+        layer.complete_loss()
+        return (loss, conditioning), Saved._make([*given, cond_weight, cond_bias, *lattice])
+
+    def compute_gradients(
+        self,
+        products: Products,
+        saved: Saved,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor | None],
+    ) -> Tensors:
+        of_loss, of_conditioning = upstream
+        needs = _needs_in_backward(needs, of_conditioning)
+        bias_gradient = None
+        if needs.cond_bias and of_conditioning is not None and saved.cond_bias is not None:
+            bias_gradient = _sum_over_frames(products, of_conditioning, saved.cond_bias.dtype)
+        if not (needs.of_layer() or needs.cond_weight):
+            return *NO_GRADIENTS, None, bias_gradient
+
+        lattice = head.saved_lattice(saved)
+        if of_loss is None:
+            of_loss = lattice.scale.new_zeros(())
+        selection = select_frames(
+            products.backend,
+            lattice,
+            worth_a_wait=False,
+            upstream=of_loss,
+            other_upstream=of_conditioning,
+        )
+        given = Layer(saved.input, saved.linear_weight, saved.linear_bias)
+        layer = FrameLayer(products, given, gradient_dtypes(given, needs), selection, lattice)
+        if of_conditioning is None:
+            layer.run("gradient", of_loss)
+            return *layer.output.gradients(), None, None
+
+        upstream_rows = TensorRows(products, of_conditioning, Selection(selection.picked))
+        weight_sum = _through_conditioning(layer, saved.cond_weight, of_loss, upstream_rows, needs)
+        layer_gradients = layer.output.gradients()
+        weight_gradient = None if weight_sum is None else weight_sum.result()
+        return *layer_gradients, weight_gradient, bias_gradient
+
+    def forward_shapes(
+        self, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        given, cond_weight, cond_bias, labels = inputs
+        loss = None
+        if _has_targets(labels):
+            trains = _Needs(*needs).of_layer()
+            lattice, loss = head.lattice_shapes(given, labels, options.ctc, trains)
+        else:
+            lattice = _no_lattice(given.input)
+        conditioning = _empty_conditioning(inputs, options)
+        return (loss, conditioning), Saved._make([*given, cond_weight, cond_bias, *lattice])
+
+    def backward_shapes(
+        self, saved: Saved, options: Options, needs: Needs, upstream: Sequence[Tensor]
+    ) -> Tensors:
+        needs = _needs_in_backward(needs, upstream[1])
+        return super().backward_shapes(saved, options, needs, upstream)
+
+
+_ROUTES = register(SelfConditionedCtcOp(self_conditioned_ctc, plain_self_conditioned_ctc))
 
 
 def _through_conditioning(
-    layer: OutputLayer,
-    lattice: Lattice,
+    layer: FrameLayer,
     cond_weight: Tensor,
-    upstream: Any,
-    cond_total: Accumulator | None,
-    into_layer: bool,
-) -> None:
-    of_loss, of_conditioning = upstream[0], upstream[1].flatten(0, 1)
-    matrix = layer.products.matrix(cond_weight, transposed=True)
-    room = layer.empty_chunk() if into_layer else None
-    for chunk in layer.chunks():
-        rows = layer.gather(of_conditioning, chunk.span)
-        numbers = layer.row_numbers(chunk.span)
-        problem = CtcChunk(chunk.logits, "softmax", numbers, layer.deferred_bias, lattice, of_loss)
-        if room is not None:
-            feedback = room if layer.chunk_count == 1 else room[: rows.shape[0]]
-            layer.products.widen(rows, matrix, None, feedback)
-            scratch = lattice.scale.new_empty(rows.shape[0], lattice.columns.shape[1])
-            problem = problem._replace(mode="feedback", feedback=feedback, scratch=scratch)
-        layer.products.backend.ctc_chunk(problem)
-        if cond_total is not None:
-            cond_total.add(rows.t(), chunk.logits)
-        if room is not None:
-            del problem  # with the next line, frees a lone chunk before the next gradient
-            chunk = Chunk(chunk.span, chunk.x, feedback)
-            layer.backpropagate(chunk)
+    of_loss: Tensor,
+    of_conditioning: TensorRows,
+    needs: _Needs,
+) -> Accumulator | None:
+    """The chunk loop of backward where the conditioning was used. It leaves the layer's gradients
+    in `layer`, and returns that of `cond_weight`."""
+    output = layer.output
+    products = output.products
+    weight_sum = None
+    if needs.cond_weight:
+        weight_sum = Accumulator(products, cond_weight, cond_weight.dtype, output.plan.chunks)
+    matrix = products.matrix(cond_weight, transposed=True)
+    room = output.empty_chunk() if needs.of_layer() else None
 
-
-class _Op(
-    Head, of=self_conditioned_ctc, plain=plain_self_conditioned_ctc, named="SelfConditionedCTC"
-):
-    types, results, repeats = (Inputs, Options, Saved), 2, True
-    differentiable = ("hidden", "linear_weight", "linear_bias", "cond_weight", "cond_bias")
-    sizes = (dict(B=2, T=7, D=4, V=29, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
-
-    def example(self, make: Maker, *sizes: int) -> Any:
-        _, _, width, classes, _ = sizes
-        conditioning = dict(cond_weight=make.normal(width, classes), cond_bias=make.normal(width))
-        return ctc_head.example_head(make, *sizes) | conditioning
-
-    def is_early(self, o: Options) -> bool:
-        return False
-
-    def late(self, products: Products, t: Inputs, o: Options, needs: Needs) -> Any:
-        if not isinstance(t.labels.targets, Tensor):
-            lattice, found = _no_lattice(t.layer.input), None
+    for chunk in output.chunks():
+        upstream = of_conditioning.produce(chunk.span)
+        if room is None:
+            layer.rewrite(chunk, "softmax", of_loss)
         else:
-            need_grad, _, _ = _needed(needs, None)
-            lattice, found = run_lattice(products, t.layer, t.labels, o.ctc, need_grad)
-        conditioning = _empty_conditioning(t, o)
-        matrix = products.matrix(t.cond_weight, transposed=True)
+            # It is the gradient by the softmax, and the kernel makes it that by the logits.
+            gradient = room if output.plan.chunks == 1 else room[: upstream.shape[0]]
+            products.project(upstream, matrix, None, gradient)
+            layer.rewrite(chunk, "feedback", of_loss, gradient)
+        if weight_sum is not None:
+            weight_sum.add(upstream.t(), chunk.logits)
+        if room is not None:
+            # This frees a lone chunk's softmax before the weight's gradient takes its memory.
+            chunk = chunk._replace(logits=gradient)
+            output.backpropagate(chunk)
+    return weight_sum
 
-        def project(chunk: Chunk) -> None:
-            out = part(conditioning.flatten(0, 1), chunk.span)
-            rows = products.narrow(chunk.logits, matrix, out)
-            if t.cond_bias is not None:
-                torch.add(rows, products.operand(t.cond_bias), out=out)
-            elif rows is not out:
-                out.copy_(rows)
 
-        layer = OutputLayer(products, t.layer, NO_GRADIENTS, Rows(), defer_bias=True)
-        run_chunks(layer, lattice, "softmax", None, found, project)
-        saved = Saved(*t.layer, None, *lattice, None, t.cond_weight, t.cond_bias)
-        return (None if found is None else found.loss, conditioning), saved
+def _needs_in_backward(needs: Needs, of_conditioning: Tensor | None) -> _Needs:
+    """If the conditioning was not used, its parameters get no gradients."""
+    asked = _Needs(*needs)
+    if of_conditioning is None:
+        return asked._replace(cond_weight=False, cond_bias=False)
+    return asked
 
-    def late_shapes(self, t: Inputs, o: Options, needs: Needs) -> Any:
-        lattice, loss = _no_lattice(t.layer.input), None
-        if isinstance(t.labels.targets, Tensor):
-            lattice, loss = ctc_head.lattice_shapes(t.layer, o.ctc, _needed(needs, None)[0])
-        saved = Saved(*t.layer, None, *lattice, None, t.cond_weight, t.cond_bias)
-        return (loss, _empty_conditioning(t, o)), saved
 
-    def recompute(self, products: Products, s: Any, o: Options, needs: Needs, upstream: Any) -> Any:
-        (of_loss, of_conditioning), lattice = upstream, s.lattice()
-        into_layer, into_weight, into_bias = _needed(needs, of_conditioning)
-        bias_grad = None
-        if into_bias:
-            dtype = s.cond_bias.dtype
-            summed_as = dtype if dtype is of_conditioning.dtype else products.real
-            bias_grad = of_conditioning.sum((0, 1), dtype=summed_as).to(dtype)
-        if not (into_layer or into_weight):
-            return [*NO_GRADIENTS, None, bias_grad]
-        of_loss = lattice.scale.new_zeros(()) if of_loss is None else of_loss
-        rows = frame_rows(products.backend, lattice, of_loss, of_conditioning, may_wait=False)
-        layer = OutputLayer(products, s.layer(), own_dtypes(o.dtypes, needs), rows, defer_bias=True)
-        if of_conditioning is None:
-            run_chunks(layer, lattice, "gradient", of_loss)
-            return [*layer.gradients(), None, None]
-        weight, terms = s.cond_weight, layer.chunk_count
-        total = Accumulator(products, weight, weight.dtype, terms) if into_weight else None
-        _through_conditioning(layer, lattice, weight, (of_loss, of_conditioning), total, into_layer)
-        return [*layer.gradients(), None if total is None else total.result(), bias_grad]
+def _sum_over_frames(products: Products, gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    sum_dtype = dtype if dtype is gradient.dtype else products.sum_dtype
+    return gradient.sum((0, 1), dtype=sum_dtype).to(dtype)
 
-    def backward_shapes(self, s: Any, o: Options, needs: Needs, upstream: Any) -> Tensors:
-        pairs = zip((s.cond_weight, s.cond_bias), _needed(needs, upstream[1])[1:], strict=True)
-        more = [x.new_empty(x.shape) if need else None for x, need in pairs]
-        return [*super().backward_shapes(s, o, needs, upstream), *more]
+
+def _has_targets(labels: CtcLabels) -> bool:
+    return isinstance(labels.targets, Tensor)
+
+
+def _no_lattice(hidden: Tensor) -> Lattice:
+    """One in which no frame counts."""
+    batch, time, _ = hidden.shape
+    dtype = result_dtype(hidden)
+    return Lattice(
+        frames=hidden.new_zeros(batch, dtype=torch.int32),
+        scale=hidden.new_zeros(batch, dtype=dtype),
+        columns=hidden.new_empty(batch, 0, dtype=torch.int32),
+        label_logits=hidden.new_empty(batch, time, 0, dtype=dtype),
+        stats=hidden.new_empty(batch, time, 0, dtype=dtype),
+        posterior=hidden.new_empty(batch, time, 0, dtype=dtype),
+    )
+
+
+def _empty_conditioning(inputs: Inputs, options: Options) -> Tensor:
+    hidden = inputs.layer.input
+    batch, time, _ = hidden.shape
+    width = inputs.cond_weight.shape[0]
+    return hidden.new_empty(batch, time, width, dtype=options.dtypes.operand_dtype)

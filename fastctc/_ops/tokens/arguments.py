@@ -1,21 +1,34 @@
-"""The cross-entropy ops' targets, masks and weights: their one form, and their checks."""
+"""The cross-entropy ops' targets, masks, weights and options: their one form, and their checks."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastctc._core import checks
 from fastctc._core.checks import as_constant, as_int64, as_number, require_tensor
-from fastctc._primitives import result_dtype
-from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats, stats_of
+from fastctc._primitives.tokens import TokenOptions, Tokens
 from fastctc._torch.devices import debugging, to_device
 
 
+class Weights(NamedTuple):
+    """The fields of `Tokens` other than the target."""
+
+    mask: Tensor | None
+    token_weight: Tensor | None
+    weight: Tensor | None
+
+
 def as_tokens(
-    target: Tensor, weight: Any, token_weight: Any, mask: Any, like: Tensor, classes: int | None
+    target: Tensor,
+    weight: Tensor | None,
+    token_weight: Tensor | None,
+    mask: Tensor | None,
+    like: Tensor,
+    classes: int | None,
 ) -> Tokens:
+    """The weights get the dtype of the loss of `like`. `classes` is None where it is not known."""
     if target.dtype is not torch.int64:
         target = as_int64("target", target, "class indices as integers")
     if weight is None and token_weight is None and mask is None:
@@ -23,35 +36,48 @@ def as_tokens(
     return Tokens(target, *as_weights(weight, token_weight, mask, target.shape, like, classes))
 
 
-def as_ignore_index(value: object) -> int:
-    return -100 if value is None else checks.as_label("ignore_index", value)
-
-
 def as_weights(
-    weight: Any, token_weight: Any, mask: Any, shape: Any, like: Tensor, classes: int | None
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The mask, the token weights and the class weights."""
-    counts = None if mask is None else require_tensor("mask", mask).bool()
-    by_token = None if token_weight is None else as_constant("token_weight", token_weight, like)
-    for name, value in (("mask", counts), ("token_weight", by_token)):
+    weight: Tensor | None,
+    token_weight: Tensor | None,
+    mask: Tensor | None,
+    shape: tuple[int, ...],
+    like: Tensor,
+    classes: int | None,
+) -> Weights:
+    """`shape` is that of the tokens."""
+    if mask is not None:
+        mask = require_tensor("mask", mask).bool()
+    if token_weight is not None:
+        token_weight = as_constant("token_weight", token_weight, like)
+    for name, value in (("mask", mask), ("token_weight", token_weight)):
         if value is not None and value.shape != shape:
             raise ValueError(
                 f"{name} must have an entry a token, shape {tuple(shape)}, not {tuple(value.shape)}"
             )
-    by_class = None if weight is None else as_constant("weight", weight, like)
-    if by_class is not None and by_class.shape != (classes or by_class.numel() or 1,):
-        hint = ": per-token weights go in token_weight" if by_class.shape == shape else ""
-        raise ValueError(
-            f"weight must have an entry a class, shape ({classes or 'V'},), not "
-            f"{tuple(by_class.shape)}{hint}"
-        )
-    return counts, by_token, by_class
+    if weight is not None:
+        weight = as_constant("weight", weight, like)
+        if weight.shape != (classes or weight.numel() or 1,):
+            hint = ": per-token weights go in token_weight" if weight.shape == shape else ""
+            raise ValueError(
+                f"weight must have an entry a class, shape ({classes or 'V'},), not "
+                f"{tuple(weight.shape)}{hint}"
+            )
+    return Weights(mask, token_weight, weight)
 
 
-def as_options(logit_scale: Any, softcap: Any, label_smoothing: Any, z_loss: Any) -> TokenOptions:
-    given = (logit_scale, 0.0 if softcap is None else softcap, label_smoothing, z_loss)
-    names = ("logit_scale", "softcap", "label_smoothing", "z_loss")
-    options = TokenOptions._make(map(as_number, names, given))
+def as_ignore_index(value: int | None) -> int:
+    return -100 if value is None else checks.as_label("ignore_index", value)
+
+
+def as_token_options(
+    logit_scale: float, softcap: float | None, label_smoothing: float, z_loss: float
+) -> TokenOptions:
+    options = TokenOptions(
+        scale=as_number("logit_scale", logit_scale),
+        softcap=0.0 if softcap is None else as_number("softcap", softcap),
+        smoothing=as_number("label_smoothing", label_smoothing),
+        z_loss=as_number("z_loss", z_loss),
+    )
     if softcap is not None and options.softcap < 1e-30:  # float32 would make it zero
         raise ValueError(f"softcap must be positive, or None for no cap, not {softcap}")
     if not 0 <= options.smoothing <= 1:
@@ -61,12 +87,8 @@ def as_options(logit_scale: Any, softcap: Any, label_smoothing: Any, z_loss: Any
     return options
 
 
-@checks.remembered
-def as_settings(ignore_index: Any, reduction: Any, *options: Any) -> tuple[TokenOptions, int, str]:
-    return as_options(*options), as_ignore_index(ignore_index), checks.as_reduction(reduction)
-
-
 def token_shape(shape: Sequence[int], dim: int) -> tuple[int, ...]:
+    """That of logits, without their class dimension."""
     sizes = tuple(shape)
     return sizes[:dim] + sizes[dim + 1 :]
 
@@ -74,45 +96,39 @@ def token_shape(shape: Sequence[int], dim: int) -> tuple[int, ...]:
 def flat_on(device: torch.device, tokens: Tokens) -> Tokens:
     """With one dimension, contiguous, and on `device`."""
     target, mask, token_weight, weight = tokens
-    if mask is token_weight is weight is None and target.device == device and target.dim() == 1:
-        return tokens if target.is_contiguous() else tokens._replace(target=target.contiguous())
-    moved = map(to_device, Tokens._fields, tokens, [device] * len(tokens))
-    return Tokens._make([x if x is None or x.dim() == 1 else x.view(-1) for x in moved])
-
-
-def empty_stats(like: Tensor, *shape: int) -> TokenStats:
-    real = result_dtype(like)
-    dtypes = (real, real, torch.int64, real, real)
-    return TokenStats._make([like.new_empty(shape, dtype=dtype) for dtype in dtypes])
-
-
-def shaped(tensors: Any, shape: Sequence[int]) -> list[Tensor]:
-    """These are not views, so that callers may change them."""
-    return [x.resize_(shape) for x in tensors]
-
-
-def plain_stats(z: Tensor, target: Tensor, counts: Tensor) -> TokenStats:
-    """Of `(..., V)` logits, in plain PyTorch."""
-    z = z.to(result_dtype(z)).where(counts[..., None], 0)
-    found: Any = stats_of(z, target.where(counts, 0))
-    return TokenStats._make([x.where(counts, 0 if x.is_floating_point() else -1) for x in found])
+    is_bare = mask is None and token_weight is None and weight is None
+    if is_bare and target.device == device and target.dim() == 1 and target.is_contiguous():
+        return tokens
+    flat = []
+    for name, tensor in zip(Tokens._fields, tokens, strict=True):
+        if tensor is not None:
+            tensor = to_device(name, tensor, device)
+            if tensor.dim() != 1:
+                tensor = tensor.view(-1)
+        flat.append(tensor)
+    return Tokens._make(flat)
 
 
 def check_labels(
     tokens: Tokens, ignore_index: int, classes: int, owner: str, hint: str = ""
 ) -> None:
     """Gives the error for labels that are on the host. Safety does not rest on it: every backend
-    gives NaN for a label that is out of range, and never uses it as an index."""
+    gives NaN for a label that is out of range, and never uses it as an index.
+
+    `owner` is the argument that the number of classes comes from.
+    """
     by_token = (tokens.target, tokens.mask, tokens.token_weight)
-    if not all(value is None or value.is_cpu for value in by_token):
+    if not all(tensor is None or tensor.is_cpu for tensor in by_token):
         if not debugging():
             return
-        tokens = Tokens._make(value if value is None else value.cpu() for value in tokens)
-    bad = ((tokens.target < 0) | (tokens.target >= classes)) & tokens.counting(ignore_index)
-    if bad.any():
-        where = bad.nonzero()[0].tolist()
-        place = f" at index {where[0] if len(where) == 1 else tuple(where)}" if where else ""
-        raise ValueError(
-            f"target is {int(tokens.target[tuple(where)])}{place}, but {owner} has classes 0 to "
-            f"{classes - 1} and ignore_index is {ignore_index}{hint}"
-        )
+        tokens = Tokens._make(None if tensor is None else tensor.cpu() for tensor in tokens)
+    is_outside = (tokens.target < 0) | (tokens.target >= classes)
+    is_bad = is_outside & tokens.counting(ignore_index)
+    if not is_bad.any():
+        return
+    index = tuple(is_bad.nonzero()[0].tolist())
+    place = f" at index {index[0] if len(index) == 1 else index}" if index else ""
+    raise ValueError(
+        f"target is {int(tokens.target[index])}{place}, but {owner} has classes 0 to "
+        f"{classes - 1} and ignore_index is {ignore_index}{hint}"
+    )

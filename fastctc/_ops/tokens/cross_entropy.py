@@ -1,6 +1,7 @@
 """`cross_entropy`: one scan of each row in forward, and one map over it in backward."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,31 +9,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastctc._core import checks, internals
-from fastctc._core.checks import (
-    MAX_CLASSES,
-    as_integer,
-    as_normalizer,
-    require_floats,
-    require_tensor,
-)
-from fastctc._core.modules import describe, settings
-from fastctc._core.op import Backend, Maker, Needs, Op, Tensors, entry
+from fastctc._core.checks import MAX_CLASSES, as_flag, require_floats, require_tensor
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.modules import describe
+from fastctc._core.op import Arguments, AutogradOp, Needs, Tensors
+from fastctc._core.routes import Call, Routes, register
 from fastctc._ops.tokens.arguments import (
-    as_settings,
+    as_ignore_index,
+    as_token_options,
     as_tokens,
+    as_weights,
     check_labels,
-    empty_stats,
     flat_on,
-    plain_stats,
-    shaped,
     token_shape,
 )
 from fastctc._ops.tokens.soft_targets import soft_cross_entropy
+from fastctc._ops.tokens.statistics import empty_stats, plain_stats, tensors_of
 from fastctc._primitives import empty_gradient, result_dtype
 from fastctc._primitives.tokens import TokenGradient, TokenOptions, TokenProblem, Tokens, TokenStats
 from fastctc._torch.devices import to_device
+from fastctc.backends.base import Backend
 
-_SETTINGS = "ignore_index reduction label_smoothing dim z_loss softcap inplace_backward"
 _DIM_HINT = ": if the classes come last, pass dim=-1"
 
 
@@ -53,7 +51,7 @@ def cross_entropy(
     softcap: float | None = None,
     inplace_backward: bool = False,
     return_stats: bool = False,
-) -> Any:
+) -> Call | Tensor:
     """`token_weight * (F.cross_entropy(z, target, weight, reduction="none", ...) + z_loss *
     z.logsumexp(dim) ** 2)`, reduced, where `z` is `input` after the softcap.
 
@@ -78,36 +76,50 @@ def cross_entropy(
         The loss in float32, or in float64 for float64 input. It is zero if the divisor is.
         With `return_stats`, a pair of that and the statistics.
     """
-    shape, given = require_floats("input", input).shape, require_tensor("target", target).shape
-    if not shape:
-        raise ValueError("input must have a class dimension, but has shape ()")
-    count, dim = len(shape), dim if type(dim) is int else as_integer("dim", dim)
-    if not -count <= dim < (count if count > 1 else 2):  # unbatched input has only its classes
-        raise ValueError(f"dim is {dim}, but input has shape {tuple(shape)}")
-    dim %= count
-    of_logits = (1.0, softcap, label_smoothing, z_loss)
-    options = _as_options(count == 1, dim, ignore_index, reduction, *of_logits)
-    if inplace_backward is not False and checks.as_flag("inplace_backward", inplace_backward):
+    shape = require_floats("input", input).shape
+    target_shape = require_tensor("target", target).shape
+    dim = _class_dimension(shape, dim)
+    is_unbatched = len(shape) == 1
+    options = _as_options(
+        dim, is_unbatched, ignore_index, reduction, softcap, label_smoothing, z_loss
+    )
+    if as_flag("inplace_backward", inplace_backward):
         options = options._replace(in_place=_may_overwrite(input))
-    if not 0 < shape[dim] <= MAX_CLASSES:
+    classes = shape[dim]
+    if not 0 < classes <= MAX_CLASSES:
         raise ValueError(
             f"input must have between 1 and {MAX_CLASSES} classes, but has shape {tuple(shape)} "
             f"with dim={dim}"
         )
-    divisor = None if normalizer is None else as_normalizer(normalizer, reduction, input)
-    with_stats = return_stats is not False and checks.as_flag("return_stats", return_stats)
-    if given == shape and target.is_floating_point():
-        if with_stats:
+    divisor = checks.as_normalizer(normalizer, reduction, input)
+    return_stats = as_flag("return_stats", return_stats)
+    tokens_shape = token_shape(shape, dim)
+
+    if target_shape == shape and target.is_floating_point():
+        if return_stats:
             raise ValueError("return_stats needs class indices, but target holds probabilities")
-        return soft_cross_entropy(input, target, weight, token_weight, mask, divisor, options)
-    if given != token_shape(shape, dim) and not (count == 1 and given == (1,)):
-        hint = _DIM_HINT if dim != count - 1 else ""
-        raise ValueError(
-            f"target must have shape {token_shape(shape, dim)}, for input of shape "
-            f"{tuple(shape)} with its classes in dimension {dim}, not {tuple(given)}{hint}"
+        require_floats("target", target)
+        weights = as_weights(weight, token_weight, mask, tokens_shape, input, classes)
+        if options.ignore_index >= 0:
+            raise ValueError(
+                f"ignore_index is {options.ignore_index}, but target holds probabilities: pass a "
+                "mask instead"
+            )
+        logits = input.movedim(dim, -1)
+        target = target.movedim(dim, -1)
+        return soft_cross_entropy(
+            logits, target, weights, divisor, options.logits, options.reduction
         )
-    tokens = as_tokens(target, weight, token_weight, mask, input, shape[dim])
-    return Inputs(input, tokens, divisor), options
+
+    if target_shape != tokens_shape and not (is_unbatched and target_shape == (1,)):
+        hint = _DIM_HINT if dim != len(shape) - 1 else ""
+        raise ValueError(
+            f"target must have shape {tokens_shape}, for input of shape {tuple(shape)} with its "
+            f"classes in dimension {dim}, not {tuple(target_shape)}{hint}"
+        )
+    tokens = as_tokens(target, weight, token_weight, mask, input, classes)
+    routes = _ROUTES_WITH_STATS if return_stats else _ROUTES
+    return routes.call_with(Inputs(input, tokens, divisor), options)
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
@@ -143,12 +155,26 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         normalizer: Tensor | float | None = None,
         return_stats: bool = False,
     ) -> Any:
-        given: Any = dict(token_weight=token_weight, mask=mask, normalizer=normalizer)
-        given |= settings(self, _SETTINGS)
-        return cross_entropy(input, target, self.weight, **given, return_stats=return_stats)
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            dim=self.dim,
+            token_weight=token_weight,
+            mask=mask,
+            normalizer=normalizer,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            inplace_backward=self.inplace_backward,
+            return_stats=return_stats,
+        )
 
     def extra_repr(self) -> str:
-        return describe(self, _SETTINGS)
+        of_torch = ["ignore_index", "reduction", "label_smoothing"]
+        return describe(self, [*of_torch, "dim", "z_loss", "softcap", "inplace_backward"])
 
 
 def plain_cross_entropy(
@@ -168,21 +194,37 @@ def plain_cross_entropy(
     inplace_backward: bool = False,
     return_stats: bool = False,
 ) -> Any:
-    z = input.movedim(dim, -1).to(result_dtype(input))
-    z = softcap * torch.tanh(z / softcap) if softcap else z
-    weight = None if weight is None else weight.to(z)
-    target = target if mask is None else target.where(mask, ignore_index)
-    factor = (target != ignore_index).to(z) * (1 if token_weight is None else token_weight.to(z))
-    options: dict[str, Any] = dict(ignore_index=ignore_index, label_smoothing=label_smoothing)
-    rows = z.reshape(-1, z.shape[-1])
-    losses = F.cross_entropy(rows, target.flatten(), weight, reduction="none", **options)
-    losses = factor * (losses.view_as(target) + (z_loss * z.logsumexp(-1) ** 2 if z_loss else 0))
+    logits = input.movedim(dim, -1).to(result_dtype(input))
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    if weight is not None:
+        weight = weight.to(logits)
+    if mask is not None:
+        target = target.where(mask, ignore_index)
+    factor = (target != ignore_index).to(logits)
+    if token_weight is not None:
+        factor = factor * token_weight.to(logits)
+
+    losses = F.cross_entropy(
+        logits.reshape(-1, logits.shape[-1]),
+        target.flatten(),
+        weight,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    ).view_as(target)
+    if z_loss:
+        losses = losses + z_loss * logits.logsumexp(-1) ** 2
+    loss = factor * losses
+
     if normalizer is None and reduction == "mean":
         class_weight = 1 if weight is None else weight[target.clamp(min=0)]
         normalizer = (factor.abs() * class_weight).sum()
-    divisor = 1 if normalizer is None else normalizer
-    loss = losses if reduction == "none" else losses.sum() / divisor
-    return (loss, plain_stats(z.detach(), target, factor != 0)) if return_stats else loss
+    if reduction != "none":
+        loss = loss.sum() / (1 if normalizer is None else normalizer)
+    if return_stats:
+        return loss, plain_stats(logits.detach(), target, factor != 0)
+    return loss
 
 
 class Inputs(NamedTuple):
@@ -209,11 +251,125 @@ class Saved(NamedTuple):
     terms: Tensor
 
 
+class CrossEntropyOp(AutogradOp[Inputs, Options, Saved]):
+    function_name = "CrossEntropyFunction"
+    inputs_type = Inputs
+    options_type = Options
+    saved_type = Saved
+    differentiable = ("input",)
+    sizes = (dict(N=8, V=100), dict(N=512, V=16_000), dict(N=65_536, V=4))
+
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        count, classes = sizes
+        return dict(input=make.normal(count, classes), target=make.target(classes, count))
+
+    def forward(
+        self, backend: Backend, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        input, tokens, normalizer = inputs
+        device = input.device
+        rows = _as_rows(input, options.dim, backend)
+        stats = empty_stats(rows, tokens.target.numel()) if self.constants else None
+        flat_tokens = flat_on(device, tokens)
+        problem = TokenProblem(rows, flat_tokens, options.ignore_index, options.logits, stats)
+        if normalizer is not None:
+            normalizer = to_device("normalizer", normalizer, device)
+
+        loss, divisor, labels, terms, all_valid = backend.token_total(
+            problem, normalizer, options.reduction
+        )
+        if not all_valid:
+            hint = "" if options.dim == input.dim() - 1 else _DIM_HINT
+            check_labels(tokens, options.ignore_index, rows.shape[-1], "input", hint)
+
+        # Unlike views, resized results may be changed in place by the caller.
+        results = [loss]
+        if options.reduction == "none":
+            loss.resize_(tokens.target.shape)
+        if stats is not None:
+            results += [tensor.resize_(tokens.target.shape) for tensor in tensors_of(stats)]
+        weight = tokens.weight if options.logits.smoothing else None
+        return results, Saved(input, weight, divisor, labels, terms)
+
+    def backward(
+        self,
+        backend: Backend,
+        saved: Saved,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+        may_overwrite: bool,
+    ) -> Tensors:
+        input, weight, divisor, labels, terms = saved
+        in_place = may_overwrite and options.in_place
+        rows = _as_rows(input.detach() if in_place else input, options.dim, backend)
+        if in_place:
+            gradient = rows
+        elif rows.is_cpu:
+            # The C++ kernels are as fast in the input's own layout, which saves autograd a copy.
+            gradient = torch.empty_like(rows)
+        else:
+            gradient = empty_gradient(rows)
+        factor = upstream[0]
+        if factor.dim() > 1:
+            factor = factor.reshape(-1)
+        if weight is not None:
+            weight = to_device("weight", weight, rows.device)
+        labels = labels.contiguous()
+        terms = terms.contiguous()
+
+        backend.token_gradient(
+            TokenGradient(rows, gradient, labels, terms, weight, factor, divisor, options.logits)
+        )
+        if in_place:
+            torch.autograd.graph.increment_version(input)
+        if rows is input:
+            return (gradient,)
+        classes_last = gradient.view(*token_shape(input.shape, options.dim), rows.shape[-1])
+        return (classes_last.movedim(-1, options.dim),)
+
+
+class CrossEntropyWithStatsOp(CrossEntropyOp):
+    chosen_by = "return_stats"
+    name_suffix = "_with_stats"
+    constants = len(TokenStats._fields)
+
+    def public_results(self, results: Tensors, options: Options) -> object:
+        return results[0], TokenStats._make(results[1:])
+
+
+_ROUTES = register(CrossEntropyOp(cross_entropy, plain_cross_entropy))
+_ROUTES_WITH_STATS = Routes(CrossEntropyWithStatsOp(cross_entropy, plain_cross_entropy))
+
+
+def _class_dimension(shape: torch.Size, dim: int) -> int:
+    """`dim`, checked and counted from the front."""
+    count = len(shape)
+    if count == 0:
+        raise ValueError("input must have a class dimension, but has shape ()")
+    dim = checks.as_integer("dim", dim)
+    is_default_for_unbatched = count == 1 and dim == 1
+    if not (-count <= dim < count or is_default_for_unbatched):
+        raise ValueError(f"dim is {dim}, but input has shape {tuple(shape)}")
+    return dim % count
+
+
 @checks.remembered
-def _as_options(unbatched: bool, dim: int, *given: Any) -> Options:
-    logits, ignore_index, reduction = as_settings(*given)
-    reduction = "sum" if unbatched and reduction == "none" else reduction
-    return Options(logits, ignore_index, reduction, dim, False)
+def _as_options(
+    dim: int,
+    is_unbatched: bool,
+    ignore_index: int,
+    reduction: str,
+    softcap: float | None,
+    label_smoothing: float,
+    z_loss: float,
+) -> Options:
+    logits = as_token_options(1.0, softcap, label_smoothing, z_loss)
+    ignore_index = as_ignore_index(ignore_index)
+    reduction = checks.as_reduction(reduction)
+    if is_unbatched and reduction == "none":  # the one token's loss has no dimensions
+        reduction = "sum"
+    return Options(logits, ignore_index, reduction, dim, in_place=False)
 
 
 def _as_rows(input: Tensor, dim: int, backend: Backend) -> Tensor:
@@ -222,11 +378,17 @@ def _as_rows(input: Tensor, dim: int, backend: Backend) -> Tensor:
     count = input.dim()
     if count == 2 and dim == 1 and backend.takes_one_sample:
         return input
-    x = input if dim == count - 1 else input.movedim(dim, -1)
-    if count <= 3:
-        return x if count == 3 else x.unsqueeze(0) if count == 2 else x[None, None]
+    rows = input if dim == count - 1 else input.movedim(dim, -1)
+    if count == 3:
+        return rows
+    if count == 2:
+        return rows.unsqueeze(0)
+    if count == 1:
+        return rows[None, None]
     split = dim if 0 < dim < count - 1 else 1
-    return x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:-1]), x.shape[-1])
+    batch = math.prod(rows.shape[:split])
+    time = math.prod(rows.shape[split:-1])
+    return rows.reshape(batch, time, rows.shape[-1])
 
 
 def _may_overwrite(input: Tensor) -> bool:
@@ -241,51 +403,3 @@ def _may_overwrite(input: Tensor) -> bool:
             return False
         reach += stride * (size - 1)
     return True
-
-
-class _Op(Op, of=cross_entropy, plain=plain_cross_entropy, named="CrossEntropy"):
-    types, differentiable = (Inputs, Options, Saved), ("input",)
-    sizes = (dict(N=8, V=100), dict(N=512, V=16_000), dict(N=65_536, V=4))
-
-    def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
-        return dict(input=make.normal(*sizes), target=make.target(sizes[1], sizes[0]))
-
-    def forward(self, backend: Backend, t: Inputs, o: Options, needs: Needs) -> Any:
-        input, tokens, normalizer = t
-        x, device = _as_rows(input, o.dim, backend), input.device
-        stats = empty_stats(x, tokens.target.numel()) if self.constants else None
-        problem = TokenProblem(x, flat_on(device, tokens), o.ignore_index, o.logits, stats)
-        normalizer = None if normalizer is None else to_device("normalizer", normalizer, device)
-        loss, divisor, labels, terms, valid = backend.token_total(problem, normalizer, o.reduction)
-        if not valid:
-            hint = "" if o.dim == input.dim() - 1 else _DIM_HINT
-            check_labels(tokens, o.ignore_index, x.shape[-1], "input", hint)
-        if o.reduction == "none":
-            loss.resize_(tokens.target.shape)  # not a view, so that callers may change it
-        weight = tokens.weight if o.logits.smoothing else None
-        results = (loss,) if stats is None else (loss, *shaped(stats, tokens.target.shape))
-        return results, (input, weight, divisor, labels, terms)
-
-    def backward(
-        self, backend: Backend, s: Saved, o: Options, needs: Needs, upstream: Any, owned: bool
-    ) -> Tensors:
-        (input, weight, divisor, labels, terms), in_place = s, owned and o.in_place
-        x = _as_rows(input.detach() if in_place else input, o.dim, backend)
-        # The C++ kernels are as fast in the input's own layout, which saves autograd a copy.
-        grad = x if in_place else torch.empty_like(x) if x.is_cpu else empty_gradient(x)
-        outer = upstream[0] if upstream[0].dim() <= 1 else upstream[0].reshape(-1)
-        weight = None if weight is None else to_device("weight", weight, x.device)
-        saved = (labels.contiguous(), terms.contiguous(), weight)
-        backend.token_gradient(TokenGradient(x, grad, *saved, outer, divisor, o.logits))
-        if in_place:
-            torch.autograd.graph.increment_version(input)
-        if x is input:
-            return [grad]
-        return [grad.view(*token_shape(input.shape, o.dim), x.shape[-1]).movedim(-1, o.dim)]
-
-
-class _WithStats(_Op, of=cross_entropy):
-    constants = len(TokenStats._fields)
-
-    def public(self, results: Any, o: Options) -> Any:
-        return results[0], TokenStats(*results[1:])

@@ -1,158 +1,212 @@
-"""What the output layers over tokens share: cross-entropy's rows on a layer's chunks."""
+"""What the heads over tokens share: cross-entropy's kernel on each chunk of an output layer."""
 
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fastctc._core.checks import require_tensor
-from fastctc._core.op import Backend, Maker, Needs
-from fastctc._linear.arguments import Dtypes, Layer, check_layer
-from fastctc._linear.head import Head, own_dtypes
-from fastctc._linear.layer import NO_GRADIENTS, OutputLayer, Wanted, is_worth_a_wait, rows_where
-from fastctc._linear.products import WHOLE, Products
-from fastctc._ops.tokens.arguments import check_labels, empty_stats, flat_on, shaped
-from fastctc._primitives import result_dtype
+from fastctc._core.examples import Maker
+from fastctc._core.op import Arguments, Needs, Tensors
+from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer, check_layer
+from fastctc._linear.head import gradient_dtypes
+from fastctc._linear.layer import output_layer
+from fastctc._linear.memory import WHOLE
+from fastctc._linear.products import Products
+from fastctc._linear.selection import ALL_ROWS, is_worth_a_wait, select_rows
+from fastctc._ops.tokens.arguments import check_labels, flat_on
+from fastctc._ops.tokens.statistics import empty_stats, value_if_masked
 from fastctc._primitives.tokens import TokenChunk, TokenOptions, TokenProblem, Tokens, TokenStats
+from fastctc.backends.base import Backend
 
-
-class Inputs(NamedTuple):
-    layer: Layer
-    tokens: Tokens
-    normalizer: Tensor | None
-
-
-class Options(NamedTuple):
-    dtypes: Dtypes
-    logits: TokenOptions
-    ignore_index: int
-    reduction: str
+EXAMPLE_SIZES = (dict(N=8, D=4, V=100), dict(N=1024, D=128, V=16_000))
+_ByToken = TypeVar("_ByToken", Tensor, Tensor | None)
 
 
 class Saved(NamedTuple):
+    """A `Layer` and `Tokens`, as `Head` and `LossHead` want them."""
+
     input: Tensor
     linear_weight: Tensor
     linear_bias: Tensor | None
-    unit: Tensor | None
+    gradient_scale: Tensor | None
     target: Tensor | None = None
     mask: Tensor | None = None
     token_weight: Tensor | None = None
     weight: Tensor | None = None
 
 
-def as_layer(input: Tensor, weight: Tensor, bias: Any, target: Tensor) -> tuple[Layer, Dtypes]:
-    layer = Layer(input, weight, bias)
-    dtypes = check_layer("input", layer)
-    if require_tensor("target", target).shape != input.shape[:-1]:
-        raise ValueError(
-            f"target must have shape {tuple(input.shape[:-1])}, for input of shape "
-            f"{tuple(input.shape)}, not {tuple(target.shape)}"
-        )
-    return layer, dtypes
+class Upstream(NamedTuple):
+    """The gradient by the tokens' results. By default it is 1 for each loss."""
+
+    of_losses: Tensor | None = None  # () or (N,)
+    divisor: Tensor | None = None  # ()
+    of_stats: Tensor | None = None  # (N, 3), as `TokenProblem.stats_upstream`
 
 
-def counted(backend: Backend, t: Any, o: Any, total_as: Any) -> tuple[Tokens, Any]:
-    """The checked tokens, flat and with a mask of those that count, and their total weight."""
-    tokens, classes = flat_on(t.layer.input.device, t.tokens), t.layer.linear_weight.shape[0]
-    live, total, valid = backend.count_tokens(tokens, o.ignore_index, classes, total_as)
-    if not valid:
-        check_labels(t.tokens, o.ignore_index, classes, "linear_weight")
-    return tokens if live is tokens.mask else tokens._replace(mask=live), total
+class TokenLayer:
+    """An output layer on the tokens that count. Its other rows are skipped or zeroed.
 
+    Args:
+        dtypes: those of the gradients that `run` is to form.
+        tokens: flat and on the layer's device. Their mask says which count; None means all.
+    """
 
-def live_layer(
-    products: Products, layer: Layer, dtypes: Wanted, live: Tensor | None
-) -> OutputLayer:
-    """The layer, with the rows that are not `live` skipped or zeroed."""
-    worth_a_wait = live is not None and is_worth_a_wait(products, layer, dtypes)
-    return OutputLayer(products, layer, dtypes, rows_where(live, worth_a_wait))
-
-
-def spread(layer: OutputLayer, found: Any, shape: torch.Size) -> list[Tensor]:
-    """Values for the layer's rows, as those for all tokens. The others get 0, or as a class -1."""
-    if layer.picked is not None:
-        fills = [x.new_full([shape.numel()], 0 if x.is_floating_point() else -1) for x in found]
-        found = [fill.index_copy_(0, layer.picked, x) for fill, x in zip(fills, found, strict=True)]
-    return shaped(found, shape)
-
-
-def _pick(rows: Any, values: Any) -> list[Any]:
-    return [v[rows] if isinstance(v, Tensor) and v.dim() else v for v in values]
-
-
-class TokenHead(Head):
-    """One that has `constants` finds each token's statistics."""
-
-    types: ClassVar[Any] = (Inputs, Options, Saved)
-    differentiable = Layer._fields
-    sizes = (dict(N=8, D=4, V=100), dict(N=1024, D=128, V=16_000))
-
-    def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
-        count, width, classes = sizes
-        x, weight = make.normal(count, width), make.normal(classes, width, scale=width**-0.5)
-        target, bias = make.target(classes, count), make.normal(classes)
-        return dict(input=x, linear_weight=weight, target=target, linear_bias=bias)
-
-    def run(
+    def __init__(
         self,
-        layer: OutputLayer,
+        products: Products,
+        layer: Layer,
+        dtypes: GradientDtypes,
         tokens: Tokens,
-        o: Any,
-        upstream: Tensor | bool,
-        divisor: Tensor | None = None,
-        pulls: Tensor | None = None,
-        again: bool = False,
-    ) -> tuple[Tensor, Any]:
-        """The losses of the layer's rows, and their statistics or an empty tuple. Unless `upstream`
-        is False, it backpropagates them too. `again` is for a backward pass."""
-        # A graph capture needs the mask. Without it, a warm-up would compile another Triton kernel.
-        by_row: Any = (tokens.target, tokens.mask, tokens.token_weight, upstream, pulls)
-        by_row = by_row if layer.picked is None else _pick(layer.picked, by_row)
-        losses = tokens.target.new_empty(layer.size, dtype=layer.products.real)
-        stats: Any = empty_stats(losses, layer.size) if self.constants and not again else ()
+        ignore_index: int,
+        options: TokenOptions,
+    ) -> None:
+        selection = ALL_ROWS
+        if tokens.mask is not None:
+            selection = select_rows(tokens.mask, is_worth_a_wait(products, layer, dtypes))
+        self._layer = output_layer(products, layer, dtypes, selection)
+        self._picked = selection.picked
+        self._tokens = tokens
+        self._ignore_index = ignore_index
+        self._options = options
+        self._trains = any(dtypes)
+
+    def run(self, upstream: Upstream, with_stats: bool) -> tuple[Tensor, TokenStats | None]:
+        """The chunk loop. It gives the losses and statistics of the rows that are not skipped."""
+        layer = self._layer
+        tokens = self._tokens
+        if self._picked is not None:
+            # The mask stays, since a graph capture needs it. Without it here, the capture's warm-up
+            # would compile another Triton kernel.
+            tokens = _tokens_at(tokens, self._picked)
+            upstream = _upstream_at(upstream, self._picked)
+        losses = tokens.target.new_empty(layer.plan.rows, dtype=layer.products.sum_dtype)
+        stats = empty_stats(losses, layer.plan.rows) if with_stats else None
+
         for chunk in layer.chunks():
-            ours = (*by_row, losses, *stats)
-            ours = ours if chunk.span is WHOLE else tuple(_pick(chunk.span, ours))
-            target, mask, token_weight, factor, pulled, out, *filled = ours
-            chosen = Tokens(target, mask, token_weight, tokens.weight)
-            found = TokenStats(*filled) if filled else None
-            problem = TokenProblem(chunk.logits, chosen, o.ignore_index, o.logits, found, pulled)
-            with_gradient = factor is not False
-            factor = None if isinstance(factor, bool) else factor
+            span = chunk.span
+            of_losses, divisor, of_stats = _upstream_at(upstream, span)
+            problem = TokenProblem(
+                chunk.logits,
+                _tokens_at(tokens, span),
+                self._ignore_index,
+                self._options,
+                _stats_at(stats, span),
+                of_stats,
+            )
             layer.products.backend.token_chunk(
-                TokenChunk(problem, out, with_gradient, factor, divisor)
+                TokenChunk(problem, _at(losses, span), self._trains, of_losses, divisor)
             )
             layer.backpropagate(chunk)
         return losses, stats
 
-    def by_token(self, losses: Tensor, stats: Any) -> tuple[Tensor, ...]:
-        """The results of a late head."""
-        return losses, *stats
+    def by_token(self, by_row: Sequence[Tensor], shape: torch.Size) -> list[Tensor]:
+        """Results of `run`, for all tokens. They are no views, so callers may change them."""
+        results = []
+        for values in by_row:
+            if self._picked is not None:
+                masked = values.new_full([shape.numel()], value_if_masked(values))
+                values = masked.index_copy_(0, self._picked, values)
+            results.append(values.resize_(shape))
+        return results
 
-    def late(self, products: Products, t: Any, o: Any, needs: Needs) -> Any:
-        tokens, _ = counted(products.backend, t, o, None)
-        layer = live_layer(products, t.layer, NO_GRADIENTS, tokens.mask)
-        found = self.by_token(*self.run(layer, tokens, o, False))
-        return spread(layer, found, t.tokens.target.shape), (*t.layer, None, *t.tokens)
+    def gradients(self) -> Tensors:
+        """After `run`: those of the input, the weight and the bias."""
+        return self._layer.gradients()
 
-    def late_shapes(self, t: Any, o: Any, needs: Needs) -> Any:
-        x = t.layer.input
-        losses = x.new_empty(x.shape[:-1], dtype=result_dtype(x))
-        return self.by_token(losses, self.constant_shapes(t)), (*t.layer, None, *t.tokens)
 
-    def constant_shapes(self, t: Any) -> Any:
-        return empty_stats(t.layer.input, *t.tokens.target.shape) if self.constants else ()
+def check_head(layer: Layer, target: Tensor) -> Dtypes:
+    dtypes = check_layer("input", layer)
+    if require_tensor("target", target).shape != layer.input.shape[:-1]:
+        raise ValueError(
+            f"target must have shape {tuple(layer.input.shape[:-1])}, for input of shape "
+            f"{tuple(layer.input.shape)}, not {tuple(target.shape)}"
+        )
+    return dtypes
 
-    def factors(self, upstream: Any) -> tuple[Any, Tensor | None]:
-        """From the results' upstream gradients: that of each token's loss, and any pulls."""
-        return upstream[0].reshape(-1), None
 
-    def recompute(self, products: Products, s: Any, o: Any, needs: Needs, upstream: Any) -> Any:
-        tokens = flat_on(s.input.device, Tokens(s.target, s.mask, s.token_weight, s.weight))
-        factor, pulls = self.factors(upstream)
-        matters = factor if pulls is None else pulls.any(1)
-        live = tokens.counting(o.ignore_index).logical_and_(matters)
-        given = Layer(s.input, s.linear_weight, s.linear_bias)
-        layer = live_layer(products, given, own_dtypes(o.dtypes, needs), live)
-        self.run(layer, tokens._replace(mask=live), o, factor, None, pulls, again=True)
-        return layer.gradients()
+def example_head(make: Maker, count: int, width: int, classes: int) -> Arguments:
+    return dict(
+        input=make.normal(count, width),
+        linear_weight=make.normal(classes, width, scale=width**-0.5),
+        target=make.target(classes, count),
+        linear_bias=make.normal(classes),
+    )
+
+
+def count_tokens(
+    backend: Backend,
+    layer: Layer,
+    given: Tokens,
+    ignore_index: int,
+    total_dtype: torch.dtype | None = None,
+) -> tuple[Tokens, Tensor | None]:
+    """The checked tokens as `TokenLayer` takes them, and with `total_dtype` their total weight."""
+    tokens = flat_on(layer.input.device, given)
+    classes = layer.linear_weight.shape[0]
+    counts, total, all_valid = backend.count_tokens(tokens, ignore_index, classes, total_dtype)
+    if not all_valid:
+        check_labels(given, ignore_index, classes, "linear_weight")
+    if counts is not tokens.mask:
+        tokens = tokens._replace(mask=counts)
+    return tokens, total
+
+
+def save_inputs(layer: Layer, tokens: Tokens) -> Saved:
+    return Saved(*layer, None, *tokens)
+
+
+def gradients_from_inputs(
+    products: Products,
+    saved: Saved,
+    needs: Needs,
+    ignore_index: int,
+    options: TokenOptions,
+    upstream: Upstream,
+) -> Tensors:
+    """The backward pass after `save_inputs`. It leaves out tokens whose upstream is zero."""
+    assert saved.target is not None
+    tokens = Tokens(saved.target, saved.mask, saved.token_weight, saved.weight)
+    tokens = flat_on(saved.input.device, tokens)
+    counts = tokens.counting(ignore_index)
+    if upstream.of_losses is not None:
+        counts.logical_and_(upstream.of_losses)
+    if upstream.of_stats is not None:
+        counts.logical_and_(upstream.of_stats.any(1))
+    layer = TokenLayer(
+        products,
+        Layer(saved.input, saved.linear_weight, saved.linear_bias),
+        gradient_dtypes(saved, needs),
+        tokens._replace(mask=counts),
+        ignore_index,
+        options,
+    )
+    layer.run(upstream, with_stats=False)
+    return layer.gradients()
+
+
+def _at(values: _ByToken, rows: slice | Tensor) -> _ByToken:
+    """Some tokens' entries. A tensor with no dimensions holds for all of them."""
+    if rows is WHOLE or values is None or values.dim() == 0:
+        return values
+    return values[rows]
+
+
+def _tokens_at(tokens: Tokens, rows: slice | Tensor) -> Tokens:
+    if rows is WHOLE:
+        return tokens
+    target, mask, token_weight, class_weight = tokens
+    return Tokens(_at(target, rows), _at(mask, rows), _at(token_weight, rows), class_weight)
+
+
+def _upstream_at(upstream: Upstream, rows: slice | Tensor) -> Upstream:
+    if rows is WHOLE:
+        return upstream
+    return Upstream._make(_at(tensor, rows) for tensor in upstream)
+
+
+def _stats_at(stats: TokenStats | None, rows: slice) -> TokenStats | None:
+    if rows is WHOLE or stats is None:
+        return stats
+    return TokenStats._make(_at(tensor, rows) for tensor in stats)

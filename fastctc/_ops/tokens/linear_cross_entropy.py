@@ -1,34 +1,30 @@
 """`linear_cross_entropy`: cross-entropy's rows on an output layer's chunks."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastctc._core.checks import as_flag, as_normalizer, require_tensor
-from fastctc._core.modules import describe, settings
-from fastctc._core.op import entry
-from fastctc._linear.arguments import Layer, is_plain_linear
-from fastctc._linear.head import Early, chunk_unit, largest_size
-from fastctc._linear.layer import Wanted
+from fastctc._core import checks
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.modules import describe
+from fastctc._core.op import Arguments, Needs, Tensors
+from fastctc._core.routes import Call, Routes, register
+from fastctc._linear.arguments import NO_GRADIENTS, Dtypes, GradientDtypes, Layer, is_plain_linear
+from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for, largest_size
 from fastctc._linear.products import Products
-from fastctc._ops.tokens.arguments import as_options, as_settings, as_tokens
+from fastctc._ops.tokens import head
+from fastctc._ops.tokens.arguments import as_ignore_index, as_token_options, as_tokens
 from fastctc._ops.tokens.cross_entropy import cross_entropy, plain_cross_entropy
-from fastctc._ops.tokens.head import (
-    Inputs,
-    Options,
-    TokenHead,
-    as_layer,
-    counted,
-    live_layer,
-    spread,
-)
+from fastctc._ops.tokens.head import Saved, TokenLayer, Upstream
+from fastctc._ops.tokens.statistics import empty_stats, tensors_of
+from fastctc._primitives import result_dtype
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats
 from fastctc._torch.devices import to_device
-
-_SETTINGS = "ignore_index reduction label_smoothing z_loss softcap"
 
 
 @entry(Tensor)
@@ -49,7 +45,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     logit_scale: float = 1.0,
     return_stats: bool = False,
-) -> Any:
+) -> Call:
     """`cross_entropy(logit_scale * F.linear(input, linear_weight, linear_bias), target, dim=-1,
     ...)`, holding one chunk of logits at a time. Tokens that do not count cost no products, except
     in a small call on a GPU, which would lose more by waiting to learn which they are.
@@ -63,13 +59,14 @@ def linear_cross_entropy(
 
     `cross_entropy` describes the other arguments and the result.
     """
-    layer, dtypes = as_layer(input, linear_weight, linear_bias, target)
-    if return_stats is not False:
-        as_flag("return_stats", return_stats)
+    layer = Layer(input, linear_weight, linear_bias)
+    dtypes = head.check_head(layer, target)
+    return_stats = checks.as_flag("return_stats", return_stats)
     tokens = as_tokens(target, weight, token_weight, mask, input, linear_weight.shape[0])
-    options = as_settings(ignore_index, reduction, logit_scale, softcap, label_smoothing, z_loss)
-    divisor = None if normalizer is None else as_normalizer(normalizer, reduction, input)
-    return Inputs(layer, tokens, divisor), Options(dtypes, *options)
+    options = _as_options(ignore_index, reduction, logit_scale, softcap, label_smoothing, z_loss)
+    divisor = checks.as_normalizer(normalizer, reduction, input)
+    routes = _ROUTES_WITH_STATS if return_stats else _ROUTES
+    return routes.call_with(Inputs(layer, tokens, divisor), Options(dtypes, *options))
 
 
 class LinearCrossEntropyLoss(nn.Module):
@@ -101,8 +98,8 @@ class LinearCrossEntropyLoss(nn.Module):
         logit_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        as_options(logit_scale, softcap, label_smoothing, z_loss)
-        if weight is not None and require_tensor("weight", weight).shape != (num_classes,):
+        as_token_options(logit_scale, softcap, label_smoothing, z_loss)
+        if weight is not None and checks.require_tensor("weight", weight).shape != (num_classes,):
             raise ValueError(f"weight must have shape ({num_classes},), not {tuple(weight.shape)}")
         self.register_buffer("weight", weight)
         outputs = num_classes * math.prod(out_features)
@@ -127,19 +124,37 @@ class LinearCrossEntropyLoss(nn.Module):
         normalizer: Tensor | float | None = None,
         return_stats: bool = False,
     ) -> Any:
-        shared = settings(self, f"weight {_SETTINGS}")
-        shared.update(token_weight=token_weight, mask=mask, normalizer=normalizer)
-        shared.update(return_stats=return_stats)
-        soft = isinstance(target, Tensor) and target.is_floating_point()
-        if soft or self.out_features or not is_plain_linear(self.linear):
-            logits = self.linear(input).unflatten(-1, (self.num_classes, *self.out_features))
-            logits = logits if self.logit_scale == 1 else logits * self.logit_scale
+        shared: Arguments = dict(
+            weight=self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            token_weight=token_weight,
+            mask=mask,
+            normalizer=normalizer,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            return_stats=return_stats,
+        )
+        linear = self.linear
+        has_probabilities = isinstance(target, Tensor) and target.is_floating_point()
+        if has_probabilities or self.out_features or not is_plain_linear(linear):
+            logits = linear(input).unflatten(-1, (self.num_classes, *self.out_features))
+            if self.logit_scale != 1:
+                logits = logits * self.logit_scale
             return cross_entropy(logits, target, dim=input.dim() - 1, **shared)
-        shared.update(linear_bias=self.linear.bias, logit_scale=self.logit_scale)
-        return linear_cross_entropy(input, self.linear.weight, target, **shared)
+        return linear_cross_entropy(
+            input,
+            linear.weight,
+            target,
+            linear_bias=linear.bias,
+            logit_scale=self.logit_scale,
+            **shared,
+        )
 
     def extra_repr(self) -> str:
-        return describe(self, f"{_SETTINGS} logit_scale")
+        of_torch = ["ignore_index", "reduction", "label_smoothing"]
+        return describe(self, [*of_torch, "z_loss", "softcap", "logit_scale"])
 
 
 def plain_linear_cross_entropy(
@@ -152,55 +167,182 @@ def plain_linear_cross_entropy(
     **options: Any,
 ) -> Any:
     logits = F.linear(input, linear_weight, linear_bias)
-    logits = logits if logit_scale == 1 else logit_scale * logits
+    if logit_scale != 1:
+        logits = logit_scale * logits
     return plain_cross_entropy(logits, target, dim=-1, **options)
 
 
-def _largest_gradient(layer: Layer, tokens: Tokens, options: TokenOptions, divisor: Any) -> Tensor:
-    """A bound on the derivative of a token's loss by a logit; csrc/token.h has the formula."""
+class Inputs(NamedTuple):
+    layer: Layer
+    tokens: Tokens
+    normalizer: Tensor | None
 
-    def largest_live(values: Tensor) -> Tensor:
-        return largest_size(values if tokens.mask is None else values.where(tokens.mask, 0))
 
-    x, weight, bias = layer
-    bound = largest_size(x.new_ones(1).float() if tokens.weight is None else tokens.weight)
+class Options(NamedTuple):
+    dtypes: Dtypes
+    logits: TokenOptions
+    ignore_index: int
+    reduction: str
+
+
+class LinearCrossEntropyOp(LossHead[Inputs, Options, Saved]):
+    function_name = "LinearCrossEntropyFunction"
+    inputs_type = Inputs
+    options_type = Options
+    saved_type = Saved
+    differentiable = Layer._fields
+    sizes = head.EXAMPLE_SIZES
+
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        return head.example_head(make, *sizes)
+
+    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
+        return inputs.layer
+
+    def operand_dtype(self, options: Options) -> torch.dtype:
+        return options.dtypes.operand_dtype
+
+    def argument_dtypes(self, options: Options) -> Sequence[torch.dtype]:
+        return options.dtypes.of_layer()
+
+    def is_scalar(self, options: Options) -> bool:
+        return options.reduction != "none"
+
+    def compute_loss_and_gradients(
+        self, products: Products, inputs: Inputs, options: Options, dtypes: GradientDtypes
+    ) -> LossAndGradients:
+        with_stats = self.constants > 0
+        tokens, divisor = _tokens_and_divisor(products, inputs, options)
+        if not with_stats:  # which a token has even where the divisor is zero
+            tokens = _none_if_zero(divisor, tokens, options.ignore_index)
+
+        gradient_scale = None
+        if any(dtypes):
+            gradient_scale = gradient_scale_for(
+                products,
+                inputs.layer.input,
+                lambda: _largest_gradient(inputs.layer, tokens, options.logits, divisor),
+            )
+        layer = TokenLayer(
+            products, inputs.layer, dtypes, tokens, options.ignore_index, options.logits
+        )
+        losses, stats = layer.run(Upstream(gradient_scale, divisor), with_stats)
+
+        results = [products.backend.total(losses, divisor)]
+        if with_stats:
+            results += layer.by_token(tensors_of(stats), inputs.tokens.target.shape)
+        return LossAndGradients(results, layer.gradients(), gradient_scale)
+
+    def compute_results(
+        self, products: Products, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        ignore_index = options.ignore_index
+        tokens, _ = head.count_tokens(products.backend, inputs.layer, inputs.tokens, ignore_index)
+        layer = TokenLayer(
+            products, inputs.layer, NO_GRADIENTS, tokens, ignore_index, options.logits
+        )
+        losses, stats = layer.run(Upstream(), with_stats=self.constants > 0)
+        results = layer.by_token([losses, *tensors_of(stats)], inputs.tokens.target.shape)
+        return results, head.save_inputs(inputs.layer, inputs.tokens)
+
+    def compute_gradients(
+        self,
+        products: Products,
+        saved: Saved,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+    ) -> Tensors:
+        by_token = Upstream(of_losses=upstream[0].reshape(-1))
+        return head.gradients_from_inputs(
+            products, saved, needs, options.ignore_index, options.logits, by_token
+        )
+
+    def unreduced_shapes(
+        self, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        input = inputs.layer.input
+        losses = input.new_empty(input.shape[:-1], dtype=result_dtype(input))
+        results = (losses, *self.constant_shapes(inputs))
+        return results, head.save_inputs(inputs.layer, inputs.tokens)
+
+
+class LinearCrossEntropyWithStatsOp(LinearCrossEntropyOp):
+    chosen_by = "return_stats"
+    name_suffix = "_with_stats"
+    constants = len(TokenStats._fields)
+
+    def constant_shapes(self, inputs: Inputs) -> Tensors:
+        return empty_stats(inputs.layer.input, *inputs.tokens.target.shape)
+
+    def public_results(self, results: Tensors, options: Options) -> object:
+        return results[0], TokenStats._make(results[1:])
+
+
+_ROUTES = register(LinearCrossEntropyOp(linear_cross_entropy, plain_linear_cross_entropy))
+_ROUTES_WITH_STATS = Routes(
+    LinearCrossEntropyWithStatsOp(linear_cross_entropy, plain_linear_cross_entropy)
+)
+
+
+@checks.remembered
+def _as_options(
+    ignore_index: int | None,
+    reduction: str,
+    logit_scale: float,
+    softcap: float | None,
+    label_smoothing: float,
+    z_loss: float,
+) -> tuple[TokenOptions, int, str]:
+    """The fields of `Options` after the dtypes."""
+    logits = as_token_options(logit_scale, softcap, label_smoothing, z_loss)
+    return logits, as_ignore_index(ignore_index), checks.as_reduction(reduction)
+
+
+def _tokens_and_divisor(
+    products: Products, inputs: Inputs, options: Options
+) -> tuple[Tokens, Tensor | None]:
+    layer, given, normalizer = inputs
+    backend = products.backend
+    if options.reduction == "mean" and normalizer is None:
+        return head.count_tokens(backend, layer, given, options.ignore_index, products.sum_dtype)
+    tokens, _ = head.count_tokens(backend, layer, given, options.ignore_index)
+    return tokens, to_device("normalizer", normalizer, layer.input.device)
+
+
+def _none_if_zero(divisor: Tensor | None, tokens: Tokens, ignore_index: int) -> Tokens:
+    """Where the divisor is zero no token counts. On a GPU that is applied without looking."""
+    if divisor is None or (divisor.is_cpu and divisor.item()):
+        return tokens
+    counts = tokens.counting(ignore_index) if tokens.mask is None else tokens.mask
+    return tokens._replace(mask=counts.logical_and_(divisor))
+
+
+def _largest_gradient(
+    layer: Layer, tokens: Tokens, options: TokenOptions, divisor: Tensor | None
+) -> Tensor:
+    """A bound on the derivative of a token's loss by a logit, whose formula is in
+    csrc/shared/tokens/arithmetic.h."""
+    class_weight = layer.input.new_ones(1).float() if tokens.weight is None else tokens.weight
+    bound = largest_size(class_weight)
     if options.z_loss:
-        logit: Tensor | float = options.softcap
-        if not options.softcap:  # Cauchy-Schwarz
-            norms = [torch.linalg.vector_norm(t, dim=-1, dtype=torch.float32) for t in (x, weight)]
-            logit = largest_live(norms[0].flatten()) * largest_size(norms[1])
-            logit = abs(options.scale) * (logit if bias is None else logit + largest_size(bias))
-        bound = bound + 2 * options.z_loss * (logit + math.log(len(weight)))
+        largest_logit = options.softcap or _largest_logit(layer, tokens, options)
+        largest_logsumexp = largest_logit + math.log(len(layer.linear_weight))
+        bound = bound + 2 * options.z_loss * largest_logsumexp
     if tokens.token_weight is not None:
-        bound = bound * largest_live(tokens.token_weight)
+        bound = bound * _largest_that_counts(tokens.token_weight, tokens)
     return bound * abs(options.scale) / (1 if divisor is None else divisor)
 
 
-class _Op(
-    TokenHead, of=linear_cross_entropy, plain=plain_linear_cross_entropy, named="LinearCrossEntropy"
-):
-    def early(self, products: Products, t: Inputs, o: Options, dtypes: Wanted) -> Early:
-        x, divides = t.layer.input, o.reduction == "mean" and t.normalizer is None
-        tokens, divisor = counted(products.backend, t, o, products.real if divides else None)
-        divisor = divisor if divides else to_device("normalizer", t.normalizer, x.device)
-        # Where the divisor is zero, a token counts only for the statistics.
-        if divisor is not None and not (self.constants or (divisor.is_cpu and divisor.item())):
-            live = tokens.counting(o.ignore_index) if tokens.mask is None else tokens.mask
-            tokens = tokens._replace(mask=live.logical_and_(divisor))
-        trains, bound = any(dtypes), (t.layer, tokens, o.logits, divisor)
-        unit = chunk_unit(products, x, _largest_gradient, *bound) if trains else None
-        layer = live_layer(products, t.layer, dtypes, tokens.mask)
-        losses, stats = self.run(layer, tokens, o, trains if unit is None else unit, divisor)
-        loss = products.backend.total(losses, divisor)
-        return (
-            (loss, *(stats and spread(layer, stats, t.tokens.target.shape))),
-            unit,
-            layer.gradients(),
-        )
+def _largest_logit(layer: Layer, tokens: Tokens, options: TokenOptions) -> Tensor:
+    """By the Cauchy-Schwarz inequality."""
+    input_norms = torch.linalg.vector_norm(layer.input, dim=-1, dtype=torch.float32)
+    weight_norms = torch.linalg.vector_norm(layer.linear_weight, dim=-1, dtype=torch.float32)
+    bound = _largest_that_counts(input_norms.flatten(), tokens) * largest_size(weight_norms)
+    if layer.linear_bias is not None:
+        bound = bound + largest_size(layer.linear_bias)
+    return abs(options.scale) * bound
 
 
-class _WithStats(_Op, of=linear_cross_entropy):
-    constants = len(TokenStats._fields)
-
-    def public(self, results: Any, o: Options) -> Any:
-        return results[0], TokenStats(*results[1:])
+def _largest_that_counts(by_token: Tensor, tokens: Tokens) -> Tensor:
+    return largest_size(by_token if tokens.mask is None else by_token.where(tokens.mask, 0))

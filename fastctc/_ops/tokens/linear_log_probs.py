@@ -1,5 +1,6 @@
 """`linear_log_probs`: each token's statistics, from an output layer's chunks."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,15 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastctc._core import checks
-from fastctc._core.modules import describe, settings
-from fastctc._core.op import Maker, entry
-from fastctc._linear.arguments import Dtypes, Layer, is_plain_linear
-from fastctc._ops.tokens.arguments import as_ignore_index, as_options, as_tokens, plain_stats
-from fastctc._ops.tokens.head import Saved, TokenHead, as_layer
+from fastctc._core.entry import entry
+from fastctc._core.examples import Maker
+from fastctc._core.modules import describe
+from fastctc._core.op import Arguments, Needs, Tensors
+from fastctc._core.routes import Call, register
+from fastctc._linear.arguments import NO_GRADIENTS, Dtypes, Layer, is_plain_linear
+from fastctc._linear.head import Head
+from fastctc._linear.products import Products
+from fastctc._ops.tokens import head
+from fastctc._ops.tokens.arguments import as_ignore_index, as_token_options, as_tokens
+from fastctc._ops.tokens.head import Saved, TokenLayer, Upstream
+from fastctc._ops.tokens.statistics import empty_stats, plain_stats
 from fastctc._primitives import result_dtype
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats, transform
-
-_SETTINGS = "ignore_index logit_scale softcap temperature entropy"
 
 
 @entry(TokenStats)
@@ -31,7 +37,7 @@ def linear_log_probs(
     softcap: float | None = None,
     temperature: float = 1.0,
     entropy: bool = False,
-) -> Any:
+) -> Call:
     """`(F.linear(input, linear_weight, linear_bias) / temperature).log_softmax(-1)` at `target`,
     holding one chunk of logits at a time. Tokens that do not count cost no products, except in a
     small call on a GPU.
@@ -52,22 +58,11 @@ def linear_log_probs(
         `TokenStats` in float32, or in float64 for float64 input. Its `log_probs`, `logsumexp` and
         `entropy` have gradients.
     """
-    layer, dtypes = as_layer(input, linear_weight, linear_bias, target)
+    layer = Layer(input, linear_weight, linear_bias)
+    dtypes = head.check_head(layer, target)
     tokens = as_tokens(target, None, None, mask, input, linear_weight.shape[0])
-    options = _as_settings(ignore_index, logit_scale, softcap, temperature, entropy)
-    return Inputs(layer, tokens), Options(dtypes, *options)
-
-
-@checks.remembered
-def _as_settings(
-    ignore_index: Any, logit_scale: Any, softcap: Any, temperature: Any, entropy: Any
-) -> tuple[TokenOptions, int, bool]:
-    scale, cap, *_ = as_options(logit_scale, softcap, 0.0, 0.0)
-    if (divisor := checks.as_number("temperature", temperature)) <= 0:
-        raise ValueError(f"temperature must be positive, not {temperature}")
-    # Dividing capped logits is the same as dividing both the scale and the cap.
-    options = as_options(scale / divisor, cap / divisor if cap else None, 0.0, 0.0)
-    return options, as_ignore_index(ignore_index), checks.as_flag("entropy", entropy)
+    options = _as_options(ignore_index, logit_scale, softcap, temperature, entropy)
+    return _ROUTES.call_with(Inputs(layer, tokens), Options(dtypes, *options))
 
 
 class LinearLogProbs(nn.Module):
@@ -91,7 +86,7 @@ class LinearLogProbs(nn.Module):
         entropy: bool = False,
     ) -> None:
         super().__init__()
-        _as_settings(ignore_index, logit_scale, softcap, temperature, entropy)
+        _as_options(ignore_index, logit_scale, softcap, temperature, entropy)
         self.linear = nn.Linear(in_features, num_classes, bias, device, dtype)
         self.ignore_index = ignore_index
         self.logit_scale = logit_scale
@@ -100,43 +95,32 @@ class LinearLogProbs(nn.Module):
         self.entropy = entropy
 
     def forward(self, input: Tensor, target: Tensor, *, mask: Tensor | None = None) -> TokenStats:
-        shared: Any = settings(self, _SETTINGS) | dict(mask=mask)
-        if not is_plain_linear(self.linear):
-            return _of_logits(self.linear(input), target, **shared)
-        layer = self.linear
-        return linear_log_probs(input, layer.weight, target, linear_bias=layer.bias, **shared)
+        shared: Arguments = dict(
+            ignore_index=self.ignore_index,
+            mask=mask,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            temperature=self.temperature,
+            entropy=self.entropy,
+        )
+        linear = self.linear
+        if not is_plain_linear(linear):
+            return _stats_of_logits(linear(input), target, **shared)
+        return linear_log_probs(input, linear.weight, target, linear_bias=linear.bias, **shared)
 
     def extra_repr(self) -> str:
-        return describe(self, _SETTINGS)
-
-
-def _of_logits(
-    logits: Tensor,
-    target: Tensor,
-    ignore_index: int | None = -100,
-    mask: Tensor | None = None,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    temperature: float = 1.0,
-    entropy: bool = False,
-) -> TokenStats:
-    options, ignored, _ = _as_settings(ignore_index, logit_scale, softcap, temperature, entropy)
-    if checks.require_tensor("target", target).shape != logits.shape[:-1]:
-        raise ValueError(
-            f"target must have shape {tuple(logits.shape[:-1])}, not {tuple(target.shape)}"
-        )
-    tokens = as_tokens(target, None, None, mask, logits, None)
-    tokens = Tokens._make([x if x is None else x.to(logits.device) for x in tokens])
-    z = logits.to(result_dtype(logits))
-    z = z if options[:2] == (1, 0) else transform(z, options)[0]
-    stats = plain_stats(z, tokens.target, tokens.counting(ignored))
-    return stats if entropy else stats._replace(entropy=None)
+        return describe(self, ["ignore_index", "logit_scale", "softcap", "temperature", "entropy"])
 
 
 def plain_linear_log_probs(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Any = None, **options: Any
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    **options: Any,
 ) -> TokenStats:
-    return _of_logits(F.linear(input, linear_weight, linear_bias), target, **options)
+    return _stats_of_logits(F.linear(input, linear_weight, linear_bias), target, **options)
 
 
 class Inputs(NamedTuple):
@@ -151,24 +135,125 @@ class Options(NamedTuple):
     entropy: bool
 
 
-class _Op(TokenHead, of=linear_log_probs, plain=plain_linear_log_probs, named="LinearLogProbs"):
-    types, results, constants = (Inputs, Options, Saved), 3, 2
+class LinearLogProbsOp(Head[Inputs, Options, Saved]):
+    """Its results are the statistics, with the three that have gradients first."""
 
-    def example(self, make: Maker, *sizes: int) -> dict[str, Any]:
-        return super().example(make, *sizes) | dict(entropy=True)
+    function_name = "LinearLogProbsFunction"
+    inputs_type = Inputs
+    options_type = Options
+    saved_type = Saved
+    differentiable = Layer._fields
+    results = 3
+    constants = 2
+    sizes = head.EXAMPLE_SIZES
 
-    def is_early(self, o: Options) -> bool:
-        return False
+    def example(self, make: Maker, *sizes: int) -> Arguments:
+        return head.example_head(make, *sizes) | dict(entropy=True)
 
-    def by_token(self, losses: Tensor, stats: Any) -> tuple[Tensor, ...]:
-        return stats.log_probs, stats.logsumexp, stats.entropy, stats.argmax, stats.mean_logit
+    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
+        return inputs.layer
 
-    def public(self, results: Any, o: Options) -> TokenStats:
+    def operand_dtype(self, options: Options) -> torch.dtype:
+        return options.dtypes.operand_dtype
+
+    def compute_results(
+        self, products: Products, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        ignore_index = options.ignore_index
+        tokens, _ = head.count_tokens(products.backend, inputs.layer, inputs.tokens, ignore_index)
+        layer = TokenLayer(
+            products, inputs.layer, NO_GRADIENTS, tokens, ignore_index, options.logits
+        )
+        _, stats = layer.run(Upstream(), with_stats=True)
+        results = layer.by_token(_as_results(stats), inputs.tokens.target.shape)
+        return results, head.save_inputs(inputs.layer, inputs.tokens)
+
+    def compute_gradients(
+        self,
+        products: Products,
+        saved: Saved,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+    ) -> Tensors:
+        return head.gradients_from_inputs(
+            products, saved, needs, options.ignore_index, options.logits, _as_upstream(upstream)
+        )
+
+    def forward_shapes(
+        self, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        stats = empty_stats(inputs.layer.input, *inputs.tokens.target.shape)
+        return _as_results(stats), head.save_inputs(inputs.layer, inputs.tokens)
+
+    def public_results(self, results: Tensors, options: Options) -> TokenStats:
         log_probs, logsumexp, entropy, argmax, mean_logit = results
-        return TokenStats(log_probs, entropy if o.entropy else None, argmax, logsumexp, mean_logit)
+        if not options.entropy:
+            entropy = None
+        return TokenStats._make([log_probs, entropy, argmax, logsumexp, mean_logit])
 
-    def factors(self, upstream: Any) -> tuple[Any, Tensor | None]:
-        if upstream[1] is upstream[2] is None:  # a token's loss is minus its log-probability
-            return -upstream[0].reshape(-1), None
-        zeros = torch.zeros_like(next(x for x in upstream if x is not None))
-        return True, torch.stack([(zeros if x is None else x).reshape(-1) for x in upstream], 1)
+
+_ROUTES = register(LinearLogProbsOp(linear_log_probs, plain_linear_log_probs))
+
+
+@checks.remembered
+def _as_options(
+    ignore_index: int | None,
+    logit_scale: float,
+    softcap: float | None,
+    temperature: float,
+    entropy: bool,
+) -> tuple[TokenOptions, int, bool]:
+    """The fields of `Options` after the dtypes."""
+    given = as_token_options(logit_scale, softcap, 0.0, 0.0)
+    divisor = checks.as_number("temperature", temperature)
+    if divisor <= 0:
+        raise ValueError(f"temperature must be positive, not {temperature}")
+    # Dividing capped logits is the same as dividing both the scale and the cap.
+    cap = given.softcap / divisor if given.softcap else None
+    logits = as_token_options(given.scale / divisor, cap, 0.0, 0.0)
+    return logits, as_ignore_index(ignore_index), checks.as_flag("entropy", entropy)
+
+
+def _as_results(stats: TokenStats | None) -> list[Tensor]:
+    assert stats is not None
+    assert stats.entropy is not None
+    return [stats.log_probs, stats.logsumexp, stats.entropy, stats.argmax, stats.mean_logit]
+
+
+def _as_upstream(by_result: Tensors) -> Upstream:
+    """A result that was not used has None."""
+    of_log_probs, of_logsumexp, of_entropy = by_result
+    if of_log_probs is not None and of_logsumexp is None and of_entropy is None:
+        # A token's loss is minus its log-probability.
+        return Upstream(of_losses=-of_log_probs.reshape(-1))
+    zeros = torch.zeros_like(next(gradient for gradient in by_result if gradient is not None))
+    columns = [(zeros if gradient is None else gradient).reshape(-1) for gradient in by_result]
+    return Upstream(of_stats=torch.stack(columns, 1))
+
+
+def _stats_of_logits(
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int | None = -100,
+    mask: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+) -> TokenStats:
+    """The op's results from whole logits, in plain PyTorch."""
+    options, ignore_index, _ = _as_options(ignore_index, logit_scale, softcap, temperature, entropy)
+    if checks.require_tensor("target", target).shape != logits.shape[:-1]:
+        raise ValueError(
+            f"target must have shape {tuple(logits.shape[:-1])}, not {tuple(target.shape)}"
+        )
+    given = as_tokens(target, None, None, mask, logits, None)
+    tokens = Tokens._make(
+        [None if tensor is None else tensor.to(logits.device) for tensor in given]
+    )
+    logits = logits.to(result_dtype(logits))
+    if options.scale != 1 or options.softcap:
+        logits, _ = transform(logits, options)
+    stats = plain_stats(logits, tokens.target, tokens.counting(ignore_index))
+    return stats if entropy else stats._replace(entropy=None)

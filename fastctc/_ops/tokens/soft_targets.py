@@ -1,44 +1,56 @@
 """Cross-entropy with class probabilities as targets, in plain PyTorch under autograd."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from fastctc._core.checks import require_floats
-from fastctc._ops.tokens.arguments import as_weights, token_shape
+from fastctc._ops.tokens.arguments import Weights
 from fastctc._primitives import result_dtype
-from fastctc._primitives.tokens import add_weights
+from fastctc._primitives.tokens import TokenOptions, add_weights
 
 
 def soft_cross_entropy(
-    input: Tensor, target: Tensor, weight: Any, token_weight: Any, mask: Any, divisor: Any, o: Any
-) -> Any:
-    """`o` is `cross_entropy`'s checked options."""
-    require_floats("target", target)
-    dim, reduction, options = o.dim, o.reduction, o.logits
-    shape, classes, real = token_shape(input.shape, dim), input.shape[dim], result_dtype(input)
-    mask, token_weight, weight = as_weights(weight, token_weight, mask, shape, input, classes)
-    if o.ignore_index >= 0:
-        raise ValueError(
-            f"ignore_index is {o.ignore_index}, but target holds probabilities: pass a mask instead"
-        )
-
-    factor = input.new_ones(shape, dtype=real) if token_weight is None else token_weight
-    factor = factor.to(input.device)
-    if mask is not None:
-        factor = factor.where(mask.to(input.device), 0)
-    if divisor is None:
-        divisor = add_weights(factor.abs()) if reduction == "mean" else factor.new_ones(())
-    divisor = divisor.to(input.device)
-    factor = (factor / divisor).where(divisor != 0, 0)
+    logits: Tensor,
+    target: Tensor,
+    weights: Weights,
+    normalizer: Tensor | None,
+    options: TokenOptions,
+    reduction: str,
+) -> Tensor:
+    """The classes come last in both, and everything has been checked."""
+    device = logits.device
+    dtype = result_dtype(logits)
+    factor = _factors(logits, weights, normalizer, reduction)
     counts = (factor != 0)[..., None]
-    z = input.movedim(dim, -1).to(real).where(counts, 0)
-    q = target.movedim(dim, -1).to(input.device, real).where(counts, 0)
+    logits = logits.to(dtype).where(counts, 0)
     if options.softcap:
-        z = options.softcap * torch.tanh(z / options.softcap)
-    q = (1 - options.smoothing) * q + options.smoothing / classes
-    losses = -((q if weight is None else q * weight.to(input.device)) * z.log_softmax(-1)).sum(-1)
+        logits = options.softcap * torch.tanh(logits / options.softcap)
+
+    target = target.to(device, dtype).where(counts, 0)
+    target = (1 - options.smoothing) * target + options.smoothing / logits.shape[-1]
+    if weights.weight is not None:
+        target = target * weights.weight.to(device)
+
+    losses = -(target * logits.log_softmax(-1)).sum(-1)
     if options.z_loss:
-        losses = losses + options.z_loss * z.logsumexp(-1) ** 2
-    return factor * losses if reduction == "none" else (factor * losses).sum()
+        losses = losses + options.z_loss * logits.logsumexp(-1) ** 2
+    losses = factor * losses
+    return losses if reduction == "none" else losses.sum()
+
+
+def _factors(logits: Tensor, weights: Weights, normalizer: Tensor | None, reduction: str) -> Tensor:
+    """Each token's weight over the divisor. It is zero for a token that does not count."""
+    device = logits.device
+    if weights.token_weight is None:
+        factor = logits.new_ones(logits.shape[:-1], dtype=result_dtype(logits))
+    else:
+        factor = weights.token_weight.to(device)
+    if weights.mask is not None:
+        factor = factor.where(weights.mask.to(device), 0)
+
+    if normalizer is not None:
+        divisor = normalizer.to(device)
+    elif reduction == "mean":
+        divisor = add_weights(factor.abs())
+    else:
+        divisor = factor.new_ones(())
+    return (factor / divisor).where(divisor != 0, 0)

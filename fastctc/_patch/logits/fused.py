@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastctc._core import internals, watching
 from fastctc._core.op import TABLE
-from fastctc._core.registered import refuse_second_derivative
+from fastctc._core.refusals import refuse_second_derivative
 from fastctc._linear.adapted import adapted
 from fastctc._patch.logits import gradients
 from fastctc._patch.logits.form import Form

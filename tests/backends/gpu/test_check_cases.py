@@ -4,21 +4,21 @@ import pytest
 import torch
 
 import fastctc
+from devtools.cases.ops import AUTOGRAD_OPS
 from fastctc._check.cases import Case, cases
 from fastctc._check.runs import run_of
 from fastctc._core.examples import Maker
-from fastctc._core.op import TABLE
 from fastctc._linear.head import Head
 from fastctc._linear.layer import OutputLayer
 from gpu_cases import kernel_modules, only_simulated
 
-HEADS = [name for name, op in TABLE.items() if isinstance(op, Head)]
+HEADS = [name for name, op in AUTOGRAD_OPS.items() if isinstance(op, Head)]
 
 
 def test_each_op_is_checked_in_each_dtype(gpu):
-    found = {(case.op, case.dtype) for case in cases(gpu, tiny=False) if case.op in TABLE}
+    found = {(case.op, case.dtype) for case in cases(gpu, tiny=False) if case.op in AUTOGRAD_OPS}
     dtypes = (torch.float32, torch.bfloat16, torch.float16)
-    assert found == {(op, dtype) for op in TABLE for dtype in dtypes}
+    assert found == {(op, dtype) for op in AUTOGRAD_OPS for dtype in dtypes}
 
 
 @pytest.mark.release
@@ -36,7 +36,7 @@ def test_the_rows_take_the_paths_of_training(gpu, monkeypatch):
             paths.add("dropout")
 
     def chunks(layer):
-        if layer.chunk_count > 1:
+        if layer.plan.chunks > 1:
             paths.add((case.op, "second chunk"))
         return real_chunks(layer)
 
@@ -55,7 +55,9 @@ def test_the_rows_take_the_paths_of_training(gpu, monkeypatch):
 @pytest.mark.parametrize("op", HEADS)
 def test_tf32_is_no_mismatch_but_hides_none(gpu, monkeypatch, matmul, op):
     matmul.fp32_precision = "tf32"
-    sizes = {name: 64 if name == "D" else 4 * size for name, size in TABLE[op].sizes[0].items()}
+    sizes = {
+        name: 64 if name == "D" else 4 * size for name, size in AUTOGRAD_OPS[op].sizes[0].items()
+    }
     case = Case(op, sizes, torch.float32)
     errors = run_of(case, Maker(gpu, case.dtype)).errors(repeats=1)
     assert errors.verdict == "ok"

@@ -15,10 +15,10 @@ import pytest
 import torch
 
 import fastctc
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.simulated_gpu.state import state
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
-from fastctc._core.op import TABLE
 from gpu_cases import example, for_every_op, kernel_modules, moved, only_simulated, unload_kernels
 
 triton = pytest.importorskip("triton")
@@ -118,7 +118,7 @@ def steps_of(op, device):
         return run
 
     parameters = inspect.signature(getattr(fastctc, op)).parameters
-    tiny = TABLE[op].sizes[0]
+    tiny = AUTOGRAD_OPS[op].sizes[0]
     ones = {name: 2 if name == "V" else 1 for name in tiny}  # a label needs a second class
     # Kernel sizes are compiled in, which takes long and shows nothing more.
     sixteens = {name: size if name == "K" else 16 for name, size in tiny.items()}
@@ -136,9 +136,11 @@ def steps_of(op, device):
 
 
 def without(op, names, device):
-    arguments = TABLE[op].example(Maker(device, torch.float32), *TABLE[op].sizes[0].values())
+    arguments = AUTOGRAD_OPS[op].example(
+        Maker(device, torch.float32), *AUTOGRAD_OPS[op].sizes[0].values()
+    )
     arguments |= dict.fromkeys(arguments.keys() & names)
-    function, first = getattr(fastctc, op), arguments[TABLE[op].differentiable[0]]
+    function, first = getattr(fastctc, op), arguments[AUTOGRAD_OPS[op].differentiable[0]]
     with torch.no_grad():
         function(**arguments)
     first.requires_grad_()

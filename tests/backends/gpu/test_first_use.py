@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import fastctc
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.simulated_gpu.state import tensors_in
 from fastctc import backends
-from fastctc._core.op import TABLE
 from fastctc._verify import check, gate, passes
 from fastctc._verify.trials import TRIALS
 from fastctc.backends.base import COMPOSITES, KERNELS, KernelError
@@ -97,7 +97,7 @@ WRONG = [
 
 
 def test_each_op_gets_a_wrong_kernel():
-    assert {op for op, _ in WRONG} == TABLE.keys()
+    assert {op for op, _ in WRONG} == AUTOGRAD_OPS.keys()
 
 
 @pytest.mark.parametrize(("op", "primitive"), WRONG)

@@ -9,10 +9,10 @@ import torch
 
 import fastctc
 from devtools import simulated_gpu
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.simulated_gpu.state import HOST, Watcher, is_gpu, place_of, state, tensors_in
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
-from fastctc._core.op import TABLE
 from fastctc._verify import check, gate
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -139,10 +139,14 @@ CASES = [
 
 @pytest.mark.parametrize(("op", "sizes", "dtype", "view", "more", "options"), CASES)
 def test_a_step(gpu, backend, op, sizes, dtype, view, more, options):
-    make, first = Maker(gpu, dtype), TABLE[op].differentiable[0]
-    arguments = TABLE[op].example(make, *sizes) | options | (more(make, sizes) if more else {})
+    make, first = Maker(gpu, dtype), AUTOGRAD_OPS[op].differentiable[0]
+    arguments = (
+        AUTOGRAD_OPS[op].example(make, *sizes) | options | (more(make, sizes) if more else {})
+    )
     arguments[first] = view(arguments[first]) if view else arguments[first]
-    leaves = [arguments[n].requires_grad_() for n in TABLE[op].differentiable if n in arguments]
+    leaves = [
+        arguments[n].requires_grad_() for n in AUTOGRAD_OPS[op].differentiable if n in arguments
+    ]
     with fastctc.use_backend(backend):
         results = getattr(fastctc, op)(**arguments)
         results = differentiable(results[0] if options.get("return_stats") else results)

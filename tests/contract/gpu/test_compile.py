@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastctc
 from devtools.cases.ctc import make_case
 from devtools.cases.heads import Call, make_call
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import assert_all_close, differentiate
-from fastctc._core.op import TABLE
 from gpu_cases import example, for_every_op, moved, on_both_backends, small_tensors, step_of
 
-OPS = [*TABLE, "ce-mean", "linear-none"]  # those two have masks and weights
+OPS = [*AUTOGRAD_OPS, "ce-mean", "linear-none"]  # those two have masks and weights
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def check(op, device, on_host=False, **settings):
     def model(*inputs, **options):
         return Call(call.op, inputs, options)(*(2 * x for x in inputs))
 
-    call = example(op) if op in TABLE else make_call(op)
+    call = example(op) if op in AUTOGRAD_OPS else make_call(op)
     compiled = torch.compile(model, fullgraph=True, **settings)
     for _ in range(4):
         call.options.update({name: value.roll(1, 0) for name, value in small_tensors(call).items()})

@@ -38,8 +38,8 @@ def test_the_hosts_lengths_skip_frames_without_a_wait(
     leaves, upstream = [x.to(device).requires_grad_() for x in head], upstream.to(device)
     labels |= {name: labels[name].to(device) for name in ("targets", *MASKS[mask])}
     fused(*leaves, **labels)
-    projected, widen = [], Products.widen
-    monkeypatch.setattr(Products, "widen", lambda *a: [projected.append(len(a[1])), widen(*a)])
+    projected, project = [], Products.project
+    monkeypatch.setattr(Products, "project", lambda *a: [projected.append(len(a[1])), project(*a)])
     with never_waiting():
         loss = fused(*leaves, **labels)
         labels["input_lengths"].fill_(1)  # which backward must not see

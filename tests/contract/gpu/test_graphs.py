@@ -13,7 +13,7 @@ from devtools.cases.tokens import (
     make_layer,
     run_linear,
 )
-from fastctc._linear import layer
+from fastctc._linear import selection
 from gpu_cases import (
     assert_matches_plain,
     capture,
@@ -142,7 +142,7 @@ def test_only_a_large_head_waits_to_skip_its_masked_rows(device, monkeypatch, la
     options = dict(target=torch.randint(9, (20,)), mask=mask, reduction=reduction)
     wanted = expected_linear((x, weight, bias), **options)
     if large:
-        monkeypatch.setattr(layer, "WORTH_A_WAIT", 20 * 4 * 9)
+        monkeypatch.setattr(selection, "WORTH_A_WAIT", 20 * 4 * 9)
     poisoned = x.masked_fill(~mask[:, None], torch.nan)
     with Watcher() as watcher:
         actual = run_linear((poisoned, weight, bias), device=device, **options)

@@ -7,7 +7,7 @@ import fastctc
 from devtools.cases.ctc import make_case, torch_ctc
 from devtools.cases.heads import NAMES, Call, fused, linear_ce, make_head, unfused
 from devtools.cases.tokens import assert_all_close, differentiate, make_layer, torch_linear_ce
-from fastctc._linear import layer as driver
+from fastctc._linear import selection
 from gpu_cases import (
     assert_matches_plain,
     capture,
@@ -27,7 +27,7 @@ pytestmark = on_both_backends
 def unused_rows(request, monkeypatch):
     """What a head's warm-up does with the rows that do not count. Only a large one skips them."""
     if request.param == "skipped":
-        monkeypatch.setattr(driver, "WORTH_A_WAIT", 0)
+        monkeypatch.setattr(selection, "WORTH_A_WAIT", 0)
 
 
 def check(call, plain, device, **later):

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fastctc
 from devtools.cases.conv import expected, gate_case, run
 from devtools.cases.heads import make_head, run_head, unfused
+from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import (
     assert_all_close,
     differentiate,
@@ -23,7 +24,6 @@ from devtools.cases.tokens import (
     run_ce,
     run_linear,
 )
-from fastctc._core.op import TABLE
 from op_cases import assert_right, each_example, example, slow
 
 
@@ -38,7 +38,7 @@ def test_an_exported_loss_module_gives_the_loss_and_trains(device, strict):
     assert_right([loss, *torch.autograd.grad(loss, list(exported.parameters()))], [value, grad])
 
 
-@each_example(quick=["cross_entropy"], labels=TABLE)
+@each_example(quick=["cross_entropy"], labels=AUTOGRAD_OPS)
 def test_func_grad_and_a_vectorised_jacobian_on_every_backend(device, label):
     case = example(label)
     given = case.mapped(lambda x: x.to(device))
@@ -186,7 +186,7 @@ def test_ctrl_c_stops_a_long_ctc(op):
 @pytest.mark.parametrize(("reduction", "products"), [("mean", 3), ("none", 4)])
 @pytest.mark.parametrize("ignored", [0, 3])
 def test_flops_of_a_fused_head(device, monkeypatch, reduction, products, ignored):
-    monkeypatch.setattr("fastctc._linear.layer.WORTH_A_WAIT", 0)  # so that a GPU skips rows too
+    monkeypatch.setattr("fastctc._linear.selection.WORTH_A_WAIT", 0)  # so that a GPU skips rows too
     layer, target = [torch.randn(8, 4), torch.randn(10, 4)], torch.arange(8)
     target[:ignored] = -100
     with FlopCounterMode(display=False) as counter:

@@ -9,7 +9,8 @@ import torch
 
 import fastctc
 from devtools.cases.conv import assert_same_bits, depthwise_case, gate_case, glu_case, run
-from fastctc._core.op import TABLE
+from devtools.cases.ops import AUTOGRAD_OPS
+from fastctc._core.routes import ROUTES
 from fastctc.autograd import ConvGateFunction, DepthwiseConv1dFunction, GluConv1dFunction
 
 DEPTHWISE, GATE = depthwise_case(2, 5, 4, 3), gate_case(2, 5, 4, 3)
@@ -92,9 +93,9 @@ OF_GATE = [
 
 def applied(name, **arguments):
     """Through the Function, which takes every argument positionally."""
-    bound = TABLE[name].signature.bind(**arguments)
+    bound = AUTOGRAD_OPS[name].signature.bind(**arguments)
     bound.apply_defaults()
-    return TABLE[name].Function.apply(*bound.arguments.values())
+    return ROUTES[name].Function.apply(*bound.arguments.values())
 
 
 @pytest.mark.parametrize(

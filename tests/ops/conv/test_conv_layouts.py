@@ -16,7 +16,7 @@ from devtools.cases.conv import (
     run,
     upstream_for,
 )
-from fastctc._core.op import TABLE
+from fastctc._core.routes import ROUTES
 from fastctc._ops.conv import convolution
 from op_cases import slow
 from torch_features import needs_jit_trace
@@ -94,14 +94,15 @@ def test_results_have_one_layout_on_every_backend(device, as_on_a_gpu, layout, s
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 @pytest.mark.parametrize("follows_layout", [False, True])
 def test_fake_results_have_that_layout(place, follows_layout):
-    op, options = TABLE["depthwise_conv1d"], convolution.Options(3, follows_layout=follows_layout)
+    registered = ROUTES["depthwise_conv1d"].registered
+    options = convolution.Options(3, follows_layout=follows_layout)
     with FakeTensorMode():
         x = torch.empty_strided((2, 24, 5), (120, 1, 24), device=place)
         weight = torch.empty(5, 1, 4, device=place)
         inputs = convolution.Inputs(x, None, None, None, weight, None, None, None, None)
         needs = [True] + [False] * 7
-        (out,), saved = op.registered.forward("auto", inputs, options, needs)
-        grad = op.registered.backward("auto", saved, options, needs, [out])[0]
+        (out,), saved = registered.forward("auto", inputs, options, needs)
+        grad = registered.backward("auto", saved, options, needs, [out])[0]
     wanted = (120, 1, 24) if follows_layout and place == "cuda" else (120, 5, 1)
     assert out.stride() == grad.stride() == wanted
 

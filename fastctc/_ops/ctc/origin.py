@@ -52,7 +52,8 @@ def _reshaped(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
     wanted = 1
     for later in range(dim + 1, 0):
         wanted *= shape[later]
-    candidate, inner = -1, 1
+    candidate = -1
+    inner = 1
     while candidate >= -len(source) and (source[candidate], inner) != (shape[dim], wanted):
         inner *= source[candidate]
         candidate -= 1
@@ -93,14 +94,16 @@ def origin_of_rows(x: Tensor) -> Origin:
 
 
 def _origin(node: Any, shape: _Shape) -> Origin:
-    dim, width = -1, shape[-1]
+    dim = -1
+    width = shape[-1]
     while rule := _RULES.get(type(node)):
         source, index = node.next_functions[0]
         source_shape = source._input_metadata[index].shape
         dim = rule(node, dim, shape, source_shape)
         if dim < -len(source_shape) or source_shape[dim] != width:
             return "other"
-        node, shape = source, source_shape
+        node = source
+        shape = source_shape
     if type(node) is _LOG_SOFTMAX and _from_end(node._saved_dim, shape) == dim:
         return "log_softmax"
     return "unknown" if type(node) is _LEAF else "other"

@@ -1,0 +1,57 @@
+"""Which rows a head computes. Those that do not count are skipped, or else zeroed."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastctc._linear.arguments import GradientDtypes, Layer
+from fastctc._linear.products import Products
+from fastctc._torch.devices import is_capturing
+
+# To skip rows, the host waits for a GPU, which then idles until it gets the next launches. That is
+# taken to cost 0.1 ms, and a third of the rows to be skipped. So skipping pays from this many
+# multiply-adds on, which an H100 makes in about 0.3 ms in half precision.
+WORTH_A_WAIT = 10**11
+_SLOWER_IN_FULL_PRECISION = 8
+
+
+class Selection(NamedTuple):
+    """The gradient by the logits of the rows that are skipped or zeroed must be zero."""
+
+    picked: Tensor | None = None  # int64 (n,): the numbers of the rows that are not skipped
+    zeroed: Tensor | None = None  # bool (n, 1): those among them that are zeroed instead
+
+
+ALL_ROWS = Selection()
+
+
+def select_rows(counts: Tensor, worth_a_wait: bool) -> Selection:
+    """Skips the rows where `counts` is false. Finding them makes the host wait for a GPU, so they
+    are zeroed instead during graph capture, and where that is not `worth_a_wait`."""
+    if not _can_skip(counts.device, worth_a_wait):
+        return Selection(zeroed=~counts.reshape(-1, 1))
+    total = counts.numel()
+    picked = counts.flatten().nonzero()[:, 0]
+    zeroed = None
+    if total and not counts.is_cpu and len(picked) == 0:
+        # This may be a capture's warm-up, so one zeroed row loads the kernels and cuBLAS.
+        picked = picked.new_zeros(1)
+        zeroed = counts.new_ones(1, 1)
+    return Selection(picked if picked.shape[0] < total else None, zeroed)
+
+
+def is_worth_a_wait(products: Products, layer: Layer, dtypes: GradientDtypes) -> bool:
+    """Whether the products that skipped rows would save can outweigh a wait for a GPU."""
+    input_dtype, weight_dtype, _ = dtypes
+    product_count = 1 + (input_dtype is not None) + (weight_dtype is not None)
+    multiply_adds = product_count * layer.input.numel() * layer.linear_weight.shape[0]
+    if products.working_dtype.itemsize > 2:
+        multiply_adds *= _SLOWER_IN_FULL_PRECISION
+    return multiply_adds >= WORTH_A_WAIT
+
+
+def _can_skip(device: torch.device, worth_a_wait: bool) -> bool:
+    if device.type == "cpu":
+        return True
+    return worth_a_wait and device.type != "meta" and not is_capturing(device)
