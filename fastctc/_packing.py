@@ -9,13 +9,19 @@ TRL is never imported for it.
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 
 _MODULE = "trl.trainer.sft_trainer"
 _NOTE = "_fastctc_packed_columns"
+
+
+class _Dataset(Protocol):
+    column_names: list[str] | None
+
+    def __iter__(self) -> Iterator[Mapping[str, object]]: ...
 
 
 def packed_columns(trainer: object) -> set[str] | None:
@@ -23,42 +29,52 @@ def packed_columns(trainer: object) -> set[str] | None:
     return vars(trainer).get(_NOTE)
 
 
-def _watch(module: ModuleType) -> None:
-    prepare = getattr(getattr(module, "SFTTrainer", None), "_prepare_dataset", None)
+def watch() -> None:
+    """Wraps the step now if TRL has been imported, and otherwise as soon as it is."""
+    if _MODULE in sys.modules:
+        _wrap_preparation(sys.modules[_MODULE])
+    else:
+        sys.meta_path.insert(0, _Finder())
+
+
+def _wrap_preparation(module: ModuleType) -> None:
+    trainer_class = getattr(module, "SFTTrainer", None)
+    prepare = getattr(trainer_class, "_prepare_dataset", None)
     if prepare is None:
         return
 
     @functools.wraps(prepare)
-    def noting(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def noting(self: object, dataset: _Dataset, *args: object, **kwargs: object) -> object:
         prepared = prepare(self, dataset, *args, **kwargs)
-        if inspect.signature(prepare).bind(self, dataset, *args, **kwargs).arguments.get("packing"):
-            # A stream may know its columns only from its first row, where TRL has looked too.
-            columns = dataset.column_names or next(iter(dataset), ())
-            vars(self).setdefault(_NOTE, set()).update(columns)
+        given = inspect.signature(prepare).bind(self, dataset, *args, **kwargs).arguments
+        if given.get("packing"):
+            vars(self).setdefault(_NOTE, set()).update(_columns_of(dataset))
         return prepared
 
     module.SFTTrainer._prepare_dataset = noting
 
 
+def _columns_of(dataset: _Dataset) -> Iterable[str]:
+    """A stream may know them only from its first row, where TRL has looked too."""
+    return dataset.column_names or next(iter(dataset), ())
+
+
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _watch(module)
+        _wrap_preparation(module)
 
 
 class _Finder:
+    """Gives that one module our loader, and leaves all others to the usual finders."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == _MODULE else None
+        if name != _MODULE:
+            return None
+        spec = PathFinder.find_spec(name, path, target)
         if spec is None or type(spec.loader) is not SourceFileLoader:
             return None
         spec.loader = _Loader(name, spec.loader.path)
         return spec
-
-
-def watch() -> None:
-    if _MODULE in sys.modules:
-        _watch(sys.modules[_MODULE])
-    else:
-        sys.meta_path.insert(0, _Finder())

@@ -1,7 +1,8 @@
 """Keeps pickles loading, wherever the classes in them are defined today.
 
 A new pickle names only `fastctc` itself: a public class, or `restore_swap` with a key from `KEYS`.
-Pickles of earlier releases name private paths, which this file leads to today's classes.
+Pickles of earlier releases name private paths and lack some attributes. All that is there only for
+them is in the second half of this file.
 """
 
 import functools
@@ -14,10 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
-# Each key, and where its class is in `fastctc._patch.libraries`. When a class moves, change only
-# the right side. A new key may be any unused "group.Name".
+_LIBRARIES = "fastctc._patch.libraries"
+
+# Each key, and where its class is in that package today. When a class moves or gets a new name,
+# change only the right side. A new key may be any unused "group.Name". The first releases named
+# these classes by their paths, which were "fastctc._patch." and the key.
 KEYS = {
-    "causal_lm.CausalLM": "transformers.model:CausalLM",
+    "causal_lm.CausalLM": "transformers.model:ModelWithLoss",
     "collating.WeightCollator": "transformers.trainer.collating:WeightCollator",
     "conformer.ConvolutionModule": "conformer.module:ConvolutionModule",
     "espnet_attention.LabelSmoothingLoss": "espnet.attention:LabelSmoothingLoss",
@@ -26,43 +30,33 @@ KEYS = {
     "espnet_conv.GatingUnitOfRecogniser": "espnet.gating:GatingUnitOfRecogniser",
     "espnet_conv.Gelu": "espnet.gating:Gelu",
     "espnet_conv.TransposedConv": "espnet.gating:TransposedConv",
-    "espnet_ctc.Asr": "espnet.ctc:Asr",
-    "espnet_ctc.Conditioning": "espnet.ctc:Conditioning",
+    "espnet_ctc.Asr": "espnet.conditioning:AsrModel",
+    "espnet_ctc.Conditioning": "espnet.conditioning:ConditioningLayer",
     "espnet_ctc.Ctc": "espnet.ctc:Ctc",
-    "espnet_ctc.FirstLayer": "espnet.ctc:FirstLayer",
-    "espnet_ctc.Owsm": "espnet.ctc:Owsm",
-    "heads.Head": "heads:Head",
+    "espnet_ctc.FirstLayer": "espnet.conditioning:FirstLayer",
+    "espnet_ctc.Owsm": "espnet.conditioning:OwsmModel",
+    "heads.Head": "heads:LinearHead",
     "heads.PointwiseHead": "heads:PointwiseHead",
     "hybrid_lm.Mixer": "transformers.hybrid.mixer:Mixer",
     "hybrid_lm.PackingMixer": "transformers.hybrid.mixer:PackingMixer",
     "hybrid_packing.Backbone": "transformers.hybrid.packing:Backbone",
-    "keywords.Refusing": "transformers.keywords:Refusing",
-    "keywords.RefusingForLiger": "transformers.keywords:RefusingForLiger",
+    "keywords.Refusing": "transformers.refusing:Refusing",
+    "keywords.RefusingForLiger": "transformers.refusing:RefusingForLiger",
     "smoothing.Smoother": "transformers.trainer.smoothing:Smoother",
-    "torch_modules.CTCLoss": "torch.modules:CTCLoss",
-    "torch_modules.CrossEntropyLoss": "torch.modules:CrossEntropyLoss",
-    "torch_modules.DepthwiseConv1d": "torch.modules:DepthwiseConv1d",
+    "torch_modules.CTCLoss": "torch.losses:CTCLoss",
+    "torch_modules.CrossEntropyLoss": "torch.losses:CrossEntropyLoss",
+    "torch_modules.DepthwiseConv1d": "torch.convolution:DepthwiseConv1d",
     "trainer.Served": "transformers.trainer.trainer:Served",
     "trl_head.TrlModel": "trl.head:TrlModel",
 }
-_KEYS_BY_PATH = {f"fastctc._patch.libraries.{path}": key for key, path in KEYS.items()}
-
-# The keys that earlier releases wrote for what now has another.
-_FORMER_KEYS = {
-    "causal_lm.Head": "heads.Head",
-    "transformers_ctc.CtcModel": "causal_lm.CausalLM",
-    "transformers_ctc.InForward": "causal_lm.CausalLM",
-    "transformers_ctc.InLossFunction": "causal_lm.CausalLM",
+# Every name that a pickle may have. Those added here are read, and no longer written.
+_STORED_NAMES = KEYS | {
+    "causal_lm.Head": KEYS["heads.Head"],
+    "transformers_ctc.CtcModel": KEYS["causal_lm.CausalLM"],
+    "transformers_ctc.InForward": KEYS["causal_lm.CausalLM"],
+    "transformers_ctc.InLossFunction": KEYS["causal_lm.CausalLM"],
 }
-
-# Where earlier releases defined each public module.
-_FORMER_HOMES = {
-    "fastctc._ce.api": ["CrossEntropyLoss"],
-    "fastctc._conv.api": ["ConvGate", "DepthwiseConv1d"],
-    "fastctc._ctc.api": ["CTCLoss"],
-    "fastctc._linear_ce.api": ["LinearCrossEntropyLoss"],
-    "fastctc._linear_ctc.api": ["LinearCTCLoss"],
-}
+_KEYS_BY_PATH = {f"{_LIBRARIES}.{path}": key for key, path in KEYS.items()}
 
 
 def key_of(cls: type) -> str:
@@ -70,8 +64,7 @@ def key_of(cls: type) -> str:
 
 
 def _class_of(key: str) -> Any:
-    path = KEYS[_FORMER_KEYS.get(key, key)]
-    return pkgutil.resolve_name(f"fastctc._patch.libraries.{path}")
+    return pkgutil.resolve_name(f"{_LIBRARIES}.{_STORED_NAMES[key]}")
 
 
 def restore_swap(key: str, original: type | None = None) -> Any:
@@ -94,23 +87,13 @@ class PickledByKey:
 
 
 def publish(package: ModuleType) -> None:
-    """Gives each class and function of `fastctc` its public path, and leads old paths there."""
+    """Gives each class and function of `fastctc` its public path, which pickles then name."""
     for name in package.__all__:
         member = vars(package).get(name)
         if callable(member):
             member.__module__ = package.__name__
     vars(package)["restore_swap"] = restore_swap
-
-    for home in (*_FORMER_HOMES, "fastctc._ce.normalizer"):
-        folder = home.rpartition(".")[0]
-        sys.modules[folder] = package
-        sys.modules[home] = package
-        sys.modules[f"{folder}.function"] = package.autograd
-
-    # Whoever allowed one of these classes for `weights_only` loading allowed it by its old path.
-    for home, names in _FORMER_HOMES.items():
-        for name in names:
-            torch.serialization.add_safe_globals([(getattr(package, name), f"{home}.{name}")])
+    _open_former_modules(package)
 
 
 def publish_patch() -> None:
@@ -119,20 +102,48 @@ def publish_patch() -> None:
     api = importlib.import_module("fastctc._patch.api")
     for member in (api.PatchReport, api.patch, api.unpatch):
         member.__module__ = "fastctc"
-    api.PatchReport.__setstate__ = _fill_report
+    _open_former_swaps(api)
 
-    # The first keys were the paths of their classes in that package.
-    for group in {key.partition(".")[0] for key in KEYS | _FORMER_KEYS}:
+
+# The rest is for the pickles of earlier releases.
+
+# Where they defined each public module.
+_FORMER_HOMES = {
+    "fastctc._ce.api": ["CrossEntropyLoss"],
+    "fastctc._ce.normalizer": [],
+    "fastctc._conv.api": ["ConvGate", "DepthwiseConv1d"],
+    "fastctc._ctc.api": ["CTCLoss"],
+    "fastctc._linear_ce.api": ["LinearCrossEntropyLoss"],
+    "fastctc._linear_ctc.api": ["LinearCTCLoss"],
+}
+
+
+def _open_former_modules(package: ModuleType) -> None:
+    for home, names in _FORMER_HOMES.items():
+        # A pickle may also name one of our functions, which a user's module holds.
+        folder = home.rpartition(".")[0]
+        sys.modules[folder] = package
+        sys.modules[home] = package
+        sys.modules[f"{folder}.function"] = package.autograd
+        # Whoever allowed a class for `weights_only` loading allowed it by its old path.
+        for name in names:
+            torch.serialization.add_safe_globals([(getattr(package, name), f"{home}.{name}")])
+
+
+def _open_former_swaps(api: ModuleType) -> None:
+    api.PatchReport.__setstate__ = _fill_report
+    for group in {key.partition(".")[0] for key in _STORED_NAMES}:
         former = ModuleType(f"fastctc._patch.{group}")
         vars(former)["__getattr__"] = functools.partial(_former_class, group)
         sys.modules.setdefault(former.__name__, former)
+    # These did what `restore_swap` does.
     vars(sys.modules["fastctc._patch.swap"])["_blank"] = _restore_former_module
     vars(sys.modules["fastctc._patch.trainer"])["_blank"] = _restore_former_trainer
 
 
 def _former_class(group: str, name: str) -> Any:
     key = f"{group}.{name}"
-    if key not in KEYS and key not in _FORMER_KEYS:
+    if key not in _STORED_NAMES:
         raise AttributeError(f"module 'fastctc._patch.{group}' has no attribute {name!r}")
     return _class_of(key)
 

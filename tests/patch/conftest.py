@@ -8,7 +8,7 @@ from fastctc._patch.swap import usage
 
 @pytest.fixture(autouse=True)
 def _nothing_compiled():
-    usage._compiled.clear()
+    usage.compiled_reasons.clear()
 
 
 @pytest.fixture

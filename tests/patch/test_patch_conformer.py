@@ -14,7 +14,7 @@ from torch.profiler import profile
 import fastctc
 from devtools.cases.models import ran
 from devtools.cases.tokens import assert_all_close
-from fastctc._patch.libraries.conformer import module as conformer
+from fastctc._patch.libraries.conformer import parts as conformer
 
 D, T = 6, 11
 X = torch.randn(3, T, D, generator=torch.Generator().manual_seed(0))

@@ -21,7 +21,7 @@ from devtools.cases.models import (
     small_wav2vec2,
     step,
 )
-from fastctc._patch.swap.base import own_class
+from fastctc._patch.swap.swapped import own_class
 
 
 @pytest.fixture

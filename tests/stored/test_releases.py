@@ -110,7 +110,10 @@ SWAPS = """
 def test_every_swap_that_a_pickle_may_name_is_still_there(name):
     class Original(torch.nn.Module):
         def forward(self, labels=None): ...
+        def _conv_forward(self, input, weight, bias): ...
 
+    if name.startswith("conformer"):
+        Original = type("ConvolutionModule", (Original,), {"__module__": "espnet2"})
     if name.startswith("hybrid_lm"):
         Original = pytest.importorskip("transformers.models.lfm2.modeling_lfm2").Lfm2ShortConv
 
@@ -127,7 +130,7 @@ def test_every_swap_has_a_key_and_every_key_a_class():
     for found in pkgutil.walk_packages(libraries.__path__, f"{libraries.__name__}."):
         importlib.import_module(found.name)
     # Those that `patch` can choose have a line for the report.
-    swaps = [cls for cls in subclasses(Swap) if hasattr(cls, "what")]
+    swaps = [cls for cls in subclasses(Swap) if hasattr(cls, "description")]
     swaps = [cls for cls in swaps if cls.__module__.startswith("fastctc.")]
     assert len(swaps) >= 24
     assert all(_pickles.key_of(swap) for swap in swaps)

@@ -4,33 +4,49 @@ wrappers' list of columns is made to follow their models. For an unpatched model
 """
 
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Protocol
 
 from torch import nn
 
 from fastctc._patch.libraries.transformers.weights.weights import COLUMNS
+from fastctc._patch.swap.library import Library
+from fastctc._patch.swap.report import PatchReport
 
 _ATTRIBUTE = "model_forward_args"
 
 
-def _get_columns(wrapper: Any) -> set[str]:
+class Composer(Library):
+    def finish(self, report: PatchReport) -> None:
+        cls = getattr(sys.modules["composer.models.huggingface"], "HuggingFaceModel", None)
+        if cls is not None:
+            setattr(cls, _ATTRIBUTE, property(_get_columns, _set_columns))
+
+
+class _Wrapper(Protocol):
+    model: nn.Module
+
+    def modules(self) -> Iterator[nn.Module]: ...
+
+
+def _get_columns(wrapper: _Wrapper) -> set[str]:
     columns = set(vars(wrapper)[_ATTRIBUTE])
-    model = wrapper.model
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
     # A model that refuses the weights must get them too, or it could not say so.
-    return columns | set(COLUMNS).intersection(_keywords_of(model))
+    return columns | _our_columns(_without_adapter(wrapper.model))
 
 
-def _set_columns(wrapper: Any, columns: set[str]) -> None:
-    ours = {name for module in wrapper.modules() for name in _keywords_of(module)}
-    vars(wrapper)[_ATTRIBUTE] = set(columns) - ours.intersection(COLUMNS)
+def _set_columns(wrapper: _Wrapper, columns: set[str]) -> None:
+    theirs = set(columns)
+    for module in wrapper.modules():
+        theirs -= _our_columns(module)
+    vars(wrapper)[_ATTRIBUTE] = theirs
 
 
-def _keywords_of(model: nn.Module) -> tuple[str, ...]:
-    return getattr(type(model), "_fastctc_keywords", ())
+def _without_adapter(model: nn.Module) -> nn.Module:
+    get_base_model = getattr(model, "get_base_model", None)
+    return model if get_base_model is None else get_base_model()
 
 
-def follow_columns() -> None:
-    cls = getattr(sys.modules.get("composer.models.huggingface"), "HuggingFaceModel", None)
-    if cls is not None:
-        setattr(cls, _ATTRIBUTE, property(_get_columns, _set_columns))
+def _our_columns(model: nn.Module) -> set[str]:
+    """Those that it takes only since it is swapped."""
+    return set(COLUMNS).intersection(getattr(type(model), "_fastctc_keywords", ()))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,148 +10,227 @@ from torch.compiler import is_dynamo_compiling
 
 from fastctc._core import watching
 from fastctc._linear.arguments import Layer
-from fastctc._patch.libraries.torch.modules import is_pointwise
+from fastctc._patch.libraries.torch.convolution import is_pointwise
 from fastctc._patch.logits.logits import deferred
 from fastctc._patch.logits.pausing import Pause
 from fastctc._patch.logits.projection import Projection
 from fastctc._patch.logits.stand_in import StandIn
-from fastctc._patch.swap import base as swap
 from fastctc._patch.swap.base import Choice, Swap
+from fastctc._patch.swap.checks import why_not_plain_call, why_not_plain_weights, why_not_stock
+from fastctc._patch.swap.library import Library
+from fastctc._patch.swap.review import review_after
 from fastctc._patch.swap.sharing import shared
-from fastctc._patch.swap.usage import NO_LOSS, count_with, note, note_in_graph, review_after, usage
+from fastctc._patch.swap.swapped import Swapped
+from fastctc._patch.swap.usage import NO_LOSS, Usage, count_with, note, note_in_graph, usage_of
+
+OutputLayer = nn.Linear | nn.Conv1d
+_Layer = TypeVar("_Layer", bound=OutputLayer)
 
 NAMES = ("lm_head", "ctc_head", "ctc_lin")  # the last is that of SpeechBrain's recipes
 LOSS_ONLY = object()  # shared by a trainer while it evaluates, and will not read the logits
-# The usage of each model that a head belongs to.
-_owners: weakref.WeakKeyDictionary[nn.Module, dict[int, Any]] = weakref.WeakKeyDictionary()
-# The usage of each model's head, which may be replaced.
-_first_heads: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+_FULL_LOGITS = "so the loss takes its full logits"
+
+# For each head, the usage of every model that it belongs to, by that usage's id.
+_owners: weakref.WeakKeyDictionary[nn.Module, dict[int, Usage]] = weakref.WeakKeyDictionary()
+# For each model, the usage of its first head, which may since have been replaced.
+_first_heads: weakref.WeakKeyDictionary[nn.Module, Usage] = weakref.WeakKeyDictionary()
 _pauses: weakref.WeakKeyDictionary[nn.Module, Pause] = weakref.WeakKeyDictionary()
 
 
-def _wants_only_loss() -> bool:
-    return not is_dynamo_compiling() and shared(LOSS_ONLY) and not torch.is_inference_mode_enabled()
+class NamedHeads(Library):
+    """Those in `patch(model, heads=...)`."""
+
+    def choose_first(self, name: str, model: nn.Module) -> Iterator[Choice]:
+        if name:  # the user's names are those in the main model
+            return
+        for path in self.heads:
+            try:
+                head = model.get_submodule(path)
+            except AttributeError as error:
+                raise ValueError(f"heads names {path!r}, which the model lacks: {error}") from None
+            yield from choices(head)
 
 
-def _why_eager(head: Any, x: Any, weight: Tensor, bias: Tensor | None) -> str | None:
-    if reason := swap.why_declined(x, weight, bias):
-        return reason
-    given = [t for t in (x, weight, bias) if t is not None]
-    trains = head.training and torch.is_grad_enabled() and any(t.requires_grad for t in given)
-    if not (trains or _wants_only_loss()):
-        return "it was in eval mode, or needed no gradient"
-    if "forward" in head.__dict__ or not watching.has_only_fsdp_hooks(head):
-        return "it has hooks, which may need its logits"
-    if getattr(head, "_is_replica", False):
-        return "DataParallel gathers its logits"
-    autocast = torch.is_autocast_enabled(x.device.type) and all(t.itemsize < 8 for t in given)
-    alike = all(t.device == x.device and (autocast or t.dtype == x.dtype) for t in given)
-    if not (alike and x.dim() > 1 and x.numel() and x.shape[-1] == weight.shape[1]):
-        return "its input was empty, had one dimension or did not match its weight"
-    return None if len(weight) > 1 else "it has one class"
+class UsualHeads(Library):
+    """In a model of any library, a head is known by its name."""
+
+    def choose(self, module: nn.Module) -> Iterator[Choice]:
+        if hasattr(module, "get_output_embeddings"):  # such a model says itself which it is
+            return
+        for name, child in module.named_children():
+            if name in NAMES:
+                yield from choices(child)
 
 
-@watching.never_compiled
-def _put_off(head: Any, layer: Layer, compiling: bool) -> Tensor:
-    sharded = watching.is_under_fsdp(head)
-    projection = Projection(*layer, borrowed=sharded)
-    if not sharded:  # or a rank that reads its logits would take another path than the others
-        projection.source.pause = _pauses.get(head) or _pauses.setdefault(head, Pause())
-    projection.between_graphs = compiling
-    projection.usages = [usage(head), *_owners.get(head, {}).values()]
-    used = usage(head)
-    used.declined = used.declined or (None if used.ran else NO_LOSS)
-    review_after(head, layer.input)
-    return deferred(projection)
+def choices(head: nn.Module) -> Iterator[Choice]:
+    layers = layers_of(head)
+    if not layers:
+        yield Choice(head, f"it has no Linear or Conv1d, {_FULL_LOGITS}")
+    for layer in layers:
+        yield _swap_for(layer).choice(layer)
 
 
-def _project(head: Any, layer: Layer) -> Any:
-    """None if the head has to run now."""
-    reason = _why_eager(head, *layer)
-    if reason is None and is_dynamo_compiling():
-        whole = watching.must_be_one_graph()
-        if shared(head) and (whole or not watching.is_under_fsdp(head)):
-            note(head, None)
-            note_in_graph(id(head), None)
-            return StandIn.of(layer, id(head))
-        reason = "it was compiled with fullgraph=True" if whole else None
-    if reason is None:
-        return _put_off(head, layer, is_dynamo_compiling())
-    note(head, reason)
-    if is_dynamo_compiling():
-        note_in_graph(id(head), reason)
-    return None
-
-
-class Head(Swap):
-    what = "linear_cross_entropy or linear_ctc_loss, in training, if its logits go to such a loss"
-
-    def forward(self: Any, input: Tensor) -> Any:
-        logits = _project(self, Layer(input, self.weight, self.bias))
-        return super().forward(input) if logits is None else logits
-
-
-class PointwiseHead(Swap):
-    what = Head.what
-
-    def _conv_forward(self: Any, input: Any, weight: Tensor, bias: Tensor | None) -> Any:
-        reason = _why_not_pointwise(self) or swap.why_declined(input, weight, bias)
-        if reason or input.dim() < 2:
-            note(self, reason or "its input had one dimension")
-        elif weight.shape[1] == 1:  # torch then chooses other strides for the result
-            note(self, "it has one input channel")
-        elif (logits := _project(self, Layer(input.mT, weight[..., 0], bias))) is not None:
-            return logits.mT.clone(memory_format=torch.contiguous_format)  # never a view
-        return super()._conv_forward(input, weight, bias)  # type: ignore[misc]
-
-
-def _why_not_pointwise(conv: Any) -> str | None:
-    return None if is_pointwise(conv) else "it is a convolution, but not a pointwise one"
-
-
-def layers_of(head: nn.Module) -> list[nn.Module]:
+def layers_of(head: nn.Module) -> list[OutputLayer]:
     """Those of its layers that make logits. An adapter's wrapper has several."""
-    kinds = (nn.Linear, nn.Conv1d)
-    found = [part for part in head.modules() if isinstance(part, kinds)]
-    sizes = [getattr(part, "out_features", None) or part.out_channels for part in found]
-    return [part for part, size in zip(found, sizes, strict=True) if size == sizes[-1]]
+    layers = [part for part in head.modules() if isinstance(part, (nn.Linear, nn.Conv1d))]
+    return [layer for layer in layers if _outputs(layer) == _outputs(layers[-1])]
 
 
-def _outcome(layer: nn.Module) -> type[Swap] | str:
-    advice = ", so the loss takes its full logits"
-    if isinstance(layer, nn.Conv1d):
-        reason = _why_not_pointwise(layer) or swap.why_not_stock(layer, nn.Conv1d, "_conv_forward")
-    else:
-        reason = swap.why_not_stock(layer, nn.Linear)
-    if reason := reason or swap.why_not_plain_weights(layer):
-        return reason + advice
-    if not watching.has_only_fsdp_hooks(layer) and not isinstance(layer, Swap):
-        return "it has hooks, which may need its logits: remove them, and patch again"
-    return PointwiseHead if isinstance(layer, nn.Conv1d) else Head
+def _outputs(layer: OutputLayer) -> int:
+    return layer.out_channels if isinstance(layer, nn.Conv1d) else layer.out_features
+
+
+def _swap_for(layer: OutputLayer) -> type[Swap[Any]]:
+    return PointwiseHead if isinstance(layer, nn.Conv1d) else LinearHead
 
 
 def adopt(model: nn.Module, head: nn.Module) -> None:
     """A model's head may have been replaced or wrapped, as by `resize_token_embeddings` or LoRA."""
     for layer in layers_of(head):
-        if not isinstance(layer, Swap) and not isinstance(outcome := _outcome(layer), str):
-            swap.apply(layer, outcome)
-        if isinstance(layer, Swap):
-            count_with(
-                _first_heads.get(model) or _first_heads.setdefault(model, usage(layer)), layer
-            )
-            _owners.setdefault(layer, {})[id(usage(model))] = usage(model)
+        if not isinstance(layer, Swapped):
+            swap = _swap_for(layer)
+            if swap.why_not_applicable(layer):
+                continue
+            swap.apply(layer)
+        if model not in _first_heads:
+            _first_heads[model] = usage_of(layer)
+        count_with(_first_heads[model], layer)
+        owner = usage_of(model)
+        _owners.setdefault(layer, {})[id(owner)] = owner
 
 
-def choices(head: nn.Module) -> Iterator[Choice]:
-    layers = layers_of(head)
-    yield from (Choice(layer, _outcome(layer)) for layer in layers)
-    if not layers:
-        yield Choice(head, "it has no Linear or Conv1d, so the loss takes its full logits")
+class _Head(Swap[_Layer]):
+    counts_calls = False  # the op runs only when the logits reach a loss
+
+    def decline(self, head: _Layer, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            note_in_graph(id(head), reason)
+        return super().decline(head, reason, *args, **kwargs)
 
 
-def choose(module: nn.Module) -> Iterator[Choice]:
-    """In a model of any library, a head is known by its name."""
-    if not hasattr(module, "get_output_embeddings"):
-        for name, child in module.named_children():
-            if name in NAMES:
-                yield from choices(child)
+class LinearHead(_Head[nn.Linear]):
+    description = (
+        "linear_cross_entropy or linear_ctc_loss, in training, if its logits go to such a loss"
+    )
+
+    @classmethod
+    def why_not_applicable(cls, head: nn.Linear) -> str | None:
+        if reason := why_not_stock(head, nn.Linear) or why_not_plain_weights(head):
+            return f"{reason}, {_FULL_LOGITS}"
+        return _why_hooked(head)
+
+    def run(self, head: nn.Linear, /, input: Tensor) -> Any:
+        # The check is here so that the weight is read once, since a parametrization may have state.
+        layer = Layer(input, head.weight, head.bias)
+        if reason := _why_not_put_off(head, layer):
+            return self.decline(head, reason, input)
+        return _logits(head, layer)
+
+
+class PointwiseHead(_Head[nn.Conv1d]):
+    description = LinearHead.description
+    replaces = "_conv_forward"
+
+    @classmethod
+    def why_not_applicable(cls, head: nn.Conv1d) -> str | None:
+        reason = (
+            _why_not_pointwise(head)
+            or why_not_stock(head, nn.Conv1d, "_conv_forward")
+            or why_not_plain_weights(head)
+        )
+        if reason:
+            return f"{reason}, {_FULL_LOGITS}"
+        return _why_hooked(head)
+
+    def why_declined(
+        self, head: nn.Conv1d, /, input: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> str | None:
+        if reason := _why_not_pointwise(head) or why_not_plain_call(input, weight, bias):
+            return reason
+        if input.dim() < 2:
+            return "its input had one dimension"
+        if weight.shape[1] == 1:  # torch then chooses other strides for the result
+            return "it has one input channel"
+        return _why_not_put_off(head, Layer(input.mT, weight[..., 0], bias))
+
+    def run(self, head: nn.Conv1d, /, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        logits = _logits(head, Layer(input.mT, weight[..., 0], bias))
+        return logits.mT.clone(memory_format=torch.contiguous_format)  # torch's is never a view
+
+
+def _why_not_pointwise(conv: nn.Conv1d) -> str | None:
+    return None if is_pointwise(conv) else "it is a convolution, but not a pointwise one"
+
+
+def _why_hooked(head: nn.Module) -> str | None:
+    if watching.has_only_fsdp_hooks(head) or isinstance(head, Swapped):
+        return None
+    return "it has hooks, which may need its logits: remove them, and patch again"
+
+
+def _why_not_put_off(head: nn.Module, layer: Layer) -> str | None:
+    """Why the head has to compute its logits now."""
+    x, weight, bias = layer
+    if reason := why_not_plain_call(x, weight, bias):
+        return reason
+    given = [tensor for tensor in layer if tensor is not None]
+    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
+    if not (head.training and needs_gradient) and not _is_only_loss_wanted():
+        return "it was in eval mode, or needed no gradient"
+    if "forward" in head.__dict__ or not watching.has_only_fsdp_hooks(head):
+        return "it has hooks, which may need its logits"
+    if getattr(head, "_is_replica", False):
+        return "DataParallel gathers its logits"
+    has_rows = x.dim() > 1 and x.numel() > 0
+    if not (_can_be_multiplied(given) and has_rows and x.shape[-1] == weight.shape[1]):
+        return "its input was empty, had one dimension or did not match its weight"
+    if len(weight) <= 1:
+        return "it has one class"
+    if is_dynamo_compiling() and watching.must_be_one_graph() and not _may_return_stand_in(head):
+        return "it was compiled with fullgraph=True"
+    return None
+
+
+def _is_only_loss_wanted() -> bool:
+    if is_dynamo_compiling():
+        return False
+    return bool(shared(LOSS_ONLY)) and not torch.is_inference_mode_enabled()
+
+
+def _can_be_multiplied(tensors: list[Tensor]) -> bool:
+    first = tensors[0]
+    if any(tensor.device != first.device for tensor in tensors):
+        return False
+    if torch.is_autocast_enabled(first.device.type) and all(each.itemsize < 8 for each in tensors):
+        return True
+    return all(tensor.dtype == first.dtype for tensor in tensors)
+
+
+def _may_return_stand_in(head: nn.Module) -> bool:
+    """Under torch.compile. A model whose loss takes a stand-in shares its call with its head."""
+    if shared(head) is None:
+        return False
+    return watching.must_be_one_graph() or not watching.is_under_fsdp(head)
+
+
+def _logits(head: nn.Module, layer: Layer) -> Tensor | StandIn:
+    if is_dynamo_compiling() and _may_return_stand_in(head):
+        note(head, None)
+        note_in_graph(id(head), None)
+        return StandIn.of(layer, id(head))
+    return _put_off(head, layer, between_graphs=is_dynamo_compiling())
+
+
+@watching.never_compiled
+def _put_off(head: nn.Module, layer: Layer, between_graphs: bool) -> Tensor:
+    is_sharded = watching.is_under_fsdp(head)
+    projection = Projection(*layer, borrowed=is_sharded)
+    if not is_sharded:  # or a rank that reads its logits would take another path than the others
+        projection.source.pause = _pauses.get(head) or _pauses.setdefault(head, Pause())
+    projection.between_graphs = between_graphs
+    usage = usage_of(head)
+    projection.usages = [usage, *_owners.get(head, {}).values()]
+    if not usage.ran and not usage.declined:
+        usage.declined = NO_LOSS
+    review_after(head, layer.input)
+    return deferred(projection)

@@ -15,7 +15,7 @@ from fastctc._patch.logits import gradients
 from fastctc._patch.logits.form import Form
 from fastctc._patch.logits.kept import nan_unless
 from fastctc._patch.logits.projection import linear_in
-from fastctc._patch.swap.base import why_declined
+from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.usage import NO_LABELS, NO_LOSS
 
 _R = TypeVar("_R")
@@ -94,7 +94,7 @@ def _why_not_fused(logits: Tensor, form: Form) -> str | None:
     # A checkpoint runs the loss again, by when the logits may have values.
     if watching.saved_tensor_hooks() not in (None, form.terms[0][0].hooks):
         return "its loss was checkpointed without it"
-    return why_declined(logits)
+    return why_not_plain_call(logits)
 
 
 def is_possible(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> bool:

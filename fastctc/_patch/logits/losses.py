@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastctc
-from fastctc._patch.swap.base import why_declined
+from fastctc._patch.swap.checks import why_not_plain_call
 
 TORCHS = (F.cross_entropy, F.ctc_loss)
 
@@ -41,12 +41,32 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Call | str:
-    if reason := why_declined(input, target, weight):
+    is_deprecated = size_average is not None or reduce is not None
+    if reason := why_not_cross_entropy(input, target, weight, is_deprecated=is_deprecated):
+        return reason
+    return cross_entropy_call(input, target, weight, ignore_index, reduction, label_smoothing)
+
+
+def why_not_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, is_deprecated: bool = False
+) -> str | None:
+    if reason := why_not_plain_call(input, target, weight):
         return reason
     if target.dtype != torch.int64:
         return "its targets were not int64 class indices"
-    if size_average is not None or reduce is not None or getattr(weight, "requires_grad", False):
+    if is_deprecated or getattr(weight, "requires_grad", False):
         return "it was given size_average, reduce, or class weights that are trained"
+    return None
+
+
+def cross_entropy_call(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Call:
     options = dict(
         weight=weight,
         ignore_index=ignore_index,
@@ -65,11 +85,18 @@ def _ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Call | str:
-    if reason := why_declined(log_probs, targets):
+    if reason := why_not_plain_call(log_probs, targets):
         return reason
+    arguments = (log_probs, targets, input_lengths, target_lengths)
+    return ctc_loss_call(arguments, blank, reduction, zero_infinity)
+
+
+def ctc_loss_call(
+    arguments: tuple[Any, ...], blank: int, reduction: str, zero_infinity: bool
+) -> Call:
     # A patched model keeps torch's gradient, whatever came before the loss.
     options = dict(blank=blank, reduction=reduction, zero_infinity=zero_infinity, exact_grad=False)
-    return Call(fastctc.ctc_loss, (log_probs, targets, input_lengths, target_lengths), options)
+    return Call(fastctc.ctc_loss, arguments, options)
 
 
 def as_torch_returns(loss: Tensor, x: Tensor) -> Tensor:

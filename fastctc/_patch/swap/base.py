@@ -1,190 +1,141 @@
-"""Changes one module's behaviour by giving it a subclass of its own class.
+"""What a swap is, and how a module gets one.
 
-Nothing is stored on the instance, so its parameters, hooks and state dict stay as they are, and a
+A swap changes one module by giving it a subclass of its own class, in which one method is replaced.
+Nothing is stored on the module, so its parameters, hooks and state dict stay as they are, and a
 copy of it uses its own weights. The subclass keeps the name of the class, which libraries look at.
 """
 
 import functools
-import warnings
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils import parametrize
+from torch import nn
 
-from fastctc._core import watching
-from fastctc._core.internals import PutOff
 from fastctc._patch.swap import usage
-from fastctc._pickles import key_of, restore_swap
+from fastctc._patch.swap.functions import copy_of
+from fastctc._patch.swap.swapped import Swapped, metaclass_for, own_class
 
+_Module = TypeVar("_Module", bound=nn.Module)
 
-class Swap(nn.Module):
-    """The methods that come before a module's own."""
-
-    what: ClassVar[str]  # for the report
-    # If set, they come only before this base class's, so that a subclass's `super()` finds them.
-    beneath: ClassVar[type[nn.Module] | None] = None
-
-    def _fastctc_patched(self) -> None:
-        """Called once `patch` has swapped the whole model."""
-
-    @classmethod
-    def members_for(cls, original: type[Any]) -> dict[str, Any]:
-        """More attributes for the subclass of `original`."""
-        return {}
-
-    @classmethod
-    def subclass_of(cls, original: type[Any]) -> Any:
-        return subclass(cls, original)  # type: ignore[arg-type]
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # pickle could not find the subclass by its name.
-        reduced: Any = super().__reduce_ex__(2)
-        key = key_of(self._fastctc_swap)  # type: ignore[arg-type]
-        return (restore_swap, (key, _without_swap(type(self))), *reduced[2:])
-
-    def _replicate_for_data_parallel(self) -> Any:
-        usage.count_with(usage.usage(self), replica := super()._replicate_for_data_parallel())
-        return replica
-
-    def __prepare_scriptable__(self) -> Any:
-        warnings.warn("torch.jit.script undoes fastctc.patch: patch after it", stacklevel=1)
-        _retire(self, "torch.jit.script undid the swap")
-        return getattr(self, "__prepare_scriptable__", lambda: self)()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "qconfig":
-            return super().__setattr__(name, value)
-        # torch.ao.quantization looks each module's class up, and then sets this, parents first.
-        if value is None and isinstance(self, (nn.Linear, nn.Conv1d)):
-            warnings.warn(
-                f"quantisation by class passes over a {type(self).__name__} that fastctc has "
-                "swapped: call fastctc.unpatch(model) first",
-                stacklevel=2,
-            )
-        for part in self.modules():
-            _retire(part, "quantisation undid the swap")
-        return setattr(self, name, value)
-
-
-def _retire(module: nn.Module, reason: str) -> None:
-    if isinstance(module, Swap):
-        usage.note(module, reason)
-        undo(module)
-
-
-class _Swapped(type):
-    """For whoever takes `type(module)`."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return _without_swap(cls)(*args, **kwargs)  # as peft does, to build its adapters
-
-    def __repr__(cls) -> str:  # in the errors of tools that look classes up
-        return f"<{cls.__name__} swapped by fastctc.patch: call fastctc.unpatch(model) first>"
-
-    def __str__(cls) -> str:  # by which transformers looks up the outputs that a model can record
-        return type.__repr__(cls)
+# The class that each swap has made for each class of module.
+_subclasses: dict[tuple[type, type], type[Any]] = {}
 
 
 class Choice(NamedTuple):
-    """What to do with a module: a swap, the reason to leave it, or None to pass over it."""
+    """What `patch` does with one module."""
 
     module: nn.Module
-    outcome: type[Swap] | str | None
-    guard: type[Swap] | None = None  # what it gets even if it is left
+    # A swap, the reason to leave the module, or None to keep it out of the report.
+    outcome: "type[Swap[Any]] | str | None"
+    # A swap that the module gets even if it is left.
+    guard: "type[Swap[Any]] | None" = None
 
 
-@functools.cache
-def _metaclass(other: Any) -> Any:
-    return _Swapped if other is type else type("_Swapped", (_Swapped, other), {})
+class Swap(Generic[_Module]):
+    """Runs one of our ops in place of a module's own code.
 
+    A subclass defines `why_not_applicable`, `why_declined` and `run`, and has a key in
+    `fastctc._pickles`. This class counts the calls, and runs the module's own code for those that
+    are declined. One instance serves all modules of one class, so `__init__` is the place for
+    whatever follows from that class, and which torch.compile could not work out during a call.
+    """
 
-@functools.cache
-def subclass(swap: Any, original: Any) -> Any:
-    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members = names | swap.members_for(original)
-    members |= {"_fastctc_original": original, "_fastctc_swap": swap}
-    bases = (swap, original)
-    if swap.beneath not in (None, original):
-        bases = (original, subclass(swap, swap.beneath))
-    return _metaclass(original.__class__)(original.__name__, bases, members)
+    # What the module then runs, for the report.
+    description: ClassVar[str]
+    # The name of the module's method that is replaced.
+    replaces: ClassVar[str] = "forward"
+    # If this is set, only this base class's method is replaced, which a subclass's `super()` finds.
+    beneath: ClassVar[type[nn.Module] | None] = None
+    # Any other methods that the module gets.
+    mixin: ClassVar[type[Swapped]] = Swapped
+    # If this is false, `run` itself calls `usage.note` where an op runs, which may be much later.
+    counts_calls: ClassVar[bool] = True
 
+    def __init__(self, original: type[Any]) -> None:
+        self.original = original
 
-def _without_swap(cls: type[Any]) -> Any:
-    if "_fastctc_original" in vars(cls):
-        return cls._fastctc_original
-    if not issubclass(cls, Swap):
-        return cls
-    # A subclass that came later, such as FSDP's.
-    return type(cls.__name__, tuple(map(_without_swap, cls.__bases__)), dict(vars(cls)))
+    @classmethod
+    def why_not_applicable(cls, module: _Module) -> str | None:
+        """Why `patch` has to leave this module, or None."""
+        return None
 
+    def why_declined(self, module: _Module, /, *args: Any, **kwargs: Any) -> str | None:
+        """Why the module's own code has to take this call, or None."""
+        return None
 
-def own_class(module: nn.Module) -> Any:
-    return _without_swap(type(module))
+    def run(self, module: _Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns what the replaced method would."""
+        raise NotImplementedError
 
+    def after_patch(self, module: _Module) -> None:
+        """Is called once `patch` has swapped the whole model."""
 
-def apply(module: nn.Module, swap: Any) -> None:
-    if not isinstance(module, swap):
-        module.__class__ = subclass(swap, own_class(module))
+    @property
+    def stock(self) -> Any:
+        """The replaced method, which takes the module first."""
+        return getattr(self.original, self.replaces)
 
+    def decline(self, module: _Module, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the module's own code. `run` may call this, if it finds a reason on its way."""
+        usage.note(module, reason)
+        return self.stock(module, *args, **kwargs)
 
-def undo(module: nn.Module) -> None:
-    if isinstance(module, Swap):
-        module.__class__ = own_class(module)
-        usage.end_review(module)
+    def members(self) -> dict[str, Any]:
+        """The attributes that the module's new class defines."""
+        return {self.replaces: self._replacement()}
 
+    def _replacement(self) -> Callable[..., Any]:
+        def method(module: _Module, /, *args: Any, **kwargs: Any) -> Any:
+            # A wrapper such as accelerate's may hold on to this function after `unpatch`.
+            if not self.is_on(module):
+                return self.stock(module, *args, **kwargs)
+            reason = self.why_declined(module, *args, **kwargs)
+            if reason is not None:
+                return self.decline(module, reason, *args, **kwargs)
+            if self.counts_calls:
+                usage.note(module, None)
+            return self.run(module, *args, **kwargs)
 
-def forward_like(original: type[Any], swap: Any) -> dict[str, Any]:
-    """The swap's `forward` with the signature of the original's, which export and tracing read."""
+        # Each swap has a copy, or they would share torch.compile's few graphs for one function.
+        # It shows the signature of the original, which export and tracing read.
+        return functools.update_wrapper(copy_of(method), self.stock)
 
-    @functools.wraps(original.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # A wrapper such as accelerate's may hold on to this after `unpatch`.
-        return (swap if isinstance(self, swap) else original).forward(self, *args, **kwargs)
+    @classmethod
+    def choice(cls, module: _Module, guard: "type[Swap[Any]] | None" = None) -> Choice:
+        """Gives the module this swap, or leaves it with the reason."""
+        return Choice(module, cls.why_not_applicable(module) or cls, guard)
 
-    return {"forward": forward}
+    @classmethod
+    def is_on(cls, module: object) -> bool:
+        """Whether the module has this swap, or one that derives from it."""
+        return isinstance(module, Swapped) and isinstance(module._fastctc_swap, cls)
 
+    @classmethod
+    def apply(cls, module: nn.Module) -> None:
+        if not cls.is_on(module):
+            module.__class__ = cls.subclass_of(own_class(module))
 
-def own(module: nn.Module, method: str = "forward") -> Any:
-    """The method as it is without a swap."""
-    return module.__dict__.get(method) or class_method(module, method)
+    @classmethod
+    def subclass_of(cls, original: type[Any]) -> type[Any]:
+        """The class that a module of class `original` has with this swap."""
+        key = (cls, original)
+        if key not in _subclasses:
+            _subclasses.setdefault(key, cls(original)._new_subclass())
+        return _subclasses[key]
 
-
-def class_method(module: nn.Module, method: str) -> Any:
-    for cls in type(module).__mro__:
-        ours = "_fastctc_original" in vars(cls) or cls.__module__.startswith("fastctc._patch")
-        if method in vars(cls) and not ours:
-            return vars(cls)[method]
-    return None
-
-
-def why_not_stock(module: nn.Module, cls: type[Any], *methods: str) -> str | None:
-    if parametrize.is_parametrized(module) and not isinstance(module, Swap):
-        return "it is parametrized, and torch needs its class to undo that"
-    for method in methods or ("forward",):
-        if own(module, method) is not getattr(cls, method):
-            return f"its {method} is not that of {cls.__name__}"
-    return None
-
-
-def why_not_plain_weights(module: nn.Module) -> str | None:
-    """FSDP's shards are plain tensors again by the time that they are used."""
-    for weight in module.parameters():
-        sharded = watching.is_under_fsdp(module) and hasattr(weight, "device_mesh")
-        if type(weight) not in (Tensor, nn.Parameter) and not sharded:
-            return f"its weight is a {type(weight).__name__}, which has products of its own"
-    return None
-
-
-def why_declined(first: Any, *others: Any) -> str | None:
-    """Why a module's own code has to run on these tensors, of which the `others` may be None."""
-    if tool := watching.transform():
-        return f"it ran under {tool}"
-    for x in (first, *others):
-        if x is None:
-            continue
-        if type(x) not in (Tensor, nn.Parameter) and not isinstance(x, PutOff):
-            return f"it was given a {type(x).__name__}, not a plain tensor"
-        if x.layout != torch.strided or x.is_nested or x.is_meta:
-            return "it was given a sparse, nested or meta tensor"
-    return None if first.is_floating_point() else f"its input was {first.dtype}"
+    def _new_subclass(self) -> type[Any]:
+        original = self.original
+        members = {
+            "__module__": original.__module__,
+            "__qualname__": original.__qualname__,
+            "__doc__": original.__doc__,
+            "_fastctc_original": original,
+            "_fastctc_swap": self,
+        }
+        if self.beneath is None or self.beneath is original:
+            bases = (self.mixin, original)
+            members |= self.members()
+        else:
+            bases = (original, self.subclass_of(self.beneath))
+        subclass: type[Any] = metaclass_for(original)(original.__name__, bases, members)
+        return subclass

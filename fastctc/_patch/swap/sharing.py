@@ -1,4 +1,4 @@
-"""What an enclosing module tells its parts during one call. Each thread has its own."""
+"""What an enclosing call tells the code that runs inside it. Each thread has its own."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,24 +9,25 @@ from typing import Any
 class _State(threading.local):
     def __init__(self) -> None:
         # torch.compile can follow changes to this list, but not to a thread's own attributes.
-        self.calls: list[tuple[Sequence[Any], Any]] = []
+        self.stack: list[tuple[Sequence[object], object]] = []
 
 
 _state = _State()
 
 
 @contextmanager
-def sharing(modules: Sequence[Any], call: object) -> Iterator[None]:
-    _state.calls.append((modules, call))
+def sharing(keys: Sequence[object], value: object) -> Iterator[None]:
+    """Within this, `shared` finds the value by any of the keys, which are often modules."""
+    _state.stack.append((keys, value))
     try:
         yield
     finally:
-        _state.calls.pop()
+        _state.stack.pop()
 
 
-def shared(module: Any) -> Any:
-    """The innermost call that it is part of, or None."""
-    for modules, call in reversed(_state.calls):
-        if any(part is module for part in modules):
-            return call
+def shared(key: object) -> Any:
+    """The innermost value that is shared under this key, or None."""
+    for keys, value in reversed(_state.stack):
+        if any(each is key for each in keys):
+            return value
     return None

@@ -1,49 +1,120 @@
-"""How each library names and orders the parts of a Conformer's convolution module."""
+"""How each library names and orders the parts of a Conformer's convolution module.
+
+Each library's module has settings of its own, so the functions here take it as `Any`.
+"""
 
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastctc._patch.libraries.torch.modules import own_padding
+from fastctc._patch.libraries.torch.convolution import own_padding
+from fastctc._patch.swap.swapped import is_made_by_swap
 
-LAST = "channels last"  # among the steps: the library transposes back here
+# A step is the path of a part, a function of the module and its states, or `CHANNELS_LAST`.
+Step = str | Callable[[Any, Tensor], Tensor]
+CHANNELS_LAST = "channels last"  # the library transposes back here
+
+Place = Literal["input", "gated", "output"]
+Gate = Literal["sigmoid", "silu"]
 
 
 class Mask(NamedTuple):
     """The forward's second argument."""
 
-    places: tuple[str, ...]  # where it zeroes frames: "input", "gated" or "output"
-    shape: str  # "?" is any size
-    read: Callable[[Tensor], Tensor]  # gives (B, T), true in the padding
-    make: Callable[[Tensor], Tensor]  # the other way, for the trial
+    places: tuple[Place, ...]  # where it zeroes frames
+    shape: str  # a letter for each dimension: "B", "T", "1", or "?" for any size
+    to_padding: Callable[[Tensor], Tensor]  # gives (B, T), true in the padding
+    from_padding: Callable[[Tensor], Tensor]  # the other way, for the trial
 
 
-def _causal(module: Any, conv: Any) -> tuple[int, int]:
-    return conv.kernel_size[0] - 1, 0
+class Recipe(NamedTuple):
+    """The module runs `before`, then `first`, a GLU and `depthwise`, and then `after`."""
 
-
-class Row(NamedTuple):
-    """`before`, then `first`, a GLU and `depthwise`, and then `after`. Steps are attribute names,
-    or functions of the module and its states."""
-
-    after: tuple[Any, ...]
+    after: tuple[Step, ...]
     before: tuple[str, ...] = ()
     first: str = "pointwise_conv1"
-    depthwise: str = "depthwise_conv"
-    bypassed: tuple[str, ...] = ()  # the other modules whose work the fused op does, but for `glu`
-    padding: Callable[[Any, Any], tuple[int, int]] = lambda module, conv: own_padding(conv)
-    mask: Mask | None = None
-    glu: str | None = None  # its `nn.GLU`, if it has one
-    gate: Callable[[Any], str | None] = lambda module: "sigmoid"
-    more_bias: Callable[[Any], Tensor] | None = None  # for `first`
-    norm_is_last: Callable[[Any], bool] = lambda module: False  # its channels, in the first step
     first_is_linear: bool = False  # and not a convolution
+    first_bias: Callable[[Any], Tensor] | None = None  # beside the one that `first` has
+    glu: str | None = None  # its `nn.GLU`, if it has one
+    gate: Callable[[Any], Gate | None] = lambda module: "sigmoid"
+    depthwise: str = "depthwise_conv"
+    padding: Callable[[Any, Any], tuple[int, int]] = lambda module, conv: own_padding(conv)
+    bypassed: tuple[str, ...] = ()  # the other parts whose work the fused op does, but for `glu`
+    # Whether the first step of `after` takes its channels last.
+    norm_takes_channels_last: Callable[[Any], bool] = lambda module: False
+    mask: Mask | None = None
     residual: bool = False
-    context: str = ""  # the attribute with the zero frames that come before `first`, as in WeNet
+    # The attribute with the number of zero frames that come before `first`, as in WeNet. Such a
+    # module also returns the next call's cache.
+    context: str | None = None
+
+
+def _unattended(mask: Tensor) -> Tensor:
+    attended = mask if mask.dtype == torch.bool else mask == 0
+    return ~attended.amax(2)[:, 0]
+
+
+def _attention_mask(padding: Tensor) -> Tensor:
+    return ~(padding[:, None, None] | padding[:, None, :, None])
+
+
+_VALID_FRAMES = Mask(
+    places=("input",),
+    shape="BT",
+    to_padding=lambda mask: mask == 0,
+    from_padding=lambda padding: ~padding,
+)
+_ONE_ROW = Mask(
+    places=("gated",),
+    shape="B1T",
+    to_padding=lambda mask: mask[:, 0] == 0,
+    from_padding=lambda padding: ~padding[:, None],
+)
+
+_WAV2VEC2 = Recipe(
+    before=("layer_norm",),
+    glu="glu",
+    after=("batch_norm", "activation", "pointwise_conv2", "dropout"),
+)
+_WAV2VEC2_BERT = _WAV2VEC2._replace(
+    padding=lambda module, conv: (conv.kernel_size[0] - 1, 0),
+    after=("depthwise_layer_norm", "activation", "pointwise_conv2", "dropout"),
+    norm_takes_channels_last=lambda module: True,
+    mask=_VALID_FRAMES,
+)
+_SEAMLESS = _WAV2VEC2._replace(mask=_VALID_FRAMES)
+_ESPNET = Recipe(after=("norm", "activation", "pointwise_conv2"), mask=_ONE_ROW)
+_PARAKEET = _ESPNET._replace(
+    mask=Mask(places=("gated",), shape="B1?T", to_padding=_unattended, from_padding=_attention_mask)
+)
+_GRANITE = Recipe(
+    before=("norm",),
+    first="up_conv",
+    glu="glu",
+    depthwise="depth_conv.conv",
+    padding=lambda module, conv: module.depth_conv.padding,
+    bypassed=("depth_conv",),
+    after=("batch_norm", "silu", "down_conv", CHANNELS_LAST, "dropout"),
+)
+
+
+def _gemmas_clamp(module: Any, x: Tensor) -> Tensor:
+    return x.clamp(-module.gradient_clipping, module.gradient_clipping)
+
+
+_GEMMA = Recipe(
+    before=("pre_layer_norm",),
+    first="linear_start",
+    first_is_linear=True,
+    depthwise="depthwise_conv1d",
+    padding=lambda module, conv: (module.causal_padding, 0),
+    after=(CHANNELS_LAST, _gemmas_clamp, "conv_norm", lambda module, x: F.silu(x), "linear_end"),
+    residual=True,
+)
 
 
 def _phis_bias(module: Any) -> Tensor:
@@ -51,116 +122,112 @@ def _phis_bias(module: Any) -> Tensor:
     return F.pad(module.glu.b1.flatten(), (0, size)) + F.pad(module.glu.b2.flatten(), (size, 0))
 
 
-def _unattended(mask: Tensor) -> Tensor:
-    return ~(mask if mask.dtype == torch.bool else mask == 0).amax(2)[:, 0]
-
-
-def _clamp(module: Any, x: Tensor) -> Tensor:
-    return x.clamp(-module.gradient_clipping, module.gradient_clipping)
-
-
-def _speechbrains_padding(module: Any, conv: Any) -> tuple[int, int]:
-    left, right = own_padding(conv)
-    return left, right - module.padding * module.causal
-
-
-def _phis_gate(module: Any) -> str | None:
+def _phis_gate(module: Any) -> Gate | None:
     activations = sys.modules["transformers.activations"]  # the compiler cannot import lazily
     cls = type(module.glu.glu_act)
     if cls is nn.Sigmoid:
         return "sigmoid"
-    return "silu" if cls in (nn.SiLU, getattr(activations, "SiLUActivation", None)) else None
+    if cls in (nn.SiLU, getattr(activations, "SiLUActivation", None)):
+        return "silu"
+    return None
 
 
-_VALID = Mask(("input",), "BT", lambda mask: mask == 0, lambda padding: ~padding)
-_ONE_ROW = Mask(("gated",), "B1T", lambda mask: mask[:, 0] == 0, lambda padding: ~padding[:, None])
-_WAV2VEC2 = Row(("batch_norm", "activation", "pointwise_conv2", "dropout"), ("layer_norm",))
-_WAV2VEC2 = _WAV2VEC2._replace(glu="glu")
-_W2V_BERT = _WAV2VEC2._replace(
-    after=("depthwise_layer_norm", *_WAV2VEC2.after[1:]),
-    padding=_causal,
-    mask=_VALID,
-    norm_is_last=lambda module: True,
-)
-_ESPNET = Row(
-    ("norm", "activation", "pointwise_conv2"),
-    mask=_ONE_ROW,
-)
-_PARAKEET = _ESPNET._replace(
-    mask=Mask(("gated",), "B1?T", _unattended, lambda p: ~(p[:, None, None] | p[:, None, :, None]))
-)
-_GRANITE = Row(
-    ("batch_norm", "silu", "down_conv", LAST, "dropout"),
-    ("norm",),
-    "up_conv",
-    "depth_conv.conv",
-    ("depth_conv",),
-    lambda module, conv: module.depth_conv.padding,
-    glu="glu",
+_PHI = Recipe(
+    before=("layer_norm",),
+    first="glu.ext_pw_conv_1d",
+    first_bias=_phis_bias,
+    gate=_phis_gate,
+    depthwise="dw_sep_conv_1d.dw_conv",
+    padding=lambda module, conv: (conv.padding[0], conv.padding[0] - module.kernel_size + 1),
+    # The stock module gives that pointwise convolution frames that it then cuts off.
+    bypassed=("glu", "glu.glu_act", "dw_sep_conv_1d", "dw_sep_conv_1d.pw_conv"),
+    after=("dw_sep_conv_1d.pw_conv", "act", "ext_pw_conv_1d", CHANNELS_LAST, "dropout"),
 )
 
-# By the start of the class's package, and its name.
-ROWS = {
+
+def _speechbrains_padding(module: Any, conv: nn.Conv1d) -> tuple[int, int]:
+    left, right = own_padding(conv)
+    if module.causal:
+        right -= module.padding
+    return left, right
+
+
+_SPEECHBRAIN = Recipe(
+    before=("layer_norm",),
+    first="bottleneck.0",
+    glu="bottleneck.1",
+    depthwise="conv",
+    padding=_speechbrains_padding,
+    bypassed=("bottleneck",),
+    after=(CHANNELS_LAST, "after_conv"),
+    mask=Mask(
+        places=("output",),
+        shape="BT1",
+        to_padding=lambda mask: mask[..., 0],
+        from_padding=lambda padding: padding[..., None],
+    ),
+)
+_NEMO = Recipe(
+    gate=lambda module: "sigmoid" if module.pointwise_activation == "glu_" else None,
+    padding=lambda module, conv: (conv._left_padding, conv._right_padding),
+    after=("batch_norm", "activation", "pointwise_conv2"),
+    norm_takes_channels_last=lambda module: module.norm_type == "layer_norm",
+    mask=Mask(
+        places=("gated",),
+        shape="BT",
+        to_padding=lambda mask: mask,
+        from_padding=lambda padding: padding,
+    ),
+)
+_TORCHAUDIO = Recipe(
+    before=("layer_norm",),
+    first="sequential.0",
+    glu="sequential.1",
+    depthwise="sequential.2",
+    bypassed=("sequential",),
+    after=("sequential.3", "sequential.4", "sequential.5", "sequential.6"),
+)
+_WENET = _ESPNET._replace(
+    padding=lambda module, conv: (module.lorder, 0) if module.lorder else own_padding(conv),
+    norm_takes_channels_last=lambda module: getattr(module, "use_layer_norm", False),
+    mask=_ONE_ROW._replace(places=("input", "output")),
+    context="lorder",
+)
+
+# By the class's package and its name. "espnet" stands for "espnet2" too.
+_RECIPES = {
     ("transformers", "Wav2Vec2ConformerConvolutionModule"): _WAV2VEC2,
-    ("transformers", "Wav2Vec2BertConvolutionModule"): _W2V_BERT,
-    ("transformers", "SeamlessM4Tv2ConformerConvolutionModule"): _W2V_BERT,
-    ("transformers", "SeamlessM4TConformerConvolutionModule"): _WAV2VEC2._replace(mask=_VALID),
+    ("transformers", "Wav2Vec2BertConvolutionModule"): _WAV2VEC2_BERT,
+    ("transformers", "SeamlessM4Tv2ConformerConvolutionModule"): _WAV2VEC2_BERT,
+    ("transformers", "SeamlessM4TConformerConvolutionModule"): _SEAMLESS,
     ("transformers", "ParakeetEncoderConvolutionModule"): _PARAKEET,
     ("transformers", "LasrEncoderConvolutionModule"): _PARAKEET,
     ("transformers", "CohereAsrV2EncoderConvolutionModule"): _PARAKEET,
     ("transformers", "FastSpeech2ConformerConvolutionModule"): _PARAKEET,
     ("transformers", "GraniteSpeechConformerConvModule"): _GRANITE,
     ("transformers", "GraniteSpeechPlusConformerConvModule"): _GRANITE,
-    ("transformers", "Gemma3nAudioConformerLightConv1d"): Row(
-        (LAST, _clamp, "conv_norm", lambda module, x: F.silu(x), "linear_end"),
-        ("pre_layer_norm",),
-        "linear_start",
-        "depthwise_conv1d",
-        padding=lambda module, conv: (module.causal_padding, 0),
-        first_is_linear=True,
-        residual=True,
-    ),
-    ("transformers", "Phi4MultimodalAudioConvModule"): Row(
-        ("dw_sep_conv_1d.pw_conv", "act", "ext_pw_conv_1d", LAST, "dropout"),
-        ("layer_norm",),
-        "glu.ext_pw_conv_1d",
-        "dw_sep_conv_1d.dw_conv",
-        # The stock module gives that pointwise convolution frames that it then cuts off.
-        ("glu", "glu.glu_act", "dw_sep_conv_1d", "dw_sep_conv_1d.pw_conv"),
-        lambda module, conv: (conv.padding[0], conv.padding[0] - module.kernel_size + 1),
-        gate=_phis_gate,
-        more_bias=_phis_bias,
-    ),
+    ("transformers", "Gemma3nAudioConformerLightConv1d"): _GEMMA,
+    ("transformers", "Phi4MultimodalAudioConvModule"): _PHI,
     ("espnet", "ConvolutionModule"): _ESPNET,
-    ("speechbrain", "ConvolutionModule"): Row(
-        (LAST, "after_conv"),
-        ("layer_norm",),
-        "bottleneck.0",
-        "conv",
-        ("bottleneck",),
-        _speechbrains_padding,
-        Mask(("output",), "BT1", lambda mask: mask[..., 0], lambda padding: padding[..., None]),
-        glu="bottleneck.1",
-    ),
-    ("nemo", "ConformerConvolution"): Row(
-        ("batch_norm", "activation", "pointwise_conv2"),
-        padding=lambda module, conv: (conv._left_padding, conv._right_padding),
-        mask=Mask(("gated",), "BT", lambda mask: mask, lambda padding: padding),
-        norm_is_last=lambda module: module.norm_type == "layer_norm",
-        gate=lambda module: "sigmoid" if module.pointwise_activation == "glu_" else None,
-    ),
-    ("torchaudio", "_ConvolutionModule"): Row(
-        ("sequential.3", "sequential.4", "sequential.5", "sequential.6"),
-        ("layer_norm",),
-        "sequential.0",
-        "sequential.2",
-        ("sequential",),
-        glu="sequential.1",
-    ),
-    ("wenet", "ConvolutionModule"): _ESPNET._replace(
-        padding=lambda module, conv: (module.lorder, 0) if module.lorder else own_padding(conv),
-        mask=_ONE_ROW._replace(places=("input", "output")),
-        norm_is_last=lambda module: getattr(module, "use_layer_norm", False),
-        context="lorder",
-    ),
+    ("speechbrain", "ConvolutionModule"): _SPEECHBRAIN,
+    ("nemo", "ConformerConvolution"): _NEMO,
+    ("torchaudio", "_ConvolutionModule"): _TORCHAUDIO,
+    ("wenet", "ConvolutionModule"): _WENET,
 }
+
+
+def _name_of(cls: type) -> tuple[str, str]:
+    package = cls.__module__.partition(".")[0]
+    return package.removesuffix("2"), cls.__name__
+
+
+def known_base(cls: type) -> type | None:
+    """The class with a recipe that this one is or derives from."""
+    for base in cls.__mro__:
+        if _name_of(base) in _RECIPES and not is_made_by_swap(base):
+            return base
+    return None
+
+
+def recipe_of(cls: type) -> Recipe:
+    return _RECIPES[_name_of(known_base(cls) or cls)]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._patch.libraries.transformers.keywords import is_librarys
+from fastctc._patch.libraries.transformers.inspection import is_librarys
 from fastctc._patch.libraries.transformers.weights.weights import (
     COLUMNS,
     IGNORED,

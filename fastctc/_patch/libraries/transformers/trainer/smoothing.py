@@ -14,13 +14,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.trainer_pt_utils import LabelSmoother
 
 import fastctc
-from fastctc._patch.libraries.transformers.keywords import is_librarys, library_names, unclaimed
-from fastctc._patch.libraries.transformers.model import CausalLM
+from fastctc._patch.libraries.transformers.inspection import is_librarys, library_names
+from fastctc._patch.libraries.transformers.keywords import unclaimed
+from fastctc._patch.libraries.transformers.model import ModelWithLoss
 from fastctc._patch.libraries.transformers.trainer import weighting
 from fastctc._patch.libraries.transformers.weights.share import Share
 from fastctc._patch.libraries.transformers.weights.weights import Places, refusal
-from fastctc._patch.swap.base import own_class, why_declined
+from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.sharing import shared
+from fastctc._patch.swap.swapped import own_class
 from fastctc._pickles import PickledByKey
 
 
@@ -32,7 +34,7 @@ class Smoother(PickledByKey, LabelSmoother):  # type: ignore[misc]
 
     def __call__(self, output: Any, labels: Any, shift_labels: bool = False, **more: Any) -> Any:
         logits = output["logits"] if isinstance(output, dict) else output[0]
-        reason = why_declined(logits, labels)
+        reason = why_not_plain_call(logits, labels)
         if labels.shape != logits.shape[:-1] or labels.dtype != torch.int64:
             reason = reason or "its labels were not one int64 class for each row of logits"
         if reason or not 0 <= self.epsilon <= 1:
@@ -81,7 +83,7 @@ def _is_shift_in_doubt(trainer: Any) -> bool:
     """Trainer shifts the labels for its smoother only if the model's name is in a list. Neither a
     compiled causal model nor a user's subclass of one has such a name."""
     model = weighting.inner_model(trainer)
-    if not isinstance(model, CausalLM) or "label_smoothing" not in unclaimed(model):
+    if not ModelWithLoss.is_on(model) or "label_smoothing" not in unclaimed(model):
         return False
     cls = own_class(model)
     is_compiled = trainer.args.torch_compile or hasattr(trainer.model, "_orig_mod")

@@ -13,8 +13,8 @@ from transformers.trainer_pt_utils import LabelSmoother
 import fastctc
 from fastctc._packing import packed_columns
 from fastctc._patch.libraries import heads
-from fastctc._patch.libraries.transformers.call import heads_of
-from fastctc._patch.libraries.transformers.keywords import Refusing
+from fastctc._patch.libraries.transformers.inspection import heads_of
+from fastctc._patch.libraries.transformers.refusing import Refusing
 from fastctc._patch.libraries.transformers.trainer import audit, smoothing, weighting
 from fastctc._patch.libraries.transformers.trainer.collating import WeightCollator
 from fastctc._patch.libraries.transformers.trainer.evaluation import WeightedMean, without_repeats
@@ -29,10 +29,11 @@ from fastctc._patch.libraries.transformers.weights.weights import (
     weights_in,
 )
 from fastctc._patch.libraries.trl import forward as trl_forward
-from fastctc._patch.libraries.trl import head as trl_head
-from fastctc._patch.swap.base import Choice, Swap
+from fastctc._patch.libraries.trl.library import choice_under
+from fastctc._patch.swap.base import Choice
 from fastctc._patch.swap.sharing import shared, sharing
-from fastctc._patch.swap.usage import count_with, usage
+from fastctc._patch.swap.swapped import Swapped
+from fastctc._patch.swap.usage import count_with, usage_of
 from fastctc._pickles import key_of, restore_swap
 
 _PACK_FIRST = (
@@ -188,8 +189,8 @@ class Served:
         model = super().call_model_init(*args, **kwargs)  # type: ignore[misc]
         earlier = dict(self.model.named_modules())
         for name, module in model.named_modules():
-            if isinstance(earlier.get(name), Swap):
-                count_with(usage(earlier[name]), module)
+            if isinstance(earlier.get(name), Swapped):
+                count_with(usage_of(earlier[name]), module)
         fastctc.patch(model, heads=self._fastctc.heads)
         return model
 
@@ -225,7 +226,7 @@ def choices(trainer: Any, model: nn.Module) -> Iterator[Choice]:
     needs_logits &= trainer.label_smoother is not None or trainer.compute_loss_func is not None
     for module in filter(trl_forward.find, model.modules()):
         trl_forward.restore(module)
-        yield trl_head.choice(module, trainer)
+        yield choice_under(trainer, module)
         for head in heads_of(module):
             yield from (c if needs_logits else Choice(c.module, None) for c in heads.choices(head))
 

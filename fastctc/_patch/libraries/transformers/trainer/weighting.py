@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._patch.libraries.transformers.keywords import is_librarys, named_by, unclaimed
-from fastctc._patch.libraries.transformers.model import CausalLM
+from fastctc._patch.libraries.transformers.inspection import is_librarys
+from fastctc._patch.libraries.transformers.keywords import named_by, unclaimed
+from fastctc._patch.libraries.transformers.model import ModelWithLoss
 from fastctc._patch.libraries.transformers.weights.share import TOTALS, Plan, Prediction, totals_of
 from fastctc._patch.libraries.transformers.weights.weights import COLUMNS, Weights, weights_in
 from fastctc._patch.libraries.trl import forward as trl_forward
-from fastctc._patch.swap.base import class_method
+from fastctc._patch.swap.swapped import class_method
 
 
 def inner_model(trainer: Any) -> Any:
@@ -46,7 +47,7 @@ def has_sft_loss(trainer: Any) -> bool:
 def claimed_by_model(trainer: Any) -> set[str]:
     """The columns that the model's own forward or loss function has as parameters."""
     model = inner_model(trainer)
-    if isinstance(model, CausalLM):
+    if ModelWithLoss.is_on(model):
         return set(COLUMNS) - set(unclaimed(model))
     functions = [class_method(model, "forward"), vars(model).get("_loss_function")]
     named = {name for each in functions if each is not None for name in named_by(each)}
@@ -59,7 +60,7 @@ def why_not(trainer: Any) -> str | None:
     of_trl = trl_classes(trainer)
     if of_trl and not has_sft_loss(trainer):
         return f"TRL's {of_trl[0]} has no loss that it could weight"
-    if not (trl_forward.is_served(model) if of_trl else isinstance(model, CausalLM)):
+    if not (trl_forward.is_served(model) if of_trl else ModelWithLoss.is_on(model)):
         return "fastctc has not swapped this model's loss, as the report of patch says"
     if trainer.compute_loss_func is not None:
         return "compute_loss_func is not given it"

@@ -16,7 +16,7 @@ from fastctc._patch.libraries.transformers.weights.weights import (
     weights_in,
 )
 from fastctc._patch.logits.losses import Call
-from fastctc._patch.swap.usage import note, usage
+from fastctc._patch.swap.usage import note, usage_of
 
 
 class Request:
@@ -39,7 +39,7 @@ class Request:
         fused = [p for p in logits._projections() if p.fused] if hasattr(logits, "_value") else []
         for request in (self, *self.inner):
             request.honoured = True
-            if not any(used is usage(request.model) for p in fused for used in p.usages):
+            if not any(used is usage_of(request.model) for p in fused for used in p.usages):
                 note(request.model, None)
 
     def options_at(self, target: Tensor, places: Places | None) -> dict[str, Any]:
