@@ -30,11 +30,15 @@ class LossHead(Head[InputsT, OptionsT, SavedT]):
     products in place of four. Any other loss takes `Head`'s way.
 
     The gradients are saved in the place of the differentiable tensors. The next field of the saved
-    type is `gradient_scale`, and the others default to None.
+    type is `gradient_scale`, and any others default to None.
+
+    devtools/example_loss.py is a short subclass to start from.
     """
 
     def is_scalar(self, options: OptionsT) -> bool:
-        raise NotImplementedError
+        """A loss that can also stay unreduced overrides this. It then needs `compute_results`,
+        `compute_gradients` and `unreduced_shapes` too."""
+        return True
 
     def argument_dtypes(self, options: OptionsT) -> Sequence[torch.dtype]:
         """Those of the differentiable arguments, which backward cannot see."""
@@ -140,9 +144,10 @@ class LossHead(Head[InputsT, OptionsT, SavedT]):
         if self.operand_dtype(options) is torch.bfloat16 and _has_bfloat16_products(like.device):
             # But a bfloat16 weight's is kept as it is, so that one chunk needs no accumulator. An
             # upstream gradient that is no power of two then rounds it again.
-            weight = self.differentiable.index("linear_weight")
-            if needs[weight] and self.argument_dtypes(options)[weight] is torch.bfloat16:
-                dtypes[weight] = torch.bfloat16
+            given = self.argument_dtypes(options)
+            for index, name in enumerate(self.differentiable):
+                if name == "linear_weight" and needs[index] and given[index] is torch.bfloat16:
+                    dtypes[index] = torch.bfloat16
         return dtypes
 
 
