@@ -23,8 +23,8 @@ from benchmarks.contenders import Step, gradient_step
 from benchmarks.measure import race
 from benchmarks.test_conv import DROPOUT_P, Layer, transposed
 from devtools.simulated_gpu import driver
-from fastctc import backends
 from fastctc._torch import memory
+from fastctc.backends import availability, choice
 
 CPU, HALF = torch.device("cpu"), torch.bfloat16
 
@@ -72,8 +72,8 @@ def pretend(on_host: Sequence[Tensor]) -> driver.Stub:
     for x in on_host:
         x.is_cpu, x.is_cuda = True, False
     vars(memory).update(empty_on_cuda=vars(memory)["empty_on_cpu"])
-    vars(backends).update(why_unavailable=lambda name, device: None)
-    backends._PREFERRED["cpu"] = backends._PREFERRED["cuda"]
+    vars(availability).update(why_unavailable=lambda name, device: None)
+    choice._PREFERRED["cpu"] = choice._PREFERRED["cuda"]
     return stub
 
 

@@ -21,7 +21,6 @@ from triton.backends.compiler import GPUTarget
 import fastctc
 from devtools.cases.conv import causal, depthwise_case, gate_case, glu_case, run
 from devtools.triton_modules import kernel_modules
-from fastctc import backends
 from fastctc._linear.memory import padded_stride
 from fastctc._primitives import empty_gradient
 from fastctc._primitives.align import Alignment, AlignProblem
@@ -43,6 +42,7 @@ from fastctc._primitives.tokens import (
     Tokens,
     TokenStats,
 )
+from fastctc.backends import availability
 from fastctc.backends.triton import backend
 from fastctc.kernels.common.launch import options_for
 
@@ -292,7 +292,7 @@ def main(target, *cases):
 
     for module in kernel_modules():
         module.launch = compile_only
-    backends.why_unavailable = lambda *_: None
+    availability.why_unavailable = lambda *_: None
     # A convolution takes seconds to compile, so by default only one GPU gets all of them.
     for case in cases or [*CASES, *HEAD_CASES, *(CONV_CASES if arch == "90" else EVERYWHERE)]:
         if case in HEAD_CASES | CONV_CASES:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastctc._check.cases import Case
 from fastctc._check.runs import milliseconds, run_of
 from fastctc._core.examples import Maker
-from fastctc.backends.base import KernelError
+from fastctc._verify.gate import KernelError
 from fastctc.kernels.common import launch
 from gpu_check.workloads import workloads
 

@@ -30,7 +30,7 @@ from devtools.interpreter import fixes as interpreter_fixes  # noqa: E402
 from fastctc import backends  # noqa: E402
 from fastctc._linear import methods, plan, products  # noqa: E402
 from fastctc._verify import check  # noqa: E402
-from fastctc.backends import cpu, cuda  # noqa: E402
+from fastctc.backends import choice, cpu, cuda  # noqa: E402
 from fastctc.backends.base import COMPOSITES, KERNELS  # noqa: E402
 from gpu_cases import forget_checks  # noqa: E402
 from train_cases import make_inputs  # noqa: E402
@@ -141,8 +141,8 @@ def fresh_choice():
     """Forgets what is cached about backends and instruction sets, before and after the test."""
 
     def forget():
-        backends._given_up.clear()
-        for cache in (backends._resolve, backends.why_unavailable, backends._best, cpu.kernels):
+        choice.given_up.clear()
+        for cache in (backends._resolve, backends.why_unavailable, choice.best, cpu.kernels):
             cache.cache_clear()
 
     forget()
@@ -179,10 +179,10 @@ def device(request, monkeypatch, calls, fresh_choice):
         if reason := cuda.why_unavailable(place):
             pytest.skip(reason)
     elif name == "cuda":
-        host = cuda_host.module()
+        on_host = cuda_host.caller()
         monkeypatch.setenv("CUDA_HOST_ORDER", variant)
         monkeypatch.setattr(cuda, "why_unavailable", lambda device: None)
-        monkeypatch.setattr(cuda.Cuda, "call", lambda _, f, x, *a: getattr(host, f)((0, 0), *a))
+        monkeypatch.setattr(cuda.Cuda, "call", on_host)
     if name == "triton":
         if not HAS_TRITON:
             pytest.skip("Triton is not installed")

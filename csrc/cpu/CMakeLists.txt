@@ -5,8 +5,8 @@ if(NOT APPLE)
 endif()
 
 # NO_EXTRAS turns link-time optimisation off: it could move code between instruction sets.
-pybind11_add_module(_cpu NO_EXTRAS ../bindings_cpu.cpp dispatch.cpp pages.cpp
-                    census.cpp ctc_forward.cpp ctc_labels.cpp ctc_reduce.cpp)
+pybind11_add_module(_cpu NO_EXTRAS ../bindings/cpu_module.cpp dispatch.cpp common/huge_pages.cpp
+                    ctc/forward.cpp ctc/head.cpp ctc/labels.cpp ctc/reduce.cpp tokens/total.cpp)
 target_compile_options(_cpu PRIVATE -Wall -Wextra)
 find_package(Threads REQUIRED)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
@@ -15,9 +15,12 @@ target_compile_definitions(_cpu PRIVATE "FASTCTC_WHY_NO_CUDA=\"${WHY_NO_CUDA}\""
 
 # One build of the vector kernels, in namespace fastctc::cpu::<name>. Further arguments are flags.
 function(add_instruction_set name lanes)
-  add_library(${name} OBJECT rows.cpp ctc_lattice.cpp isa.cpp align.cpp
-                             cross_entropy.cpp ctc_chunk.cpp rescale.cpp
-                             conv.cpp conv_math.cpp conv_norm.cpp conv_short.cpp conv_tiles.cpp)
+  add_library(${name} OBJECT instruction_set.cpp
+              align/viterbi.cpp
+              common/rescale.cpp common/rows.cpp
+              conv/arithmetic.cpp conv/launchers.cpp conv/norm.cpp conv/short.cpp conv/tiles.cpp
+              ctc/chunk.cpp ctc/lattice.cpp
+              tokens/cross_entropy.cpp)
   target_compile_definitions(${name} PRIVATE FASTCTC_ISA=${name} FASTCTC_LANES=${lanes})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast
                                          -fno-math-errno ${ARGN})

@@ -3,13 +3,11 @@
 
 #include <functional>
 
-#include "conv_params.h"
-#include "params.h"
-#include "row_params.h"
-
-namespace fastctc {
-struct AlignParams;
-}
+#include "shared/align/params.h"
+#include "shared/common/params.h"
+#include "shared/conv/params.h"
+#include "shared/ctc/params.h"
+#include "shared/tokens/params.h"
 
 namespace fastctc::cpu {
 
@@ -79,7 +77,7 @@ using Interruptible = void(const std::function<void(const bool* stop)>& work);
 // These return whether all lengths and labels are valid. allocate(bytes) gives scratch memory.
 bool ctc_forward(const Kernels&, const CtcForwardParams&, int threads,
                  const std::function<void*(int64_t)>& allocate, Interruptible run);
-bool ctc_labels(const CtcForwardParams&, const CtcLabels& out, int planes = 1);
+bool ctc_labels(const CtcForwardParams&, const CtcColumns& out, int planes = 1);
 bool label_columns(const CtcForwardParams&, const LabelColumnsParams&);
 
 // How many tokens count, or -1 if a label is out of range.

@@ -1,8 +1,10 @@
-pybind11_add_module(_cuda NO_EXTRAS ../bindings_cuda.cpp ctc_forward.cu ctc_labels.cu
-                    ctc_lattice.cu ctc_reduce.cu rows.cu cross_entropy.cu ctc_chunk.cu
-                    ctc_head.cu rescale.cu
-                    conv_forward.cu conv_backward.cu conv_frame_sums.cu conv_norm.cu
-                    conv_reduce.cu conv_short.cu conv_gated.cu)
+pybind11_add_module(_cuda NO_EXTRAS ../bindings/cuda_module.cpp
+                    common/rescale.cu common/rows.cu
+                    conv/backward.cu conv/forward.cu conv/frame_sums.cu conv/gated.cu conv/norm.cu
+                    conv/reduce.cu conv/short.cu
+                    ctc/chunk.cu ctc/forward.cu ctc/head.cu ctc/labels.cu ctc/lattice.cu
+                    ctc/reduce.cu
+                    tokens/cross_entropy.cu)
 # A static runtime, hidden from torch's own, keeps the module independent of torch's CUDA version.
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static
                                        CUDA_VISIBILITY_PRESET hidden)

@@ -5,9 +5,10 @@
 #include <functional>
 #include <stdexcept>
 
-#include "conv_params.h"
-#include "params.h"
-#include "row_params.h"
+#include "shared/common/params.h"
+#include "shared/conv/params.h"
+#include "shared/ctc/params.h"
+#include "shared/tokens/params.h"
 
 namespace fastctc::cuda {
 
@@ -31,7 +32,7 @@ void admit(int device, const char* name, const void* kernel, bool has_work);
 void ctc_forward(const CtcForwardParams&, int segment_frames, Queue,
                  const std::function<void*(int64_t)>& allocate);
 void row_gradient(const RowGradientParams&, Queue);
-void ctc_labels(const CtcForwardParams&, const CtcLabels& out, Queue);
+void ctc_labels(const CtcForwardParams&, const CtcColumns& out, Queue);
 void token_loss(const TokenLossParams&, Queue);
 void token_gradient(const TokenGradientParams&, Queue);
 void ctc_chunk(const CtcChunkParams&, Queue);

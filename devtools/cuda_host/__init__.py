@@ -21,7 +21,7 @@ from fastctc.backends import cpu
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
-KERNELS = sorted(CSRC.glob("cuda/*.cu"))
+KERNELS = sorted(CSRC.glob("cuda/*/*.cu"))
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
 OUT_OF_MEMORY, NO_KERNEL_IMAGE, CAPTURE_UNSUPPORTED = 2, 209, 900
 
@@ -32,6 +32,11 @@ def _require_toolchain():
         pytest.skip("the host run needs g++ on x86-64 Linux")
     if int(subprocess.check_output(["g++", "-dumpversion"]).split(b".")[0]) < 12:
         pytest.skip("the host run needs g++ 12 or later, for _Float16")
+
+
+def unique_name(source):
+    """For what is built from it. Two families may have files of the same name."""
+    return f"{source.parent.name}-{source.name}"
 
 
 def _build(name, sources, flags, link_flags=()):
@@ -46,7 +51,7 @@ def _build(name, sources, flags, link_flags=()):
     compiler += ["-fno-strict-aliasing", f"-I{HERE}", f"-I{CSRC}", *flags]
 
     def compile_one(source):
-        output = folder / f"{source.name}.o"
+        output = folder / f"{unique_name(source)}.o"
         subprocess.run([*compiler, "-x", "c++", "-c", source, "-o", output], check=True)
         return output
 
@@ -62,7 +67,7 @@ def module_path(sanitize):
     import pybind11
 
     flags = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
-    sources = [CSRC / "bindings_cuda.cpp", *KERNELS]
+    sources = [CSRC / "bindings" / "cuda_module.cpp", *KERNELS]
     if sanitize:
         flags += SANITIZERS
     elif "avx2" in cpu.SUPPORTED:  # nvcc fuses products and sums, so one of the two builds does
@@ -78,6 +83,17 @@ def module():
     loaded = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(loaded)
     return loaded
+
+
+def caller():
+    """A replacement for `Cuda.call`, which runs the kernel on CPU tensors."""
+    host = module()
+
+    def call(backend, kernel, like, arguments):
+        device = stream = 0
+        getattr(host, kernel)(device, stream, arguments)
+
+    return call
 
 
 def _variable(name):
@@ -113,7 +129,8 @@ def ignoring_launches():
 def with_shared_memory(size):
     """In the block, the device says that a block can have this many bytes."""
     limit = _variable("block_shared")
-    before, limit.value = limit.value, size
+    before = limit.value
+    limit.value = size
     try:
         yield
     finally:
@@ -121,7 +138,7 @@ def with_shared_memory(size):
 
 
 def faults_program(sanitize):
-    return _build("faults", [HERE / "faults.cu"], SANITIZERS * sanitize)
+    return _build("faults", [HERE / "faults.cu"], SANITIZERS if sanitize else [])
 
 
 def sanitizer_variables():

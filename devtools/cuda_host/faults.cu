@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "cuda/device.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/common/device.cuh"
+#include "cuda/common/launch.cuh"
 
 using namespace fastctc::cuda;
 

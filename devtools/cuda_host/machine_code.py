@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import pytest
 from filelock import FileLock
@@ -36,18 +35,20 @@ def kernel_named(name: str) -> Kernel:
     if not shutil.which("nvcc"):
         pytest.skip("there is no nvcc")
     folder = Path(cuda_host.module().__file__).parent
-    (source,) = (
-        source
-        for source in cuda_host.KERNELS
-        if any(name == symbol for _, symbol in _symbols(folder / f"{source.name}.o"))
-    )
-    output = folder / f"{source.name}.cubin"
-    with FileLock(folder / f"{source.name}.lock"):
+
+    def defines_it(source: Path) -> bool:
+        symbols = _symbols(folder / f"{cuda_host.unique_name(source)}.o")
+        return any(name == symbol for _, symbol in symbols)
+
+    (source,) = filter(defines_it, cuda_host.KERNELS)
+    output = folder / f"{cuda_host.unique_name(source)}.cubin"
+    with FileLock(f"{output}.lock"):
         if not output.exists():
             flags = ["-std=c++17", "-O3", f"-I{cuda_host.CSRC}", "-arch=sm_90", "-cubin"]
             subprocess.run(["nvcc", *flags, source, "-o", f"{output}.new"], check=True)
             Path(f"{output}.new").rename(output)
-    mangled = kernel_names(cubin := output.read_bytes())
+    cubin = output.read_bytes()
+    mangled = kernel_names(cubin)
     plain = subprocess.check_output(["c++filt", *mangled], text=True).splitlines()
     return read_kernel(cubin, mangled[plain.index(name)])
 
@@ -62,12 +63,14 @@ def taking_launches(take: Callable[..., None]) -> Iterator[None]:
     names = {base + at: name for at, name in _symbols(path)}
 
     @_Taker
-    def callback(kernel: int, grid: Any, block: Any, shared: int, params: int, size: int) -> None:
+    def callback(
+        kernel: int, grid: _Size, block: _Size, shared: int, params: int, size: int
+    ) -> None:
+        if errors:
+            return
         try:
-            if not errors:
-                take(
-                    names[kernel], (*grid[0],), (*block[0],), shared, ctypes.string_at(params, size)
-                )
+            arguments = ctypes.string_at(params, size)
+            take(names[kernel], tuple(grid.contents), tuple(block.contents), shared, arguments)
         except BaseException as error:  # ctypes would only print it
             errors.append(error)
 

@@ -142,12 +142,12 @@ class _CudaModule:
         if name in ("probe", "forget_checks") or isinstance(member, type):
             return member
 
-        def launch(queue, *args):
-            assert queue == (state.current, current_stream().cuda_stream)
+        def launch(device, stream, arguments):
+            assert (device, stream) == (state.current, current_stream().cuda_stream)
             if state.tape is None:
-                return enqueue(lambda: member(queue, *args))
+                return enqueue(lambda: member(device, stream, arguments))
             with cuda_host.refusing_to_load(cuda_host.CAPTURE_UNSUPPORTED):
-                return enqueue(lambda: member(queue, *args))
+                return enqueue(lambda: member(device, stream, arguments))
 
         return launch
 

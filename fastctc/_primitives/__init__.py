@@ -9,7 +9,7 @@ layout on all of them: activation checkpointing may compute it again on another.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,21 +17,24 @@ from torch import Tensor
 from fastctc._torch.memory import allocator
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-REDUCTIONS = ("none", "sum", "mean")  # in the order of csrc/params.h
+REDUCTIONS = ("none", "sum", "mean")
 _RUN_ELEMENTS = 1 << 18
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 
 def result_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype is torch.float64 else torch.float32
 
 
-def contiguous(x: Any) -> Any:
+def contiguous(x: MaybeTensor) -> MaybeTensor:
     return None if x is None else x.contiguous()
 
 
-def empty_gradient(x: Tensor) -> Any:
+def empty_gradient(x: Tensor) -> Tensor:
     """Dense, with contiguous rows in the order of `x`'s, so that autograd need not copy it."""
-    (batch, time, width), (stride_b, stride_t, _) = x.shape, x.stride()
+    batch, time, width = x.shape
+    stride_b, stride_t, _ = x.stride()
     strides = (width, batch * width, 1) if stride_b < stride_t else (time * width, width, 1)
     return allocator(x)((batch, time, width), strides, x.dtype)
 

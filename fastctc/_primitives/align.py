@@ -51,67 +51,79 @@ class Alignment(NamedTuple):
     found: Tensor
 
 
-def align(p: AlignProblem, out: Alignment) -> None:
-    out.labels.fill_(p.blank)
+def align(problem: AlignProblem, out: Alignment) -> None:
+    out.labels.fill_(problem.blank)
     out.scores.zero_()
     out.found.zero_()
-    lengths = zip(p.input_lengths.tolist(), p.target_lengths.tolist(), strict=True)
-    for b, (frames, size) in enumerate(lengths):
-        x, target = p.x[b, : max(frames, 0)], p.targets[b, :size]
-        out.scores[b, : len(x)] = -inf
-        if frames != len(x) or not 0 <= size <= p.longest or not (x < inf).all():
+    lengths = zip(problem.input_lengths.tolist(), problem.target_lengths.tolist(), strict=True)
+    for sample, (frames, size) in enumerate(lengths):
+        x = problem.x[sample, : max(frames, 0)]
+        target = problem.targets[sample, :size]
+        out.scores[sample, : len(x)] = -inf
+        if frames != len(x) or not 0 <= size <= problem.longest:
             continue
-        if p.is_bad(target).any():
+        if not (x < inf).all() or problem.is_bad(target).any():
             continue
-        if (path := _best_path(p, x, target)) is None:
+        path = _best_path(problem, x, target)
+        if path is None:
             continue
-        out.found[b], out.labels[b, :frames] = True, path
-        wild = p.is_wildcard(path)
-        classes = path.masked_fill(wild, 0)
-        for t in frame_runs(x[None]):
-            rows = widen(x[t]).log_softmax(-1) if p.from_logits else x[t]
-            scores = rows.gather(1, classes[t, None])[:, 0]
-            out.scores[b, :frames][t] = scores.masked_fill(wild[t], 0)
+        out.found[sample] = True
+        out.labels[sample, :frames] = path
+        _score_path(problem, x, path, out.scores[sample, :frames])
 
 
-def _best_path(p: AlignProblem, x: Tensor, target: Tensor) -> Tensor | None:
+def _score_path(problem: AlignProblem, x: Tensor, path: Tensor, scores: Tensor) -> None:
+    is_wildcard = problem.is_wildcard(path)
+    classes = path.masked_fill(is_wildcard, 0)
+    for run in frame_runs(x[None]):
+        log_probs = widen(x[run]).log_softmax(-1) if problem.from_logits else x[run]
+        on_path = log_probs.gather(1, classes[run, None])[:, 0]
+        scores[run] = on_path.masked_fill(is_wildcard[run], 0)
+
+
+def _best_path(problem: AlignProblem, x: Tensor, target: Tensor) -> Tensor | None:
     """The states are the labels, with a blank before, between and after them. Only every √T-th
     frame's are kept, and the others are computed again on the way back."""
-    labels = target.new_full((2 * len(target) + 1,), p.blank)
+    labels = target.new_full((2 * len(target) + 1,), problem.blank)
     labels[1::2] = target
-    no_skip = labels == F.pad(labels, (2, 0), value=p.blank)[:-2]
-    wild = p.is_wildcard(labels)
-    classes = labels.masked_fill(wild, 0)
+    no_skip = labels == F.pad(labels, (2, 0), value=problem.blank)[:-2]
+    is_wildcard = problem.is_wildcard(labels)
+    classes = labels.masked_fill(is_wildcard, 0)
 
     def emissions(row: Tensor) -> Tensor:
-        if p.wildcard is None:
+        if problem.wildcard is None:
             return row[classes]
-        certainty = widen(row).logsumexp(0).nan_to_num(neginf=0) if p.from_logits else 0
-        return widen(row[classes]).where(~wild, certainty)
+        certainty = widen(row).logsumexp(0).nan_to_num(neginf=0) if problem.from_logits else 0
+        return widen(row[classes]).where(~is_wildcard, certainty)
 
     def step(best: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
         """The next scores, and by how many states the path to each has moved."""
         padded = F.pad(best, (2, 0), value=-inf)
-        near, far = padded[1:-1], padded[:-2].masked_fill(no_skip, -inf)
+        near = padded[1:-1]
+        far = padded[:-2].masked_fill(no_skip, -inf)
         either = torch.maximum(best, near)
         moves = (near > best).byte().masked_fill(far > either, 2)
         return torch.maximum(either, far) + emissions(row), moves
 
     best = widen(x.new_full(classes.shape, -inf))
-    best[0], checkpoints = 0, []
+    best[0] = 0
+    checkpoints = []
     for piece in x.split(isqrt(8 * len(x)) + 1):
         checkpoints.append((best, piece))
         for row in piece:
-            best = step(best, row)[0]
+            best, _ = step(best, row)
     if best[-2:].max() == -inf:
         return None
-    state, states = len(best) - 1 - int(best[-2:].max() > best[-1]), []
+
+    ends_in_label = best[-2:].max() > best[-1]
+    state = len(best) - 1 - int(ends_in_label)
+    states = []
     for best, piece in reversed(checkpoints):
-        moved = []
+        moves_by_frame = []
         for row in piece:
             best, moves = step(best, row)
-            moved.append(moves)
-        for moves in reversed(moved):
+            moves_by_frame.append(moves)
+        for moves in reversed(moves_by_frame):
             states.append(state)
             state -= int(moves[state])
     return labels[states[::-1]]

@@ -1,4 +1,4 @@
-"""What the fused heads do to a chunk of CTC logits, and to a gradient that was formed early."""
+"""What the fused heads do to a chunk of CTC logits, and to a gradient that forward has formed."""
 
 from math import nan
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastctc._primitives import frame_runs, widen
 
-CHUNK_MODES = ("loss", "softmax", "gradient", "feedback")  # in the order of csrc/row_params.h
+CHUNK_MODES = ("loss", "softmax", "gradient", "feedback")
 
 
 class Lattice(NamedTuple):
@@ -51,43 +51,59 @@ class CtcChunk(NamedTuple):
     scratch: Tensor | None = None  # real (n, U), with feedback
 
 
-def ctc_chunk(p: CtcChunk) -> None:
-    frames, scales, all_columns, label_logits, stats, posteriors = p.lattice
-    (batch, time, _), width = label_logits.shape, p.logits.shape[1]
-    upstream = (scales.new_ones(()) if p.upstream is None else p.upstream).expand(batch)
-    rows, bias = p.rows, 0 if p.bias is None else p.bias
+def ctc_chunk(chunk: CtcChunk) -> None:
+    lattice = chunk.lattice
+    batch, time, _ = lattice.label_logits.shape
+    count, classes = chunk.logits.shape
+    upstream = lattice.scale.new_ones(()) if chunk.upstream is None else chunk.upstream
+    upstream = upstream.expand(batch)
+    bias = 0 if chunk.bias is None else chunk.bias
+    rows = chunk.rows
     if isinstance(rows, int):
-        rows = torch.arange(rows, rows + len(p.logits), device=frames.device)
-    for run in frame_runs(p.logits[None]):
-        b, t = rows[run] // time, rows[run] % time
-        counts, scale = (t < frames[b]) & (upstream[b] != 0), widen(scales[b])
-        g = (scale * upstream[b]).where(counts & (scale != 0), 0)[:, None]
-        # Unused columns go to one past the last class, which is then dropped.
-        columns = all_columns[b].long().where((all_columns[b] >= 0) & (g != 0), width)
+        rows = torch.arange(rows, rows + count, device=lattice.frames.device)
 
-        def spread(x: Tensor, values: Tensor, columns: Tensor = columns) -> Tensor:
-            return torch.cat([x, x[:, :1]], 1).scatter_(1, columns, widen(values))[:, :width]
+    for run in frame_runs(chunk.logits[None]):
+        sample = rows[run] // time
+        frame = rows[run] % time
+        counts = (frame < lattice.frames[sample]) & (upstream[sample] != 0)
+        scale = widen(lattice.scale[sample])
+        factor = (scale * upstream[sample]).where(counts & (scale != 0), 0)[:, None]
+        columns = lattice.columns[sample].long()
+        columns = columns.where((columns >= 0) & (factor != 0), classes)
 
-        x = spread(widen(p.logits[run]) + bias, label_logits[b, t])
-        softmax, spoilt = x.softmax(1), counts & ~(x < torch.inf).all(1)
-        g = g.masked_fill(spoilt[:, None], nan)
-        if p.excess is not None:
-            label_top, label_sum = widen(stats[b, t]).unbind(1)
+        x = widen(chunk.logits[run]) + bias
+        x = _with_columns(x, columns, lattice.label_logits[sample, frame])
+        softmax = x.softmax(1)
+        is_spoilt = counts & ~(x < torch.inf).all(1)
+        factor = factor.masked_fill(is_spoilt[:, None], nan)
+
+        if chunk.excess is not None:
+            label_top, label_sum = widen(lattice.stats[sample, frame]).unbind(1)
             excess = scale * (x.logsumexp(1) - label_top - label_sum)
-            excess = excess.where(counts & (scale.abs() > 0), 0).masked_fill(spoilt, nan)
-            p.excess[b, t] = excess.to(p.excess.dtype)
-        if p.mode in ("gradient", "feedback"):
-            posterior = 0 if posteriors is None else spread(torch.zeros_like(x), posteriors[b, t])
-            grad = (g * (softmax - posterior)).where(g != 0, 0)
-        if p.feedback is not None:
-            d = widen(p.feedback[run])
-            p.feedback[run] = grad + softmax * (d - (softmax * d).sum(1, keepdim=True))
-        if p.mode != "loss":
-            p.logits[run] = grad if p.mode == "gradient" else softmax
+            excess = excess.where(counts & (scale.abs() > 0), 0).masked_fill(is_spoilt, nan)
+            chunk.excess[sample, frame] = excess.to(chunk.excess.dtype)
+        if chunk.mode in ("gradient", "feedback"):
+            posterior = torch.zeros_like(x)
+            if lattice.posterior is not None:
+                posterior = _with_columns(posterior, columns, lattice.posterior[sample, frame])
+            grad = (factor * (softmax - posterior)).where(factor != 0, 0)
+        if chunk.feedback is not None:
+            by_softmax = widen(chunk.feedback[run])
+            expected = (softmax * by_softmax).sum(1, keepdim=True)
+            chunk.feedback[run] = grad + softmax * (by_softmax - expected)
+        if chunk.mode != "loss":
+            chunk.logits[run] = grad if chunk.mode == "gradient" else softmax
+
+
+def _with_columns(x: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """`x` with the `values` in those `columns`. A column one past the last class is dropped."""
+    one_wider = torch.cat([x, x[:, :1]], 1)
+    return one_wider.scatter_(1, columns, widen(values))[:, : x.shape[1]]
 
 
 def rescale(source: Tensor, factor: Tensor, sink: Tensor) -> None:
     """`sink = source * factor`, or zeros if that real () is zero. `sink` may be `source`."""
-    source, sink = source.view(1, -1, 1), sink.view(1, -1, 1)
+    source = source.view(1, -1, 1)
+    sink = sink.view(1, -1, 1)
     for run in frame_runs(source):
         sink[:, run] = (widen(source[:, run]) * factor).where(factor != 0, 0)

@@ -32,9 +32,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._primitives import frame_mask, widen
-from fastctc._primitives.dropout import DRAW_BITS, draws
-
-ACTIVATIONS = (None, "gelu", "silu", "sigmoid")  # in the order of csrc/conv_params.h
+from fastctc._primitives.dropout import draws, dropout_rule
 
 
 class ConvProblem(NamedTuple):
@@ -59,11 +57,6 @@ class ConvProblem(NamedTuple):
     input_activation: str | None  # None, "sigmoid" or "silu"
     output_activation: str | None  # None or "silu"
     full_output: bool  # `lengths` masks only n: all T frames have a result and an upstream gradient
-
-    def dropout(self) -> tuple[int, float]:
-        """The lowest draw that keeps an element, and the factor of those that are kept."""
-        p = self.dropout_p
-        return round(p * (1 << DRAW_BITS)), 1 / (1 - p) if p < 1 else 0.0
 
 
 class ConvResults(NamedTuple):
@@ -104,19 +97,27 @@ def _activate(x: Tensor, activation: str | None) -> tuple[Tensor, Tensor | float
     else:
         share = x.sigmoid()
         density = share * (-x).sigmoid()
-    return (share, density) if activation == "sigmoid" else (x * share, share + x * density)
+    if activation == "sigmoid":
+        return share, density
+    return x * share, share + x * density
 
 
-def _live_and_factor(p: ConvProblem) -> tuple[Tensor, Tensor]:
+def _live_and_factor(problem: ConvProblem) -> tuple[Tensor, Tensor]:
     """Whether each frame counts, and what dropout and a bad length multiply the result by."""
-    batch, time, _ = p.x.shape
-    lengths = torch.full((batch,), time, device=p.x.device) if p.lengths is None else p.lengths
-    bad = (lengths < 0) | (lengths > time)
-    factor = widen(p.x.new_ones(batch, 1, 1)).masked_fill(bad[:, None, None], torch.nan)
-    if p.seed is not None:
-        threshold, scale = p.dropout()
-        factor = factor * scale * (draws(p.seed, p.x.shape) >= threshold)
-    live = frame_mask(lengths.masked_fill(bad, time), time) if p.seq_idx is None else p.seq_idx >= 0
+    batch, time, _ = problem.x.shape
+    lengths = problem.lengths
+    if lengths is None:
+        lengths = torch.full((batch,), time, device=problem.x.device)
+    is_bad = (lengths < 0) | (lengths > time)
+    factor = widen(problem.x.new_ones(batch, 1, 1)).masked_fill(is_bad[:, None, None], torch.nan)
+    if problem.seed is not None:
+        rule = dropout_rule(problem.dropout_p)
+        is_kept = draws(problem.seed, problem.x.shape) >= rule.threshold
+        factor = factor * rule.kept_scale * is_kept
+    if problem.seq_idx is None:
+        live = frame_mask(lengths.masked_fill(is_bad, time), time)
+    else:
+        live = problem.seq_idx >= 0
     return live[..., None], factor
 
 
@@ -129,19 +130,23 @@ def _standardise(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return (shifted - offset) * scale, torch.cat([x[..., :1] + offset, scale], -1)
 
 
-def _shifts(p: ConvProblem, x: Tensor, left: int, state: Tensor | None = None) -> Iterator[Tensor]:
+def _shifts(
+    problem: ConvProblem, x: Tensor, left: int, state: Tensor | None = None
+) -> Iterator[Tensor]:
     """Frame t of the k-th is frame t + k - left of `x`, or zero if that is not in t's document."""
-    time, size = x.shape[1], p.weight.shape[2]
-    padded = F.pad(x, (0, 0, left, size - 1 - left))
+    time = x.shape[1]
+    taps = problem.weight.shape[2]
+    padding = (0, 0, left, taps - 1 - left)
+    padded = F.pad(x, padding)
     if state is not None:
         padded[:, :left] = state
-    if p.seq_idx is None:
-        yield from (padded[:, k : k + time] for k in range(size))
+    if problem.seq_idx is None:
+        yield from (padded[:, k : k + time] for k in range(taps))
         return
-    runs = (p.seq_idx != p.seq_idx.roll(1, 1)).cumsum(1)[..., None]
-    around = F.pad(runs, (0, 0, left, size - 1 - left), value=-1)
-    for k in range(size):
-        yield padded[:, k : k + time].where(around[:, k : k + time] == runs, 0)
+    documents = (problem.seq_idx != problem.seq_idx.roll(1, 1)).cumsum(1)[..., None]
+    padded_documents = F.pad(documents, padding, value=-1)
+    for k in range(taps):
+        yield padded[:, k : k + time].where(padded_documents[:, k : k + time] == documents, 0)
 
 
 def _correlate(shifts: Iterator[Tensor], weight: Tensor) -> Tensor:
@@ -151,84 +156,129 @@ def _correlate(shifts: Iterator[Tensor], weight: Tensor) -> Tensor:
     return total
 
 
-def _input_shifts(p: ConvProblem, n: Tensor, live: Tensor) -> Iterator[Tensor]:
-    state = None if p.initial_state is None else p.initial_state.where(live[:, :1], 0)
-    if p.input_gate is not None:
-        n = n * _activate(p.input_gate, p.input_activation)[0]
-    return _shifts(p, n.where(live, 0), p.left, state)
+def _input_shifts(problem: ConvProblem, n: Tensor, live: Tensor) -> Iterator[Tensor]:
+    state = problem.initial_state
+    if state is not None:
+        state = state.where(live[:, :1], 0)
+    if problem.input_gate is not None:
+        gate, _ = _activate(problem.input_gate, problem.input_activation)
+        n = n * gate
+    return _shifts(problem, n.where(live, 0), problem.left, state)
 
 
-def _convolve(p: ConvProblem, n: Tensor, live: Tensor) -> Tensor:
+def _convolve(problem: ConvProblem, n: Tensor, live: Tensor) -> Tensor:
     """y, from n as it is before its gate and its mask."""
-    y = _correlate(_input_shifts(p, n, live), p.weight)
-    y = y + n if p.residual else y
-    return y if p.bias is None else y + p.bias
+    y = _correlate(_input_shifts(problem, n, live), problem.weight)
+    if problem.residual:
+        y = y + n
+    if problem.bias is not None:
+        y = y + problem.bias
+    return y
 
 
-def conv_forward(p: ConvProblem, out: ConvResults) -> None:
-    if p.lengths is not None and out.lengths is not None:
-        out.lengths.copy_(p.lengths)
-    if p.x.numel() == 0:
+def conv_forward(problem: ConvProblem, out: ConvResults) -> None:
+    if problem.lengths is not None and out.lengths is not None:
+        out.lengths.copy_(problem.lengths)
+    if problem.x.numel() == 0:
         return
-    live, factor = _live_and_factor(p)
-    n, _ = _activate(p.x, p.activation)
-    if p.norm_weight is not None and p.norm_bias is not None and out.stats is not None:
-        standard, out.stats[:] = _standardise(n, p.eps)
-        n = standard * p.norm_weight + p.norm_bias
-    y, _ = _activate(_convolve(p, n, live), p.output_activation)
-    if p.gate is not None:
-        y = y * _activate(p.gate, p.activation)[0]
-    out.out.copy_((y * factor).where(live | p.full_output, 0))
+    live, factor = _live_and_factor(problem)
+    n, _ = _activate(problem.x, problem.activation)
+    if problem.norm_weight is not None and problem.norm_bias is not None and out.stats is not None:
+        standard, stats = _standardise(n, problem.eps)
+        out.stats[:] = stats
+        n = standard * problem.norm_weight + problem.norm_bias
+    y, _ = _activate(_convolve(problem, n, live), problem.output_activation)
+    if problem.gate is not None:
+        gate, _ = _activate(problem.gate, problem.activation)
+        y = y * gate
+    out.out.copy_((y * factor).where(live | problem.full_output, 0))
 
 
-def conv_backward(p: ConvProblem, _: Tensor | None, upstream: Tensor, grads: ConvGradients) -> None:
+def conv_backward(
+    problem: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients
+) -> None:
     """Takes the stats afresh, since the saved ones may be rounded to float32."""
-    if p.x.numel() == 0:
-        for grad in filter(torch.is_tensor, grads):
-            grad.zero_()
+    if problem.x.numel() == 0:
+        for grad in grads:
+            if grad is not None:
+                grad.zero_()
         return
-    live, factor = _live_and_factor(p)
-    n, slope = _activate(p.x, p.activation)
-    if p.norm_weight is not None and p.norm_bias is not None:
-        standard, stats = _standardise(n, p.eps)
-        n = standard * p.norm_weight + p.norm_bias
+    live, factor = _live_and_factor(problem)
+    n, slope = _activate(problem.x, problem.activation)
+    if problem.norm_weight is not None and problem.norm_bias is not None:
+        standard, exact_stats = _standardise(n, problem.eps)
+        n = standard * problem.norm_weight + problem.norm_bias
 
-    dy, y_slope = upstream * factor, None
-    if grads.gate is not None or p.output_activation is not None:
-        y, y_slope = _activate(_convolve(p, n, live), p.output_activation)
-    if p.gate is not None:
-        gate, gate_slope = _activate(p.gate, p.activation)
-        if grads.gate is not None:
-            grads.gate.copy_((dy * y * gate_slope).where(live, 0))
-        dy = dy * gate
-    dy = (dy if y_slope is None else dy * y_slope).where(live | p.full_output, 0)
-    if grads.bias is not None:
-        grads.bias.copy_(dy.sum((0, 1)))
-    if grads.weight is not None:
-        for k, shifted in enumerate(_input_shifts(p, n, live)):
-            grads.weight[:, 0, k] = (dy * shifted).sum((0, 1))
-    flipped, right = p.weight.flip(2), p.weight.shape[2] - 1 - p.left
-    if grads.initial_state is not None:
-        early = F.pad(dy[:, : p.left], (0, 0, p.left, 0))  # from frame -left on
-        before = _correlate(_shifts(p, early, right), flipped)[:, : p.left]
-        grads.initial_state.copy_(before.where(live[:, :1], 0))
-    if grads.x is grads.input_gate is grads.norm_weight is grads.norm_bias is None:
+    dy = _backward_to_y(problem, n, live, upstream * factor, grads)
+    _parameter_and_state_gradients(problem, n, live, dy, grads)
+    through_n = (grads.x, grads.input_gate, grads.norm_weight, grads.norm_bias)
+    if all(grad is None for grad in through_n):
         return
 
-    dn = _correlate(_shifts(p, dy, right), flipped)
-    if p.input_gate is not None:
-        gate, gate_slope = _activate(p.input_gate, p.input_activation)
-        if grads.input_gate is not None:
-            grads.input_gate.copy_((dn * n * gate_slope).where(live, 0))
-        dn = dn * gate
-    dn = (dn + dy if p.residual else dn).where(live, 0)
+    dn = _backward_to_n(problem, n, live, dy, grads)
     if grads.norm_bias is not None:
         grads.norm_bias.copy_(dn.sum((0, 1)))
     if grads.norm_weight is not None:
         grads.norm_weight.copy_((dn * standard).where(live, 0).sum((0, 1)))
-    if grads.x is not None:
-        if p.norm_weight is not None:
-            h = dn * p.norm_weight
-            along = standard * (h * standard).mean(-1, keepdim=True)
-            dn = (h - h.mean(-1, keepdim=True) - along) * stats[..., -1:] * slope
-        grads.x.copy_(dn.where(live, 0))
+    if grads.x is None:
+        return
+    dx = dn
+    if problem.norm_weight is not None:
+        by_standard = dn * problem.norm_weight
+        along = standard * (by_standard * standard).mean(-1, keepdim=True)
+        centred = by_standard - by_standard.mean(-1, keepdim=True)
+        dx = (centred - along) * exact_stats[..., -1:] * slope
+    grads.x.copy_(dx.where(live, 0))
+
+
+def _backward_to_y(
+    problem: ConvProblem, n: Tensor, live: Tensor, upstream: Tensor, grads: ConvGradients
+) -> Tensor:
+    """Fills the gate's gradient, and returns y's. `upstream` has been through the dropout."""
+    dy = upstream
+    y_slope = None
+    if grads.gate is not None or problem.output_activation is not None:
+        y, y_slope = _activate(_convolve(problem, n, live), problem.output_activation)
+    if problem.gate is not None:
+        gate, gate_slope = _activate(problem.gate, problem.activation)
+        if grads.gate is not None:
+            grads.gate.copy_((dy * y * gate_slope).where(live, 0))
+        dy = dy * gate
+    if y_slope is not None:
+        dy = dy * y_slope
+    return dy.where(live | problem.full_output, 0)
+
+
+def _parameter_and_state_gradients(
+    problem: ConvProblem, n: Tensor, live: Tensor, dy: Tensor, grads: ConvGradients
+) -> None:
+    if grads.bias is not None:
+        grads.bias.copy_(dy.sum((0, 1)))
+    if grads.weight is not None:
+        for k, shifted in enumerate(_input_shifts(problem, n, live)):
+            grads.weight[:, 0, k] = (dy * shifted).sum((0, 1))
+    if grads.initial_state is not None:
+        left = problem.left
+        from_state_on = F.pad(dy[:, :left], (0, 0, left, 0))  # dy from frame -left on
+        by_state = _transposed_convolution(problem, from_state_on)[:, :left]
+        grads.initial_state.copy_(by_state.where(live[:, :1], 0))
+
+
+def _backward_to_n(
+    problem: ConvProblem, n: Tensor, live: Tensor, dy: Tensor, grads: ConvGradients
+) -> Tensor:
+    """Fills the input gate's gradient, and returns that of n as it is before that gate."""
+    dn = _transposed_convolution(problem, dy)
+    if problem.input_gate is not None:
+        gate, gate_slope = _activate(problem.input_gate, problem.input_activation)
+        if grads.input_gate is not None:
+            grads.input_gate.copy_((dn * n * gate_slope).where(live, 0))
+        dn = dn * gate
+    if problem.residual:
+        dn = dn + dy
+    return dn.where(live, 0)
+
+
+def _transposed_convolution(problem: ConvProblem, dy: Tensor) -> Tensor:
+    right = problem.weight.shape[2] - 1 - problem.left
+    return _correlate(_shifts(problem, dy, right), problem.weight.flip(2))

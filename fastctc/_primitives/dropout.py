@@ -4,11 +4,27 @@ A draw is a hash of the seed and of an element's sample, frame and channel. So n
 and none depends on strides, tiles or threads. Arithmetic is modulo 2^32.
 """
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 DRAW_BITS = 24
 _WORD = (1 << 32) - 1
+
+
+class DropoutRule(NamedTuple):
+    threshold: int  # the lowest draw that keeps an element
+    kept_scale: float  # the factor of those that are kept
+
+
+@functools.lru_cache(64)
+def dropout_rule(probability: float) -> DropoutRule:
+    return DropoutRule(
+        threshold=round(probability * (1 << DRAW_BITS)),
+        kept_scale=1 / (1 - probability) if probability < 1 else 0.0,
+    )
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -20,6 +36,6 @@ def _mix(x: Tensor) -> Tensor:
 
 def draws(seed: Tensor, shape: torch.Size) -> Tensor:
     """`(B, T, C)` integers, uniform below `2 ** DRAW_BITS`."""
-    b, t, c = (torch.arange(size, device=seed.device) for size in shape)
-    key = _mix(_mix(c ^ seed) + _mix(b ^ seed >> 32)[:, None, None])
-    return _mix(key ^ t[:, None] * 0x9E3779B9) >> (32 - DRAW_BITS)
+    sample, frame, channel = (torch.arange(size, device=seed.device) for size in shape)
+    key = _mix(_mix(channel ^ seed) + _mix(sample ^ seed >> 32)[:, None, None])
+    return _mix(key ^ frame[:, None] * 0x9E3779B9) >> (32 - DRAW_BITS)

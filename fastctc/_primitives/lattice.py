@@ -13,7 +13,7 @@ from fastctc._primitives import frame_mask, result_dtype, widen
 from fastctc._primitives.rows import row_stats
 from fastctc._torch.memory import allocator
 
-PLANES = 4  # kPlanes in csrc/params.h
+PLANES = 4  # kPlanes in csrc/shared/ctc/params.h
 _WHOLE_BYTES = 256 << 20  # up to here, a GPU keeps every frame's states
 _SEGMENTED_BYTES = 64 << 20  # beyond, what two segments and the posterior should fit in
 _LEAST_SEGMENT = 64  # frames; launching a shorter one would take longer than sweeping it
@@ -42,9 +42,8 @@ class CtcProblem(NamedTuple):
     options: CtcOptions
     from_logits: bool
     need_grad: bool
-    segment: int | None = (
-        None  # the frames that a GPU sweeps at once, if not `segment_frames`'s own
-    )
+    # The frames that a GPU sweeps at once. None leaves that to `segment_frames`.
+    segment: int | None = None
 
 
 class CtcResults(NamedTuple):
@@ -92,13 +91,13 @@ def max_columns(time: int, width: int, longest: int) -> int:
     return functools.reduce(torch.sym_min, sizes)  # min() would make torch.compile pick a side
 
 
-def segment_frames(p: CtcProblem, columns: int) -> int:
+def segment_frames(problem: CtcProblem, columns: int) -> int:
     """How many frames a GPU sweeps at once: all of them, unless that takes too much memory."""
-    if p.segment is not None:
-        return p.segment
-    batch, time, _ = p.x.shape
-    slots = min(p.options.longest, time) + 1 if p.need_grad else 0  # whose states are kept
-    frame_bytes = batch * (8 * columns + 32 * slots)
+    if problem.segment is not None:
+        return problem.segment
+    batch, time, _ = problem.x.shape
+    kept_slots = min(problem.options.longest, time) + 1 if problem.need_grad else 0
+    frame_bytes = batch * (8 * columns + 32 * kept_slots)
     if frame_bytes * time > _WHOLE_BYTES:
         room = _SEGMENTED_BYTES - 4 * batch * time * columns
         frames = max(_LEAST_SEGMENT, isqrt(time), room // (2 * frame_bytes))
@@ -107,36 +106,47 @@ def segment_frames(p: CtcProblem, columns: int) -> int:
     return time or 1
 
 
-def empty_ctc_results(p: CtcProblem) -> CtcResults:
-    (batch, time, width), new, real = p.x.shape, allocator(p.x), result_dtype(p.x)
-    u = max_columns(time, width, p.options.longest)
-    return CtcResults(
-        new((batch,), (1,), real) if p.options.reduction == "none" else new((), (), real),
-        new((batch,), (1,), real),
-        new((batch,), (1,), torch.int32),
-        new((batch, time, 2), (time * 2, 2, 1), real) if p.from_logits else None,
-        new((batch, u), (u, 1), torch.int32),
-        new((batch, time, u), (time * u, u, 1), real) if p.need_grad else None,
-    )
+def empty_ctc_results(problem: CtcProblem) -> CtcResults:
+    x = problem.x
+    options = problem.options
+    batch, time, classes = x.shape
+    width = max_columns(time, classes, options.longest)
+    new = allocator(x)
+    real = result_dtype(x)
+    loss = new((batch,), (1,), real) if options.reduction == "none" else new((), (), real)
+    scale = new((batch,), (1,), real)
+    frames = new((batch,), (1,), torch.int32)
+    stats = new((batch, time, 2), (time * 2, 2, 1), real) if problem.from_logits else None
+    columns = new((batch, width), (width, 1), torch.int32)
+    posterior = None
+    if problem.need_grad:
+        posterior = new((batch, time, width), (time * width, width, 1), real)
+    return CtcResults(loss, scale, frames, stats, columns, posterior)
 
 
-def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
-    sizes, places = _labels(ColumnsProblem(p.x.shape, p.labels, p.options), out)
+def ctc_forward(problem: CtcProblem, out: CtcResults) -> bool:
+    sizes, places = _labels(ColumnsProblem(problem.x.shape, problem.labels, problem.options), out)
     if out.stats is not None:
-        row_stats(p.x, out.stats)
-    _reduce(p, out, _lattice(p, out, sizes, places), sizes)
+        row_stats(problem.x, out.stats)
+    nll = _lattice(problem, out, sizes, places)
+    _reduce(problem, out, nll, sizes)
     return False
 
 
-def ctc_labels(p: ColumnsProblem, out: CtcColumns) -> None:
-    out.sizes[:], out.places[:, 0] = _labels(p, out)
+def ctc_labels(problem: ColumnsProblem, out: CtcColumns) -> None:
+    sizes, places = _labels(problem, out)
+    out.sizes[:] = sizes
+    out.places[:, 0] = places
 
 
-def _labels(p: ColumnsProblem, out: CtcResults | CtcColumns) -> tuple[Tensor, Tensor]:
+def _labels(problem: ColumnsProblem, out: CtcResults | CtcColumns) -> tuple[Tensor, Tensor]:
     """Fills frames and columns, and returns the sizes and places of `CtcColumns`."""
-    targets, input_lengths, target_lengths, weight, _ = p.labels
-    blank, longest = p.options.blank, p.options.longest
-    (_, time, width), room = p.shape, targets.shape[-1]
+    targets, input_lengths, target_lengths, weight, _ = problem.labels
+    _, time, classes = problem.shape
+    blank = problem.options.blank
+    longest = problem.options.longest
+    room = targets.shape[-1]
+
     sizes = target_lengths.clamp(0, longest)
     frames = input_lengths.where((input_lengths >= 0) & (input_lengths <= time), time)
     good = (sizes == target_lengths) & (frames == input_lengths)
@@ -149,7 +159,7 @@ def _labels(p: ColumnsProblem, out: CtcResults | CtcColumns) -> tuple[Tensor, Te
         targets = targets[(starts[:, None] + position[:-1]).clamp(max=room - 1)]
     sequence = F.pad(targets[:, :longest], (1, 0), value=blank)
     sequence = sequence.where(position <= sizes[:, None], blank)
-    good &= ((sequence >= 0) & (sequence < width)).all(1)
+    good &= ((sequence >= 0) & (sequence < classes)).all(1)
     masked = torch.zeros_like(good) if weight is None else weight == 0
     sequence = sequence.where((good & ~masked & (sizes <= frames))[:, None], blank)
 
@@ -161,14 +171,14 @@ def _labels(p: ColumnsProblem, out: CtcResults | CtcColumns) -> tuple[Tensor, Te
     return sizes.where(good, -1).where(~masked, 0), places
 
 
-def _lattice(p: CtcProblem, out: CtcResults, sizes: Tensor, places: Tensor) -> Tensor:
+def _lattice(problem: CtcProblem, out: CtcResults, sizes: Tensor, places: Tensor) -> Tensor:
     """Fills the posterior, and returns each sample's negative log-likelihood."""
-    x = p.x
+    x = problem.x
     batch, time, _ = x.shape
-    columns = out.columns.where(out.columns >= 0, p.options.blank).long()
+    columns = out.columns.where(out.columns >= 0, problem.options.blank).long()
     log_y = widen(x.gather(2, columns[:, None].expand(-1, time, -1)))  # (B, T, U)
     if out.stats is not None:
-        top, log_sum = out.stats[..., :1], out.stats[..., 1:]
+        top, log_sum = out.stats.split(1, -1)
         log_y = (log_y - top - log_sum).where(log_sum != -inf, -inf)
     live = frame_mask(out.frames, time)
     invalid = (~(log_y < inf) & live[..., None]).flatten(1).any(1) | (sizes < 0)
@@ -181,13 +191,15 @@ def _lattice(p: CtcProblem, out: CtcResults, sizes: Tensor, places: Tensor) -> T
     skip = zero.where(column != column.roll(2, 1), -inf)  # 0 where state s may follow s - 2
 
     # alpha is kept near zero and the rest goes to log_scale, for devices that have only float32.
-    alpha, log_scale, alphas = zero.where(state == 0, -inf), zero[:, 0], []
+    alpha = zero.where(state == 0, -inf)
+    log_scale = zero[:, 0]
+    alphas = []
     for t in range(time):
         arriving = alpha.logaddexp(_shift(alpha, 1)).logaddexp(_shift(alpha, 2) + skip)
         moved, peak = _centre((arriving + log_y[:, t].gather(1, column)).where(state <= last, -inf))
         alpha = moved.where(live[:, t, None], alpha)
         log_scale = log_scale + peak.where(live[:, t], 0)
-        if p.need_grad:
+        if problem.need_grad:
             alphas.append(alpha)
     ends = zero.where((state == last) | (state == last - 1), -inf)
     nll = (0 - (alpha + ends).logsumexp(1) - log_scale).where(~invalid, nan)
@@ -218,16 +230,22 @@ def _centre(states: Tensor) -> tuple[Tensor, Tensor]:
     return states - peak[:, None], peak
 
 
-def _reduce(p: CtcProblem, out: CtcResults, nll: Tensor, sizes: Tensor) -> None:
-    given, normalizer = p.labels.sample_weight, p.labels.normalizer
-    mean = p.options.reduction == "mean"
-    weight = torch.ones_like(nll) if given is None else widen(given)
-    divisor = weight.abs().sum() if mean else nll.new_ones(())
-    divisor = divisor if normalizer is None else widen(normalizer)
-    scale = weight / divisor / (sizes.clamp(min=1) if mean else 1)
+def _reduce(problem: CtcProblem, out: CtcResults, nll: Tensor, sizes: Tensor) -> None:
+    labels = problem.labels
+    options = problem.options
+    weight = torch.ones_like(nll) if labels.sample_weight is None else widen(labels.sample_weight)
+    if labels.normalizer is not None:
+        divisor = widen(labels.normalizer)
+    elif options.reduction == "mean":
+        divisor = weight.abs().sum()
+    else:
+        divisor = nll.new_ones(())
+    scale = weight / divisor
+    if options.reduction == "mean":
+        scale = scale / sizes.clamp(min=1)
     rounded = nll.to(out.loss.dtype)
-    kept = (weight != 0) & (divisor != 0) & ~((rounded == inf) & p.options.zero_infinity)
+    kept = (weight != 0) & (divisor != 0) & ~((rounded == inf) & options.zero_infinity)
     losses = (scale * nll).where(kept, 0)
-    out.loss.copy_(losses if p.options.reduction == "none" else losses.sum())
+    out.loss.copy_(losses if options.reduction == "none" else losses.sum())
     out.scale.copy_(scale.where(rounded.isfinite(), nan).where(kept, 0))
     out.frames.masked_fill_(divisor == 0, 0)

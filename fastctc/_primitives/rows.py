@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastctc._primitives import frame_mask, frame_runs, widen
 
-DENSE_FRAMES = ("none", "all", "normalised")  # DenseFrames in csrc/params.h
+DENSE_FRAMES = ("none", "all", "normalised")
 NORMALISED_WITHIN = 2**-5  # how far from 1 a normalised frame's probabilities may add up to
 
 
@@ -32,26 +32,32 @@ class RowGradient(NamedTuple):
 
 
 def row_stats(x: Tensor, stats: Tensor) -> None:
-    for t in frame_runs(x):
-        rows = widen(x[:, t])
+    for run in frame_runs(x):
+        rows = widen(x[:, run])
         top = rows.amax(-1, keepdim=True).clamp(min=torch.finfo(stats.dtype).min)
-        stats[:, t] = torch.cat([top, (rows - top).exp().sum(-1, keepdim=True).log()], -1)
+        log_sum = (rows - top).exp().sum(-1, keepdim=True).log()
+        stats[:, run] = torch.cat([top, log_sum], -1)
 
 
 def row_gradient(problem: RowGradient) -> None:
-    x, grad, stats, frames, scale, upstream, columns, posterior, dense, time_major = problem
-    x, grad = (x.transpose(0, 1), grad.transpose(0, 1)) if time_major else (x, grad)
-    factor = (widen(scale) * upstream)[:, None, None]
-    live = frame_mask(frames, x.shape[1]) & ((scale != 0) & (upstream != 0))[:, None]
-    columns = columns[:, None].long()
-    for t in frame_runs(x):
-        rows = widen(x[:, t])
-        if stats is not None:
-            rows = rows - stats[:, t, :1] - stats[:, t, 1:]
-        p = torch.zeros_like(rows) if dense == "none" else rows.exp()
-        if dense == "normalised":
-            p = p.where((p.sum(-1, keepdim=True) - 1).abs() <= NORMALISED_WITHIN, 0)
+    x = problem.x
+    grad = problem.grad
+    if problem.time_major:
+        x = x.transpose(0, 1)
+        grad = grad.transpose(0, 1)
+    factor = (widen(problem.scale) * problem.upstream)[:, None, None]
+    has_gradient = (problem.scale != 0) & (problem.upstream != 0)
+    live = frame_mask(problem.frames, x.shape[1]) & has_gradient[:, None]
+    columns = problem.columns[:, None].long()
+    for run in frame_runs(x):
+        rows = widen(x[:, run])
+        if problem.stats is not None:
+            rows = rows - problem.stats[:, run, :1] - problem.stats[:, run, 1:]
+        probabilities = torch.zeros_like(rows) if problem.dense == "none" else rows.exp()
+        if problem.dense == "normalised":
+            is_normalised = (probabilities.sum(-1, keepdim=True) - 1).abs() <= NORMALISED_WITHIN
+            probabilities = probabilities.where(is_normalised, 0)
         # Unused columns add zero to class 0, which no order of additions can change.
-        occupancy = widen(posterior[:, t]).where(columns >= 0, 0)
-        p.scatter_add_(2, columns.clamp(min=0).expand_as(occupancy), -occupancy)
-        grad[:, t] = (factor * p).where(live[:, t, None], 0)
+        occupancy = widen(problem.posterior[:, run]).where(columns >= 0, 0)
+        probabilities.scatter_add_(2, columns.clamp(min=0).expand_as(occupancy), -occupancy)
+        grad[:, run] = (factor * probabilities).where(live[:, run, None], 0)

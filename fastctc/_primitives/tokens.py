@@ -19,8 +19,11 @@ class Tokens(NamedTuple):
 
     def counting(self, ignore_index: int) -> Tensor:
         counts = self.target != ignore_index
-        counts = counts if self.mask is None else counts & self.mask
-        return counts if self.token_weight is None else counts & (self.token_weight != 0)
+        if self.mask is not None:
+            counts = counts & self.mask
+        if self.token_weight is not None:
+            counts = counts & (self.token_weight != 0)
+        return counts
 
     def total_weight(self, counts: Tensor, dtype: torch.dtype) -> Tensor:
         """Token weights add their sizes. A label out of range weighs as its nearest class."""
@@ -28,7 +31,9 @@ class Tokens(NamedTuple):
         if self.weight is not None:
             by_class = self.weight.take(self.target.clamp(0, len(self.weight) - 1))
             weights = by_class if weights is None else weights * by_class
-        return counts.sum().to(dtype) if weights is None else add_weights(weights.where(counts, 0))
+        if weights is None:
+            return counts.sum().to(dtype)
+        return add_weights(weights.where(counts, 0))
 
 
 def add_weights(shares: Tensor) -> Tensor:
@@ -74,7 +79,8 @@ class TokenProblem(NamedTuple):
     options: TokenOptions
     stats: TokenStats | None = None  # five tensors of shape (N,), to be filled
     # Real (N, 3): upstream gradients of log_probs, logsumexp and entropy. They go with no weights,
-    # smoothing or z-loss, and make the terms of_stats ones of those statistics.
+    # smoothing or z-loss. With them, the terms describe the gradient of those statistics, and not
+    # that of the loss.
     stats_upstream: Tensor | None = None
 
 
@@ -86,8 +92,25 @@ class TokenResults(NamedTuple):
     labels: Tensor  # int32 (N,)
     # Real (N, 4): top, dense, smooth and label. The loss's derivative by x is
     # `dz/dx * (dense * exp(z - top) - smooth * class_weight)`, but `label` in the label's column.
-    # Tilted terms have `dz/dx * exp(z - top) * (dense + smooth * (z - top))` in the other columns.
+    # With `stats_upstream`, the other columns have
+    # `dz/dx * exp(z - top) * (dense + smooth * (z - top))` instead.
     terms: Tensor
+
+
+class TokenTotal(NamedTuple):
+    """The reduced loss, and what `TokenGradient` needs."""
+
+    loss: Tensor  # real (), or (N,) without a reduction
+    divisor: Tensor | None  # real (): what the loss was divided by, if anything
+    labels: Tensor  # as in TokenResults
+    terms: Tensor  # as in TokenResults
+    all_valid: bool  # whether the backend has seen that all labels are in range
+
+
+class TokenCount(NamedTuple):
+    live: Tensor | None  # bool (N,): which tokens count; None if the backend has seen that all do
+    total_weight: Tensor | None  # real (), if it was asked for
+    all_valid: bool  # as in TokenTotal
 
 
 class TokenGradient(NamedTuple):
@@ -101,7 +124,7 @@ class TokenGradient(NamedTuple):
     upstream: Tensor | None  # real (), or (N,) with any stride; None is 1
     divisor: Tensor | None  # real ()
     options: TokenOptions
-    of_stats: bool = False
+    of_stats: bool = False  # whether the terms come from a problem with `stats_upstream`
 
 
 class TokenChunk(NamedTuple):
@@ -120,8 +143,8 @@ def transform(x: Tensor, options: TokenOptions) -> tuple[Tensor, Tensor]:
     z = x * options.scale
     if not options.softcap:
         return z, torch.full_like(z, options.scale)
-    t = (z / options.softcap).tanh()
-    return options.softcap * t, options.scale * (1 - t * t)
+    tanh = (z / options.softcap).tanh()
+    return options.softcap * tanh, options.scale * (1 - tanh * tanh)
 
 
 def _floored(gap: Tensor) -> Tensor:
@@ -133,69 +156,121 @@ def stats_of(z: Tensor, labels: Tensor) -> TokenStats:
     """Of `(..., V)` logits, under autograd too."""
     log_p = z.log_softmax(-1)
     entropy = -(log_p.exp() * _floored(log_p)).sum(-1)
-    picked, mean = log_p.gather(-1, labels[..., None])[..., 0], (z.detach() / z.shape[-1]).sum(-1)
-    return TokenStats(picked, entropy, z.argmax(-1), z.logsumexp(-1), mean)
+    log_probs = log_p.gather(-1, labels[..., None])[..., 0]
+    mean_logit = (z.detach() / z.shape[-1]).sum(-1)
+    return TokenStats(log_probs, entropy, z.argmax(-1), z.logsumexp(-1), mean_logit)
 
 
-def token_loss(p: TokenProblem, out: TokenResults) -> None:
-    (batch, time, width), (target, _, token_weight, class_weight) = p.x.shape, p.tokens
-    _, _, smoothing, z_loss = p.options
-    w = widen(p.x.new_ones(width) if class_weight is None else class_weight)
-    counts, valid = p.tokens.counting(p.ignore_index), (target >= 0) & (target < width)
-    labels = target.where(valid, 0)
-    weight = w.new_ones(batch * time) if token_weight is None else widen(token_weight)
+class _Softmax(NamedTuple):
+    """Some tokens' transformed logits, and what follows from them. Shapes end in V or in 1."""
+
+    z: Tensor
+    top: Tensor  # the largest z, rounded as backward will see it
+    log_sum: Tensor  # of exp(z - top)
+    log_p: Tensor
+    label: Tensor
+    nll: Tensor  # -log_p at the label
+    label_slope: Tensor  # dz/dx at the label
+
+
+def _softmax(x: Tensor, label: Tensor, options: TokenOptions, dtype: torch.dtype) -> _Softmax:
+    z, slope = transform(widen(x), options)
+    top = z.amax(-1, keepdim=True).to(dtype)
+    log_sum = (z - top).logsumexp(-1, keepdim=True)
+    log_p = z - top - log_sum
+    nll = -log_p.gather(2, label)
+    return _Softmax(z, top, log_sum, log_p, label, nll, slope.gather(2, label))
+
+
+def _loss_and_terms(
+    softmax: _Softmax, factor: Tensor, class_weight: Tensor, options: TokenOptions
+) -> tuple[Tensor, Tensor]:
+    """`factor` is each token's weight."""
+    logsumexp = softmax.top + softmax.log_sum
+    label_weight = class_weight[softmax.label]
+    hard = (1 - options.smoothing) * label_weight
+    smooth = options.smoothing / len(class_weight)
+    loss = hard * softmax.nll + options.z_loss * logsumexp * logsumexp
+    if options.smoothing:
+        loss -= smooth * (class_weight * softmax.log_p).sum(-1, keepdim=True)
+
+    # The factor of the softmax in the gradient.
+    dense = hard + smooth * class_weight.sum() + 2 * options.z_loss * logsumexp
+    at_label = (dense * (-softmax.nll).exp() - hard - smooth * label_weight) * softmax.label_slope
+    terms = (
+        softmax.top,
+        factor * dense / softmax.log_sum.exp(),
+        factor * smooth,
+        factor * at_label,
+    )
+    return factor * loss, torch.cat(terms, -1)
+
+
+def _terms_of_stats(softmax: _Softmax, factor: Tensor, upstream: Tensor) -> Tensor:
+    of_label, of_logsumexp, of_entropy = widen(upstream).split(1, -1)
+    gaps = _floored(softmax.z - softmax.top)
+    share = factor / softmax.log_sum.exp()
+    level = of_logsumexp + of_entropy * (softmax.log_p.exp() * gaps).sum(-1, keepdim=True)
+    at_label = (-softmax.nll).exp() * (level - of_entropy * gaps.gather(2, softmax.label))
+    at_label = (at_label - of_label * (-softmax.nll).expm1()) * softmax.label_slope
+    terms = (softmax.top, (level - of_label) * share, -of_entropy * share, factor * at_label)
+    return torch.cat(terms, -1)
+
+
+def token_loss(problem: TokenProblem, out: TokenResults) -> None:
+    batch, time, classes = problem.x.shape
+    tokens = problem.tokens
+    class_weight = widen(problem.x.new_ones(classes) if tokens.weight is None else tokens.weight)
+    if tokens.token_weight is None:
+        token_weight = class_weight.new_ones(batch * time)
+    else:
+        token_weight = widen(tokens.token_weight)
+    counts = tokens.counting(problem.ignore_index)
+    valid = (tokens.target >= 0) & (tokens.target < classes)
+    labels = tokens.target.where(valid, 0)
     out.labels.copy_(labels.where(counts, -1))
-    out.weight.copy_((weight.abs() * w[labels].where(valid, 1)).where(counts, 0))
+    out.weight.copy_((token_weight.abs() * class_weight[labels].where(valid, 1)).where(counts, 0))
 
-    for t in frame_runs(p.x):
-        label = labels.view(batch, time, 1)[:, t]
-        factor = weight.where(valid, nan).view(batch, time, 1)[:, t]
-        z, slope = transform(widen(p.x[:, t]), p.options)
-        top = z.amax(-1, keepdim=True).to(out.terms.dtype)  # rounded as backward will see it
-        log_sum = (z - top).logsumexp(-1, keepdim=True)
-        log_p, lse = z - top - log_sum, top + log_sum
-        nll = -log_p.gather(2, label)
+    for run in frame_runs(problem.x):
+        label = labels.view(batch, time, 1)[:, run]
+        factor = token_weight.where(valid, nan).view(batch, time, 1)[:, run]
+        softmax = _softmax(problem.x[:, run], label, problem.options, out.terms.dtype)
+        loss, terms = _loss_and_terms(softmax, factor, class_weight, problem.options)
+        if problem.stats_upstream is not None:
+            upstream = problem.stats_upstream.view(batch, time, 3)[:, run]
+            terms = _terms_of_stats(softmax, factor, upstream)
+        if problem.stats is not None:
+            for sink, found in zip(problem.stats, stats_of(softmax.z, label[..., 0]), strict=True):
+                sink.view(batch, time)[:, run] = found  # type: ignore[union-attr, assignment]
+        out.loss.view(batch, time, 1)[:, run] = loss
+        out.terms.view(batch, time, 4)[:, run] = terms
 
-        hard, each = (1 - smoothing) * w[label], smoothing / width
-        loss = hard * nll + z_loss * lse * lse
-        if smoothing:
-            loss -= each * (w * log_p).sum(-1, keepdim=True)
-        dense = hard + each * w.sum() + 2 * z_loss * lse  # the factor of the softmax
-        at_label = (dense * (-nll).exp() - hard - each * w[label]) * slope.gather(2, label)
-        terms = (top, factor * dense / log_sum.exp(), factor * each, factor * at_label)
-        if p.stats_upstream is not None:
-            of_label, of_lse, of_entropy = widen(p.stats_upstream.view(batch, time, 3)[:, t]).split(
-                1, -1
-            )
-            gaps, share = _floored(z - top), factor / log_sum.exp()
-            level = of_lse + of_entropy * (log_p.exp() * gaps).sum(-1, keepdim=True)
-            at_label = (-nll).exp() * (level - of_entropy * gaps.gather(2, label))
-            at_label = (at_label - of_label * (-nll).expm1()) * slope.gather(2, label)
-            terms = (top, (level - of_label) * share, -of_entropy * share, factor * at_label)
-        if p.stats is not None:
-            for sink, found in zip(p.stats, stats_of(z, label[..., 0]), strict=True):
-                sink.view(batch, time)[:, t] = found  # type: ignore[union-attr, assignment]
-        out.loss.view(batch, time, 1)[:, t] = factor * loss
-        out.terms.view(batch, time, 4)[:, t] = torch.cat(terms, -1)
     out.loss.masked_fill_(~counts, 0)
-    for found in p.stats or ():
-        if found is not None and found.is_floating_point():
-            found.masked_fill_(~valid, nan).masked_fill_(~counts, 0)
-        elif found is not None:
-            found.masked_fill_(~(counts & valid), -1)
+    for statistic in problem.stats or ():
+        if statistic is None:
+            continue
+        if statistic.is_floating_point():
+            statistic.masked_fill_(~valid, nan).masked_fill_(~counts, 0)
+        else:
+            statistic.masked_fill_(~(counts & valid), -1)
 
 
-def token_gradient(p: TokenGradient) -> None:
-    batch, time, _ = p.x.shape
-    upstream, divisor = (p.terms.new_ones(()) if v is None else v for v in (p.upstream, p.divisor))
-    live = ((p.labels >= 0) & (upstream != 0) & (divisor != 0)).view(batch, time, 1)
+def token_gradient(problem: TokenGradient) -> None:
+    batch, time, _ = problem.x.shape
+    upstream = problem.terms.new_ones(()) if problem.upstream is None else problem.upstream
+    divisor = problem.terms.new_ones(()) if problem.divisor is None else problem.divisor
+    live = ((problem.labels >= 0) & (upstream != 0) & (divisor != 0)).view(batch, time, 1)
     factor = (widen(upstream) / divisor).expand(batch * time).reshape(batch, time, 1)
-    labels = p.labels.view(batch, time, 1).clamp(min=0).long()
-    for t in frame_runs(p.x):
-        top, dense, smooth, at_label = widen(p.terms.view(batch, time, 4)[:, t]).split(1, -1)
-        z, slope = transform(widen(p.x[:, t]), p.options)
-        smooth = smooth if p.class_weight is None else smooth * p.class_weight
-        if p.of_stats:
-            dense, smooth = dense + smooth * _floored(z - top), 0
-        grad = (slope * (dense * (z - top).exp() - smooth)).scatter_(2, labels[:, t], at_label)
-        p.grad[:, t] = (factor[:, t] * grad).where(live[:, t], 0)
+    labels = problem.labels.view(batch, time, 1).clamp(min=0).long()
+    terms = problem.terms.view(batch, time, 4)
+    for run in frame_runs(problem.x):
+        top, dense, smooth, at_label = widen(terms[:, run]).split(1, -1)
+        z, slope = transform(widen(problem.x[:, run]), problem.options)
+        if problem.class_weight is not None:
+            smooth = smooth * problem.class_weight
+        if problem.of_stats:
+            by_z = (dense + smooth * _floored(z - top)) * (z - top).exp()
+        else:
+            by_z = dense * (z - top).exp() - smooth
+        grad = (slope * by_z).scatter_(2, labels[:, run], at_label)
+        problem.grad[:, run] = (factor[:, run] * grad).where(live[:, run], 0)

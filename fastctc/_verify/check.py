@@ -4,18 +4,16 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from fastctc._torch.devices import is_out_of_memory
 from fastctc._verify import gate, passes
-from fastctc._verify.gate import Variant
+from fastctc._verify.gate import KernelError, Variant
 from fastctc._verify.miniature import HOST, Miniature, copy_to
 from fastctc._verify.trials import TRIALS, Trial
-from fastctc.backends import reference
-from fastctc.backends.base import Backend, KernelError
 
 _Result = TypeVar("_Result")
 # For float32 arithmetic. An error is relative to the element's size plus that of a typical one.
@@ -29,9 +27,10 @@ class Call(NamedTuple):
     """A call of a backend's primitive."""
 
     op: str  # the public function that makes it
-    backend: Backend
     primitive: str
-    arguments: tuple[Any, ...]
+    function: Callable[..., object]  # the primitive on the backend that is checked
+    reference: Callable[..., object]  # the same primitive in plain PyTorch
+    arguments: tuple[object, ...]
 
 
 def check(call: Call, variant: Variant, has_work: bool) -> bool:
@@ -47,7 +46,10 @@ def check(call: Call, variant: Variant, has_work: bool) -> bool:
         for checked in passed:
             passes.store(*checked)
         gate.trusted.update(passed)
-        (gate.trusted if has_work else gate.only_loaded).add(variant)
+        if has_work:
+            gate.trusted.add(variant)
+        else:
+            gate.only_loaded.add(variant)
     if has_work and variant not in passed:
         warnings.warn(
             f"fastctc.{call.op} needs a variant of a kernel that no small problem takes, so it has "
@@ -123,25 +125,29 @@ def _free_to_wait() -> Iterator[None]:
 
 
 def _run(trial: Trial, call: Call, variant: Variant) -> None:
-    def results_on(backend: Backend, device: torch.device) -> list[Tensor]:
+    def results_of(function: Callable[..., object], device: torch.device) -> list[Tensor]:
         arguments = copy_to(device, trial.arguments)
-        returned = getattr(backend, call.primitive)(*arguments)
+        returned = function(*arguments)
         results = trial.results(*arguments, returned)
         return [result.cpu() for result in results if result is not None]
 
     gpu = torch.device("cuda", variant.device)
-    first = results_on(call.backend, gpu)
-    if not all(map(_have_equal_bits, first, results_on(call.backend, gpu))):
+    first = results_of(call.function, gpu)
+    second = results_of(call.function, gpu)
+    if not all(map(_have_equal_bits, first, second)):
         raise _wrong(call, variant, "differs from one run to the next")
-    exact = results_on(reference.backend, HOST)
+    exact = results_of(call.reference, HOST)
     for index, (found, right) in enumerate(zip(first, exact, strict=True)):
         if count := _count_errors(found, right):
             raise _wrong(call, variant, f"has {count} of {right.numel()} wrong in result {index}")
 
 
 def _have_equal_bits(first: Tensor, second: Tensor) -> bool:
-    dense = (x.clone(memory_format=torch.contiguous_format) for x in (first, second))
-    return torch.equal(*(x.flatten().view(torch.uint8) for x in dense))
+    return torch.equal(_bytes_of(first), _bytes_of(second))
+
+
+def _bytes_of(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
 
 
 def _count_errors(found: Tensor, right: Tensor) -> int:

@@ -18,6 +18,12 @@ class Variant(NamedTuple):
     name: str  # tells the backend's compiled kernels apart, in every process
 
 
+class KernelError(RuntimeError):
+    """A kernel cannot be compiled or loaded, or has failed its check. It has not changed its
+    inputs, so another backend may run it. Running out of memory, and a fault inside a kernel, are
+    other errors."""
+
+
 class Unchecked(RuntimeError):
     """A launch has to wait for its check. The primitive has not changed its inputs."""
 

@@ -7,12 +7,12 @@ own, and hold nothing of the call's values.
 
 from collections.abc import Sequence
 from math import nan
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
+from fastctc._primitives import MaybeTensor
+
 HOST = torch.device("cpu")
 _ALIGNMENT = 16
 _WIDE_STRIDE = 1 << 30  # from here on, a kernel may be compiled for offsets of 64 bits
@@ -20,7 +20,9 @@ _STEPS = 32  # to a unit. Every dtype holds these values exactly, so ties are ti
 
 
 class Miniature:
-    """If it `may_grow`, its sizes may exceed the call's, so as to take more code paths."""
+    """Makes a trial's sizes and tensors. `real` is always a size of the call, and `like` one of its
+    tensors, where None gives None. If it `may_grow`, its sizes may exceed the call's, so as to take
+    more code paths."""
 
     def __init__(self, may_grow: bool) -> None:
         self.may_grow = may_grow
@@ -91,6 +93,7 @@ class Miniature:
 
 
 def _congruent(least: int, real: int) -> int:
+    """The first number from `least` on that is aligned as `real` is."""
     return least + (real - least) % _ALIGNMENT
 
 
@@ -100,7 +103,8 @@ def _offset(like: Tensor) -> int:
 
 def _strides(like: Tensor, shape: Sequence[int]) -> list[int]:
     """A dimension in which `like` has one element may have any stride, so it goes outermost."""
-    strides, reach = list(like.stride()), 1
+    strides = list(like.stride())
+    reach = 1
     for dim in sorted(range(like.dim()), key=lambda d: (like.shape[d] <= 1, strides[d], -d)):
         is_expanded = strides[dim] == 0 and like.shape[dim] > 1 and like.numel() > 0
         if is_expanded or shape[dim] == 1:
@@ -117,11 +121,11 @@ def _room(shape: Sequence[int], strides: Sequence[int]) -> int:
     return max(last, 0) + 3 * _ALIGNMENT
 
 
-def copy_to(device: torch.device, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def copy_to(device: torch.device, arguments: tuple[object, ...]) -> tuple[object, ...]:
     """Every tensor keeps its layout, and one that is there twice stays one tensor."""
     copies: dict[int, Tensor] = {}
 
-    def copy(value: Any) -> Any:
+    def copy(value: object) -> object:
         if isinstance(value, tuple):
             return tuple.__new__(type(value), map(copy, value))
         if not isinstance(value, Tensor):

@@ -2,28 +2,34 @@
 
 import functools
 import os
-from typing import Any
 
 import torch
-from torch import Tensor
-from torch import get_num_threads as _threads
+from torch import Tensor, get_num_threads
 
 from fastctc import _cpu
 from fastctc._primitives import ctc_head
 from fastctc._primitives.align import Alignment, AlignProblem
-from fastctc._primitives.lattice import ColumnsProblem, max_columns
-from fastctc._primitives.tokens import TokenChunk, TokenGradient, TokenProblem, TokenResults, Tokens
+from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.lattice import ColumnsProblem, CtcProblem, CtcResults, max_columns
+from fastctc._primitives.tokens import (
+    TokenChunk,
+    TokenCount,
+    TokenGradient,
+    TokenProblem,
+    Tokens,
+    TokenTotal,
+)
 from fastctc._torch.memory import allocator
-from fastctc.backends.native import Native, columns_fields, token_fields
+from fastctc.backends.native import Arguments, Native
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
-_REAL, _LONG = torch.float32, torch.int64
 SUPPORTED = _cpu.supported_kernels()
 _DEFAULT = next(name for name in reversed(INSTRUCTION_SETS) if name in SUPPORTED)
 
 
 @functools.cache
-def kernels() -> Any:
+def kernels() -> _cpu.Kernels:
+    """The build for the instruction set in use."""
     name = os.environ.get("FASTCTC_CPU_ISA") or _DEFAULT
     if name in SUPPORTED:
         return SUPPORTED[name]
@@ -37,57 +43,90 @@ class Cpu(Native):
     label_layer = staticmethod(ctc_head.label_layer)
     dead_frames = staticmethod(ctc_head.dead_frames)
 
-    def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
-        return getattr(kernels(), kernel)(_threads(), *arguments)
+    def call(self, kernel: str, like: Tensor, arguments: Arguments) -> None:
+        getattr(kernels(), kernel)(get_num_threads(), arguments)
 
-    def align(self, p: AlignProblem, out: Alignment) -> None:
-        *problem, wildcard = p
-        fields = (*problem, p.targets.shape[1], wildcard is not None, wildcard or 0, *out)
-        self.call("align", p.x, fields, allocator(p.x))
+    def align(self, problem: AlignProblem, out: Alignment) -> None:
+        arguments = {"problem": problem, "out": out, "allocator": allocator(problem.x)}
+        kernels().align(get_num_threads(), arguments)
 
-    def token_loss(self, p: TokenProblem, out: TokenResults) -> None:
-        self.call("token_total", p.x, (token_fields(p, *out), None, None, None))
+    def ctc_forward(self, problem: CtcProblem, out: CtcResults) -> bool:
+        arguments = {"problem": problem, "out": out, "allocator": allocator(problem.x)}
+        return kernels().ctc_forward(get_num_threads(), arguments)
 
-    def token_total(self, p: TokenProblem, normalizer: Tensor | None, reduction: str) -> Any:
-        new, (count,), each, total, divisor = allocator(p.x), p.tokens[0].shape, None, None, None
-        labels, terms = new((count,), (1,), torch.int32), new((count, 4), (4, 1), _REAL)
-        if reduction == "none":
-            loss = each = new((count,), (1,), _REAL)
-        else:
-            loss = total = new((), (), _REAL)
-        if reduction == "mean" or normalizer is not None:
-            divisor = new((), (), _REAL)
-        fields = (token_fields(p, each, None, labels, terms), normalizer, total, divisor)
-        return loss, divisor, labels, terms, kernels().token_total(_threads(), fields)
+    def token_total(
+        self, problem: TokenProblem, normalizer: Tensor | None, reduction: str
+    ) -> TokenTotal:
+        new = allocator(problem.x)
+        count = problem.tokens.target.shape[0]
+        is_reduced = reduction != "none"
+        has_divisor = reduction == "mean" or normalizer is not None
+        labels = new((count,), (1,), torch.int32)
+        terms = new((count, 4), (4, 1), torch.float32)
+        loss = new((), (), torch.float32) if is_reduced else new((count,), (1,), torch.float32)
+        divisor = new((), (), torch.float32) if has_divisor else None
+        arguments = {
+            "problem": problem,
+            "normalizer": normalizer,
+            "losses": None if is_reduced else loss,
+            "labels": labels,
+            "terms": terms,
+            "total": loss if is_reduced else None,
+            "divisor": divisor,
+        }
+        all_valid = kernels().token_total(get_num_threads(), arguments)
+        # The class's own constructor would add 3% to the smallest `cross_entropy`.
+        return tuple.__new__(TokenTotal, (loss, divisor, labels, terms, all_valid))
 
-    def token_gradient(self, p: TokenGradient) -> None:
-        kernels().token_gradient(_threads(), p)
+    def token_gradient(self, problem: TokenGradient) -> None:
+        kernels().token_gradient(get_num_threads(), problem)
 
     def total(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
-        total: Tensor = allocator(losses)((), (), _REAL)
-        self.call("total", total, (losses, losses.shape[0], divisor, total))
+        total = allocator(losses)((), (), torch.float32)
+        kernels().total(get_num_threads(), {"losses": losses, "divisor": divisor, "total": total})
         return total
 
     def token_chunk(self, chunk: TokenChunk) -> None:
-        fields = token_fields(chunk.problem, chunk.losses, None, None, None)
-        self.call("token_chunk", chunk.losses, (fields, *chunk[2:]))
+        kernels().token_chunk(get_num_threads(), chunk)
 
-    def count_tokens(self, tokens: Tokens, ignore_index: int, classes: int, total_as: Any) -> Any:
-        new, count = allocator(tokens.target), tokens.target.shape[0]
-        live, total = new((count,), (1,), torch.bool), total_as and new((), (), total_as)
-        fields = ((*tokens, ignore_index), count, classes, live, total)
-        found = self.call("count_tokens", live, fields)
-        return None if found == count else live, total, found >= 0
+    def count_tokens(
+        self, tokens: Tokens, ignore_index: int, classes: int, total_as: torch.dtype | None
+    ) -> TokenCount:
+        new = allocator(tokens.target)
+        count = tokens.target.shape[0]
+        live = new((count,), (1,), torch.bool)
+        total_weight = None if total_as is None else new((), (), total_as)
+        arguments = {
+            "tokens": tokens,
+            "ignore_index": ignore_index,
+            "classes": classes,
+            "live": live,
+            "total_weight": total_weight,
+        }
+        counted = kernels().count_tokens(get_num_threads(), arguments)
+        return TokenCount(None if counted == count else live, total_weight, counted >= 0)
 
-    def label_columns(self, p: ColumnsProblem, weight: Tensor, bias: Any, dtype: Any) -> Any:
-        (batch, time, classes), longest = p.shape, p.options.longest
-        new, width = allocator(weight), max_columns(time, classes, longest)
-        columns, sizes = new((batch, width), (width, 1), torch.int32), new((batch,), (1,), _LONG)
-        offsets = new((batch, 1, width), (width, width, 1), _REAL)
-        targets = new((batch, longest), (longest, 1), _LONG)
-        results = (None if bias is None else bias.float().contiguous(), offsets, targets, sizes)
-        valid = self.call("label_columns", weight, columns_fields(p, columns), results)
-        return ctc_head.LabelLayer(columns, weight[columns], offsets, targets, sizes), valid
+    def label_columns(
+        self, problem: ColumnsProblem, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> tuple[LabelLayer, bool]:
+        new = allocator(weight)
+        batch, time, classes = problem.shape
+        longest = problem.options.longest
+        width = max_columns(time, classes, longest)
+        columns = new((batch, width), (width, 1), torch.int32)
+        offsets = new((batch, 1, width), (width, width, 1), torch.float32)
+        targets = new((batch, longest), (longest, 1), torch.int64)
+        sizes = new((batch,), (1,), torch.int64)
+        arguments = {
+            "problem": problem,
+            "bias": None if bias is None else bias.float().contiguous(),
+            "columns": columns,
+            "offsets": offsets,
+            "targets": targets,
+            "sizes": sizes,
+        }
+        all_valid = kernels().label_columns(get_num_threads(), arguments)
+        return LabelLayer(columns, weight[columns], offsets, targets, sizes), all_valid
 
 
 backend = Cpu()

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ from fastctc._primitives.ctc_head import LabelLayer
 from fastctc._primitives.lattice import CtcColumns, CtcProblem, CtcResults, segment_frames
 from fastctc._torch.memory import allocator
 from fastctc._torch.private import current_device, current_stream
-from fastctc.backends.base import KernelError
-from fastctc.backends.native import Native, ctc_fields
+from fastctc._verify.gate import KernelError
+from fastctc.backends.native import Arguments, Native
 
 
 @functools.cache
-def _module() -> Any:
+def _module() -> ModuleType:
     return importlib.import_module("fastctc._cuda")
 
 
@@ -44,29 +44,38 @@ def why_unavailable(device: torch.device) -> str | None:
 
 
 class Cuda(Native):
-    def call(self, kernel: str, like: Tensor, *arguments: Any) -> Any:
-        index, module = like.get_device(), _module()
-        if index != current_device():
-            with torch.cuda.device(index):
-                return self.call(kernel, like, *arguments)
+    def call(self, kernel: str, like: Tensor, arguments: Arguments) -> None:
+        device = like.get_device()
+        if device != current_device():
+            with torch.cuda.device(device):
+                return self.call(kernel, like, arguments)
+        module = _module()
         try:
-            return getattr(module, kernel)((index, current_stream(index)), *arguments)
+            getattr(module, kernel)(device, current_stream(device), arguments)
         except module.LoadError as error:
             raise KernelError(str(error)) from None
 
-    def ctc_forward(self, p: CtcProblem, out: CtcResults) -> bool:
-        fields = ctc_fields(p.x, p, out, out.columns)
-        segment = segment_frames(p, out.columns.shape[1])
-        self.call("ctc_forward", p.x, fields, segment, allocator(p.x))
+    def ctc_forward(self, problem: CtcProblem, out: CtcResults) -> bool:
+        arguments = {
+            "problem": problem,
+            "out": out,
+            "segment_frames": segment_frames(problem, out.columns.shape[1]),
+            "allocator": allocator(problem.x),
+        }
+        self.call("ctc_forward", problem.x, arguments)
         return False
 
-    def label_layer(self, found: CtcColumns, weight: Tensor, bias: Any, out: LabelLayer) -> None:
-        inputs = (found.columns, found.places, found.sizes, weight, bias)
-        sizes = (out.targets.shape[1], found.places.stride(0))
-        self.call("label_layer", weight, (*inputs, *out[1:], *sizes))
+    def label_layer(
+        self, found: CtcColumns, weight: Tensor, bias: Tensor | None, out: LabelLayer
+    ) -> None:
+        arguments = {"found": found, "weight": weight, "bias": bias, "out": out}
+        self.call("label_layer", weight, arguments)
 
-    def dead_frames(self, frames: Tensor, upstream: Any, fed: Any, dead: Tensor) -> None:
-        self.call("dead_frames", dead, (frames, upstream, fed, dead, *dead.shape))
+    def dead_frames(
+        self, frames: Tensor, upstream: Tensor | None, fed: Tensor | None, dead: Tensor
+    ) -> None:
+        arguments = {"frames": frames, "upstream": upstream, "fed": fed, "dead": dead}
+        self.call("dead_frames", dead, arguments)
 
 
 backend = Cuda()

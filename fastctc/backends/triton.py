@@ -4,54 +4,58 @@ import torch
 import triton
 from torch import Tensor
 
-from fastctc._primitives.tokens import TokenChunk, TokenProblem
-from fastctc.backends.base import Backend, KernelError
-from fastctc.kernels.align import viterbi as align
-from fastctc.kernels.common import launch, rescale, rows
-from fastctc.kernels.conv import launchers as conv
-from fastctc.kernels.ctc import chunk as ctc_chunk
-from fastctc.kernels.ctc import forward as ctc
-from fastctc.kernels.ctc import head as ctc_head
-from fastctc.kernels.ctc import labels as ctc_labels
-from fastctc.kernels.tokens import chunk as token_chunk
-from fastctc.kernels.tokens import cross_entropy
-from fastctc.kernels.tokens import total as token_total
+from fastctc._primitives.tokens import TokenChunk, TokenProblem, TokenTotal
+from fastctc._verify.gate import KernelError
+from fastctc.backends.base import Backend
+from fastctc.kernels.align.viterbi import align
+from fastctc.kernels.common import launch
+from fastctc.kernels.common.rescale import probe, rescale
+from fastctc.kernels.common.rows import row_gradient
+from fastctc.kernels.conv.launchers import conv_backward, conv_forward
+from fastctc.kernels.ctc.chunk import ctc_chunk
+from fastctc.kernels.ctc.forward import ctc_forward
+from fastctc.kernels.ctc.head import dead_frames, label_layer
+from fastctc.kernels.ctc.labels import ctc_labels
+from fastctc.kernels.tokens.chunk import token_chunk
+from fastctc.kernels.tokens.cross_entropy import token_gradient, token_loss
+from fastctc.kernels.tokens.total import total
 
 _OLDEST = (3, 6)
 
 
 class Triton(Backend):
-    align = staticmethod(align.align)
-    conv_forward = staticmethod(conv.conv_forward)
-    conv_backward = staticmethod(conv.conv_backward)
-    ctc_forward = staticmethod(ctc.ctc_forward)
-    ctc_labels = staticmethod(ctc_labels.ctc_labels)
-    label_layer = staticmethod(ctc_head.label_layer)
-    dead_frames = staticmethod(ctc_head.dead_frames)
-    ctc_chunk = staticmethod(ctc_chunk.ctc_chunk)
-    row_gradient = staticmethod(rows.row_gradient)
-    token_loss = staticmethod(cross_entropy.token_loss)
-    token_gradient = staticmethod(cross_entropy.token_gradient)
-    rescale = staticmethod(rescale.rescale)
+    align = staticmethod(align)
+    conv_forward = staticmethod(conv_forward)
+    conv_backward = staticmethod(conv_backward)
+    ctc_forward = staticmethod(ctc_forward)
+    ctc_labels = staticmethod(ctc_labels)
+    label_layer = staticmethod(label_layer)
+    dead_frames = staticmethod(dead_frames)
+    ctc_chunk = staticmethod(ctc_chunk)
+    row_gradient = staticmethod(row_gradient)
+    token_loss = staticmethod(token_loss)
+    token_gradient = staticmethod(token_gradient)
+    rescale = staticmethod(rescale)
 
     def token_total(
-        self, p: TokenProblem, normalizer: Tensor | None, reduction: str
-    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, bool]:
+        self, problem: TokenProblem, normalizer: Tensor | None, reduction: str
+    ) -> TokenTotal:
         if reduction == "none":
-            return super().token_total(p, normalizer, reduction)
-        found = self._by_token(p)
-        weights = found.weight if reduction == "mean" and normalizer is None else None
-        divisor = None if weights is None and normalizer is None else found.loss.new_empty(())
-        loss = token_total.total(found.loss, weights, normalizer, divisor)
-        return loss, divisor, found.labels, found.terms, False
+            return super().token_total(problem, normalizer, reduction)
+        each = self._by_token(problem)
+        weights = each.weight if reduction == "mean" and normalizer is None else None
+        has_divisor = weights is not None or normalizer is not None
+        divisor = each.loss.new_empty(()) if has_divisor else None
+        loss = total(each.loss, weights, normalizer, divisor)
+        return TokenTotal(loss, divisor, each.labels, each.terms, all_valid=False)
 
     def total(self, losses: Tensor, divisor: Tensor | None) -> Tensor:
-        return token_total.total(losses, None, divisor, None)
+        return total(losses, weights=None, normalizer=divisor, divisor=None)
 
     def token_chunk(self, chunk: TokenChunk) -> None:
         if chunk.with_gradient:
-            token_chunk.token_chunk(chunk.problem, chunk.losses, chunk.upstream, chunk.divisor)
-        else:  # one read, for which no row has to be held
+            token_chunk(chunk)
+        else:  # The logits are then read only once, so no row has to stay in registers.
             super().token_chunk(chunk)
 
 
@@ -59,7 +63,7 @@ backend = Triton()
 
 
 def why_unavailable(device: torch.device) -> str | None:
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST:
+    if launch.triton_version() < _OLDEST:
         return f"Triton {triton.__version__} is older than {_OLDEST[0]}.{_OLDEST[1]}"
     if device.type == "cpu" and not launch.INTERPRETED:
         return "TRITON_INTERPRET=1 must be set before Triton is imported"
@@ -76,7 +80,7 @@ def _why_no_launch(device: torch.device) -> str | None:
         return f"Triton does not support sm_{target.arch}"
     # That module may have come from a cache, so only loading a kernel shows that all works.
     try:
-        rescale.probe(device)
+        probe(device)
     except KernelError as error:
         return str(error)
     return None

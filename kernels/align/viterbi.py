@@ -27,12 +27,15 @@ from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc.kernels.common.launch import block_size, ceil_div, launch
 from fastctc.kernels.common.rows import row_stats
 
-MIN_BLOCK, MAX_BLOCK = 128, 1024
+MIN_BLOCK = 128
+MAX_BLOCK = 1024
 LEAST_SEGMENT = 2040  # frames; the slots that they can come from fill two tiles
 _GROUP = tl.constexpr(8)  # frames that are loaded together; a segment has a multiple of them
 _INF = tl.constexpr(float("inf"))
 # The bits of a move: the blank came from `before`; the label from its blank; or else from `before`.
-_ENTERS, _STARTS, _SKIPS = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)
+_ENTERS = tl.constexpr(1)
+_STARTS = tl.constexpr(2)
+_SKIPS = tl.constexpr(4)
 _SIZES = ["time", "width", "stride_b", "stride_t", "stride_v", "room", "blank", "longest", "span"]
 _SIZES += ["wildcard"]
 _UNALIGNED = ["x", "targets", "input_lengths", "target_lengths", "checkpoints", "edges"]
@@ -298,25 +301,67 @@ def _scores_kernel(
         tl.store(scores + b * time + t, tl.where(t < frames, -_INF, 0.0), mask=t < time)
 
 
-def align(p: AlignProblem, out: Alignment) -> None:
-    (batch, time, width), slots, new = p.x.shape, p.longest + 1, p.x.new_empty
-    span = min(time + 1, max(LEAST_SEGMENT, 4 * isqrt(time)))
+def align(problem: AlignProblem, out: Alignment) -> None:
+    x = problem.x
+    batch, time, width = x.shape
+    slots = problem.longest + 1
+    span = min(time + 1, max(LEAST_SEGMENT, 4 * isqrt(time)))  # the frames of a segment
     span = ceil_div(span, _GROUP.value) * _GROUP.value
-    later, block = time // span, block_size(slots + 1, MIN_BLOCK, MAX_BLOCK)
-    checkpoints = new((batch, max(later, 1), 2, slots), dtype=torch.float64)
-    edges = new((batch, later + 1, 2, span), dtype=torch.float64)  # of even and odd tiles
-    moves = new((batch, span, min(p.longest, span) + 1), dtype=torch.int8)
-    stats = new((batch, time, 2), dtype=torch.float32)  # which also show NaN and +inf
-    row_stats(p.x, p.input_lengths, stats)
-    wildcard_stats = stats if p.from_logits and p.wildcard is not None else None
+    later_segments = time // span  # those after the first
+    block = block_size(slots + 1, MIN_BLOCK, MAX_BLOCK)
+    warps = min(ceil_div(block, 32), 8)
 
-    sizes = (time, width, *p.x.stride(), p.targets.shape[1], p.blank)
-    shared = (*p[:4], checkpoints, edges, *sizes, p.longest, span, p.wildcard, wildcard_stats)
-    settings = dict(BLOCK=block, num_warps=min(ceil_div(block, 32), 8))
+    checkpoints = x.new_empty((batch, max(later_segments, 1), 2, slots), dtype=torch.float64)
+    # There is one edge for even tiles and one for odd ones.
+    edges = x.new_empty((batch, later_segments + 1, 2, span), dtype=torch.float64)
+    moves = x.new_empty((batch, span, min(problem.longest, span) + 1), dtype=torch.int8)
+    stats = x.new_empty((batch, time, 2), dtype=torch.float32)  # which also show NaN and +inf
+    row_stats(x, problem.input_lengths, stats)
+
+    sizes = (time, width, *x.stride(), problem.targets.shape[1], problem.blank)
+    of_both_sweeps = (
+        x,
+        problem.targets,
+        problem.input_lengths,
+        problem.target_lengths,
+        checkpoints,
+        edges,
+        *sizes,
+        problem.longest,
+        span,
+        problem.wildcard,
+        stats if problem.from_logits and problem.wildcard is not None else None,
+    )
     tiles = ceil_div(slots, block - 1)
-    for turn in range(later + tiles - 1 if later else 0):
-        launch(_checkpoint_kernel, (batch, tiles), *shared, turn, **settings)
-    launch(_path_kernel, (batch,), *shared, moves, out.labels, out.found, **settings)
-    # No two threads share a lane, or one could overwrite a state that the other has yet to read.
-    options = dict(FROM_LOGITS=p.from_logits, BLOCK=512, num_warps=8)
-    launch(_scores_kernel, (batch,), *p[:3], stats, *out, *sizes, p.wildcard, **options)
+    diagonals = later_segments + tiles - 1 if later_segments else 0
+    for turn in range(diagonals):
+        launch(
+            _checkpoint_kernel, (batch, tiles), *of_both_sweeps, turn, BLOCK=block, num_warps=warps
+        )
+    launch(
+        _path_kernel,
+        (batch,),
+        *of_both_sweeps,
+        moves,
+        out.labels,
+        out.found,
+        BLOCK=block,
+        num_warps=warps,
+    )
+    launch(
+        _scores_kernel,
+        (batch,),
+        x,
+        problem.targets,
+        problem.input_lengths,
+        stats,
+        out.labels,
+        out.scores,
+        out.found,
+        *sizes,
+        problem.wildcard,
+        FROM_LOGITS=problem.from_logits,
+        # No two threads share a lane, or one could overwrite a state that the other has to read.
+        BLOCK=512,
+        num_warps=8,
+    )

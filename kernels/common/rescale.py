@@ -33,9 +33,18 @@ def _rescale_kernel(
 
 
 def rescale(source: Tensor, factor: Tensor, sink: Tensor) -> None:
-    grid = (min(ceil_div(source.numel(), _BLOCK), _MAX_PROGRAMS),)
-    arguments = (source, sink, factor, source.numel())
-    launch(_rescale_kernel, grid, *arguments, IN_PLACE=sink is source, BLOCK=_BLOCK, num_warps=8)
+    count = source.numel()
+    launch(
+        _rescale_kernel,
+        (min(ceil_div(count, _BLOCK), _MAX_PROGRAMS),),
+        source,
+        sink,
+        factor,
+        count,
+        IN_PLACE=sink is source,
+        BLOCK=_BLOCK,
+        num_warps=8,
+    )
 
 
 def probe(device: torch.device) -> None:

@@ -11,7 +11,7 @@ from triton.language.target_info import is_cuda
 from fastctc.kernels.common.launch import INTERPRETED
 
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-DEEPEST = tl.constexpr(1e4)  # kDeepest in csrc/token.h
+DEEPEST = tl.constexpr(1e4)  # kDeepest in csrc/shared/tokens/arithmetic.h
 _INF = tl.constexpr(math.inf)
 _LOG2E = tl.constexpr(math.log2(math.e))
 _COMPILED = tl.constexpr(not INTERPRETED)

@@ -28,7 +28,7 @@ class Sums(NamedTuple):
     weights: tl.tensor  # of the class weights w
     spread: tl.tensor  # of w (top - z)
     # With EXTRAS:
-    depth: tl.tensor  # of exp(z - top) (top - z), which csrc/token.h explains
+    depth: tl.tensor  # of exp(z - top) (top - z), which csrc/shared/tokens/arithmetic.h explains
     mean: tl.tensor  # of z / V
     argmax: tl.tensor  # the lowest class at the top
 

@@ -86,17 +86,20 @@ def _tile(width: int) -> dict[str, int]:
 
 
 def tiling(batch: int, time: int, width: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the settings for a kernel whose programs each take some whole rows."""
     tile = _tile(width)
     return (-(-batch * time // tile["ROWS"]),), tile
 
 
 def step_of(upstream: Tensor | None) -> int:
+    """Its stride, or 0 if one number serves for all."""
     return upstream.stride(0) if upstream is not None and upstream.dim() else 0
 
 
 def in_step(x: Tensor, grad: Tensor) -> bool:
     """Whether the rows of both are contiguous and start at the same offsets mod 8, so that a cut
     which follows grad's rows suits those of x too."""
-    (x_b, x_t, x_v), (grad_b, grad_t, grad_v) = x.stride(), grad.stride()
+    x_b, x_t, x_v = x.stride()
+    grad_b, grad_t, grad_v = grad.stride()
     apart = ((x_b - grad_b) % 8 and x.shape[0] > 1) or ((x_t - grad_t) % 8 and x.shape[1] > 1)
     return x_v == grad_v == 1 and not apart

@@ -136,27 +136,64 @@ def _gradient_kernel(
 
 
 def row_stats(x: Tensor, frames: Tensor, stats: Tensor) -> None:
-    (batch, time, width), strides = x.shape, x.stride()
+    batch, time, width = x.shape
+    stride_b, stride_t, stride_v = x.stride()
     # A fused head's label columns are as many as its longest target, so a range shares one variant.
     grid, tile = tiling(batch, time, 128 if width <= 512 else width)
-    arguments = (x, frames, stats, batch, time, width, *strides)
     registers = 255 if width <= 512 else None  # or ptxas spills, to fit one more program on an SM
-    launch(_stats_kernel, grid, *arguments, CONTIGUOUS=strides[2] == 1, maxnreg=registers, **tile)
+    launch(
+        _stats_kernel,
+        grid,
+        x,
+        frames,
+        stats,
+        batch,
+        time,
+        width,
+        stride_b,
+        stride_t,
+        stride_v,
+        CONTIGUOUS=stride_v == 1,
+        maxnreg=registers,
+        **tile,
+    )
 
 
-def row_gradient(p: RowGradient) -> None:
-    x, grad, stats, frames, scale, upstream, columns, posterior, dense, time_major = p
-    (batch, time, width), (x_b, x_t, x_v), (grad_b, grad_t, _) = x.shape, x.stride(), grad.stride()
-    if time_major:
-        batch, time, x_b, x_t, grad_b, grad_t = time, batch, x_t, x_b, grad_t, grad_b
+def row_gradient(problem: RowGradient) -> None:
+    x = problem.x
+    grad = problem.grad
+    if problem.time_major:
+        time, batch, width = x.shape
+        stride_t, stride_b, stride_v = x.stride()
+        grad_t, grad_b, _ = grad.stride()
+    else:
+        batch, time, width = x.shape
+        stride_b, stride_t, stride_v = x.stride()
+        grad_b, grad_t, _ = grad.stride()
     grid, tile = tiling(batch, time, width)
-    registers = 255 if stats is None and width <= 2048 else None  # as in `row_stats`
+    registers = 255 if problem.stats is None and width <= 2048 else None  # as in `row_stats`
     launch(
         _gradient_kernel,
         grid,
-        *(x, grad, stats, frames, scale, upstream, columns, posterior, batch, time, width),
-        *(x_b, x_t, x_v, grad_b, grad_t, step_of(upstream), columns.shape[1]),
-        DENSE_FRAMES.index(dense),
+        x,
+        grad,
+        problem.stats,
+        problem.frames,
+        problem.scale,
+        problem.upstream,
+        problem.columns,
+        problem.posterior,
+        batch,
+        time,
+        width,
+        stride_b,
+        stride_t,
+        stride_v,
+        grad_b,
+        grad_t,
+        step_of(problem.upstream),
+        problem.columns.shape[1],
+        DENSE_FRAMES.index(problem.dense),
         ALIGNED=in_step(x, grad),
         COLUMNS=256 // tile["ROWS"] if tile["ROWS"] < 8 else 32,
         maxnreg=registers,

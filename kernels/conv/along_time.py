@@ -1,22 +1,22 @@
 """`causal_conv1d_fn` for K up to 4, where the input and the results have their frames adjacent in
-memory. conv.py has the derivation, and the arithmetic is that of conv_short.py.
+memory. launchers.py has the derivation, and the arithmetic is that of short.py.
 
-A thread takes a pack of frames (conv_packs.py), which is 16 bytes, and its neighbours take the next
+A thread takes a pack of frames (packs.py), which is 16 bytes, and its neighbours take the next
 packs. It also reads the K - 1 frames before its pack. In backward it reads those after it too, and
 computes their dy again, since they reach its own frames of dn. Its neighbours read the same frames
 at the same time, so they come from the cache, and no thread waits for another.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults, has_adjacent_frames
-from fastctc.kernels.common.launch import ceil_div, launch
-from fastctc.kernels.conv import short as conv_short
+from fastctc.kernels.common.launch import Arguments, Settings, ceil_div, launch
+from fastctc.kernels.conv import short
 from fastctc.kernels.conv.arithmetic import widen
 from fastctc.kernels.conv.frames import (
     as_steps,
@@ -35,10 +35,13 @@ from fastctc.kernels.conv.taps import convolve, own_channels, read_taps, spread,
 
 _PACK_BYTES = 16
 # A tile. Its strip is a whole sector of an upstream gradient that has adjacent channels.
-_STRIP, _PACKS = 16, 16
-_HALO = tl.constexpr(conv_short.MAX_TAPS)  # the frames that are loaded beside a pack
+_STRIP = 16
+_PACKS = 16
+_HALO = tl.constexpr(short.MAX_TAPS)  # the frames that are loaded beside a pack
 _PROGRAMS = 2048  # shares are cut shorter until there are this many
-_SHORTEST_SHARE, _LONGEST_SHARE = 3, 16  # tiles; a program's start and end cost almost one
+# In tiles. A program's start and end cost almost one.
+_SHORTEST_SHARE = 3
+_LONGEST_SHARE = 16
 _MAX_GROUPS = 256  # which bounds the partial sums
 _VARYING = ["seq_idx", "batch", "time", "share"]
 
@@ -189,14 +192,17 @@ def _time_backward_kernel(
     write_partials(partials, bias_sums, tap_sums, c, width, TIME_AXIS=1)
 
 
-def serves(p: ConvProblem, result: Tensor | None) -> bool:
+def serves(problem: ConvProblem, result: Tensor | None) -> bool:
     """`result` is the output, or the gradient of x. Only `causal_conv1d_fn` gives those adjacent
     frames, so these kernels have only its options."""
-    if not has_adjacent_frames(p.x) or not (result is None or has_adjacent_frames(result)):
+    if not has_adjacent_frames(problem.x):
         return False
-    causal = p.left == p.weight.shape[2] - 1
-    plain = p.gate is p.input_gate is p.lengths is None and not p.residual
-    return causal and plain and conv_short.serves(p)
+    if result is not None and not has_adjacent_frames(result):
+        return False
+    is_causal = problem.left == problem.weight.shape[2] - 1
+    is_gated = problem.gate is not None or problem.input_gate is not None
+    is_plain = not is_gated and problem.lengths is None and not problem.residual
+    return is_causal and is_plain and short.serves(problem)
 
 
 def _alignment(frames: int, *tensors: Tensor | None) -> int:
@@ -211,44 +217,70 @@ def _alignment(frames: int, *tensors: Tensor | None) -> int:
     return frames
 
 
-def _plan(
-    p: ConvProblem, upstream: Tensor | None, result: Tensor | None
-) -> tuple[tuple[int, int], tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
-    """The grid of strips and groups, the arguments that both kernels begin and end with, and the
-    settings."""
-    batch, time, width = p.x.shape
-    pack = _PACK_BYTES // p.x.element_size()
-    settings = dict(
-        ACTIVATION=p.output_activation,
-        TAPS=p.weight.shape[2],
-        STRIP=_STRIP,
-        PACK=pack,
-        PACKS=_PACKS,
-        ALIGNMENT=_alignment(pack, p.x, upstream, result),
-        num_warps=4,
-    )
+class _Plan(NamedTuple):
+    strips: int
+    groups: int
+    first: Arguments  # those that both kernels begin with
+    last: Arguments  # and end with
+    settings: Settings
+
+
+def _plan(problem: ConvProblem, upstream: Tensor | None, result: Tensor | None) -> _Plan:
+    x = problem.x
+    batch, time, width = x.shape
+    pack = _PACK_BYTES // x.element_size()
     strips = ceil_div(width, _STRIP)
     tiles = batch * ceil_div(time, _PACKS * pack)
     share = min(max(tiles * strips // _PROGRAMS, _SHORTEST_SHARE), _LONGEST_SHARE)
     share = max(share, ceil_div(tiles, _MAX_GROUPS))
-    first = p.weight, p.bias, as_steps(p.x), as_state(p.initial_state)
-    last = p.seq_idx, batch, time, width, share
-    return (strips, ceil_div(tiles, share)), first, last, settings
+    first = (problem.weight, problem.bias, as_steps(x), as_state(problem.initial_state))
+    last = (problem.seq_idx, batch, time, width, share)
+    settings: Settings = {
+        "ACTIVATION": problem.output_activation,
+        "TAPS": problem.weight.shape[2],
+        "STRIP": _STRIP,
+        "PACK": pack,
+        "PACKS": _PACKS,
+        "ALIGNMENT": _alignment(pack, x, upstream, result),
+        "num_warps": 4,
+    }
+    return _Plan(strips, ceil_div(tiles, share), first, last, settings)
 
 
-def forward(p: ConvProblem, out: ConvResults) -> None:
-    grid, first, last, settings = _plan(p, None, out.out)
-    launch(_time_forward_kernel, grid, *first, as_steps(out.out), *last, **settings)
+def forward(problem: ConvProblem, out: ConvResults) -> None:
+    plan = _plan(problem, None, out.out)
+    launch(
+        _time_forward_kernel,
+        (plan.strips, plan.groups),
+        *plan.first,
+        as_steps(out.out),
+        *plan.last,
+        **plan.settings,
+    )
 
 
-def backward(p: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
-    grid, first, last, settings = _plan(p, upstream, grads.x)
+def backward(problem: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
+    plan = _plan(problem, upstream, grads.x)
+    partials = new_partials(problem, grads, plan.groups)
     # Without a limit ptxas may spill, to fit more programs on an SM. With one it uses most of what
     # it may, so the simplest variants get a low one.
-    whole_packs = settings["ALIGNMENT"] == settings["PACK"] and has_adjacent_frames(upstream)
-    settings["maxnreg"] = 168 if whole_packs and p.seq_idx is p.initial_state is None else 255
-    partials = new_partials(p, grads, grid[1])
-    results = as_steps(grads.x), as_state(grads.initial_state), partials
-    launch(_time_backward_kernel, grid, *first, as_steps(upstream), *results, *last, **settings)
+    is_simple = (
+        plan.settings["ALIGNMENT"] == plan.settings["PACK"]
+        and has_adjacent_frames(upstream)
+        and problem.seq_idx is None
+        and problem.initial_state is None
+    )
+    launch(
+        _time_backward_kernel,
+        (plan.strips, plan.groups),
+        *plan.first,
+        as_steps(upstream),
+        as_steps(grads.x),
+        as_state(grads.initial_state),
+        partials,
+        *plan.last,
+        **plan.settings,
+        maxnreg=168 if is_simple else 255,
+    )
     if partials is not None:
         add_partials(partials, grads)

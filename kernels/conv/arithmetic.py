@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import TypeAlias
 
 import torch
 import triton
@@ -18,7 +18,15 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 _UNUSED_BITS = tl.constexpr(32 - DRAW_BITS)
 
 
-def as_rows(x: Tensor | None) -> tuple[Any, ...] | None:
+# A tensor, its three strides, and up to two marks. It is a plain tuple, as Triton wants.
+Rows: TypeAlias = (
+    tuple[Tensor, int, int, int]
+    | tuple[Tensor, int, int, int, int]
+    | tuple[Tensor, int, int, int, int, int]
+)
+
+
+def as_rows(x: Tensor | None) -> Rows | None:
     """A `(B, T, C)` tensor and its strides, as one argument of a kernel.
 
     Triton compiles anew for a stride that is a multiple of 16. Where that cannot widen an access
@@ -33,7 +41,7 @@ def as_rows(x: Tensor | None) -> tuple[Any, ...] | None:
     return x, 2 * stride_b - 1, 2 * stride_t - 1, 2 * stride_c - 1, 1
 
 
-def is_wide(rows: tuple[Any, ...]) -> bool:
+def is_wide(rows: Rows) -> bool:
     """Whether what Triton specialises on proves that 16-byte accesses are aligned."""
     return len(rows) == 4 and (rows[0].data_ptr() | rows[0].shape[2]) % 16 == 0
 
@@ -68,7 +76,9 @@ def _no_lengths(device: torch.device) -> Tensor:
 
 def as_lengths(lengths: Tensor | None, x: Tensor) -> tuple[Tensor, int]:
     """The lengths, and whether there are any. None would make Triton compile another kernel."""
-    return (_no_lengths(x.device), 0) if lengths is None else (lengths, 1)
+    if lengths is None:
+        return _no_lengths(x.device), 0
+    return lengths, 1
 
 
 @triton.jit
@@ -114,7 +124,7 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         value, slope = x, 1.0
     else:
         size = tl.abs(x)
-        if KIND == "gelu":  # the fit in csrc/conv_params.h
+        if KIND == "gelu":  # the fit in csrc/shared/conv/params.h
             t, bell = reciprocal(1 + 0.259375 * size), tl.exp2(x * (-0.5 * LOG2_E) * x)
             high = ((-0.075787674 * t + 0.241630876) * t - 0.124373662) * t + 0.17941385
             tail = (((high * t + 0.0679683125) * t + 0.107963162) * t + 0.103185037) * t * bell

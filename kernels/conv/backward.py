@@ -1,4 +1,4 @@
-"""The convolution's backward kernel. conv.py has the derivation."""
+"""The convolution's backward kernel. launchers.py has the derivation."""
 
 import triton
 import triton.language as tl
@@ -41,7 +41,7 @@ def _write_frame_sums(
     z: tl.tensor,
     norm_weight: tl.tensor,
 ) -> None:
-    """This strip's share of each frame's sums of h and h z, which conv_norm.py defines."""
+    """This strip's share of each frame's sums of h and h z, which norm.py defines."""
     b, _, frames, time = place[:4]
     h = dn * parameter(norm_weight, place)
     at = frame_sums + ((b * time + t) * tl.num_programs(0) + tl.program_id(0)) * 2

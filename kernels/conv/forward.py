@@ -1,4 +1,4 @@
-"""The convolution's forward kernel. conv.py has the derivation.
+"""The convolution's forward kernel. launchers.py has the derivation.
 
 Given the upstream gradient, it writes dy in place of the result, and the gate's gradient.
 """

@@ -5,22 +5,22 @@ and by the input gate, the frame's index, and its document. Documents are number
 with odd numbers for padding. The compiler drops whatever a kernel does not use.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastctc._primitives.conv import has_adjacent_frames
-from fastctc.kernels.conv.arithmetic import address, as_rows, widen
+from fastctc.kernels.conv.arithmetic import Rows, address, as_rows, widen
 from fastctc.kernels.conv.gates import gate_input, read_gate
 from fastctc.kernels.conv.memory import read_state, within
 
 
-def as_steps(x: Tensor | None) -> tuple[Any, ...] | None:
+def as_steps(x: Tensor | None) -> Rows | None:
     """`as_rows`, with a sixth field if it is the frames that are adjacent in memory."""
     rows = as_rows(x)
-    return (*rows, 1) if rows and has_adjacent_frames(rows[0]) else rows
+    if rows is not None and len(rows) == 5 and has_adjacent_frames(rows[0]):
+        return (*rows, 1)
+    return rows
 
 
 @triton.jit

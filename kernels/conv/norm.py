@@ -9,14 +9,12 @@ Both kernels are bound by memory, and read each element once however wide a fram
 come from the convolution's backward kernel. A program is one warp, so its sums stay in registers.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastctc._primitives.conv import ConvProblem
-from fastctc.kernels.common.launch import block_size, ceil_div, launch
+from fastctc.kernels.common.launch import Arguments, block_size, ceil_div, launch
 from fastctc.kernels.conv.arithmetic import (
     activate,
     address,
@@ -123,36 +121,51 @@ def _norm_backward_kernel(
         tl.store(at, 0.0, mask=~live & (row < rows) & (c < width))
 
 
-def _launch(kernel: Any, p: ConvProblem, tile: int, *args: Any, **settings: Any) -> None:
-    """`args` are those before the lengths."""
-    batch, time, width = p.x.shape
+def _launch(
+    kernel: triton.JITFunction,
+    problem: ConvProblem,
+    tile: int,
+    stats: Tensor,
+    own_arguments: Arguments,
+    **settings: int,
+) -> None:
+    """Both kernels take the stats and x, then arguments of their own, and then the lengths."""
+    batch, time, width = problem.x.shape
     block = block_size(width, 32, tile)
+    x = as_rows(problem.x)
     launch(
         kernel,
         (ceil_div(batch * time, tile // block),),
-        *(*args, *as_lengths(p.lengths, p.x), batch * time, time, width),
-        ACTIVATION=p.activation,
+        stats,
+        x,
+        *own_arguments,
+        *as_lengths(problem.lengths, problem.x),
+        batch * time,
+        time,
+        width,
+        ACTIVATION=problem.activation,
         ROWS=tile // block,
         BLOCK=block,
         **settings,
-        num_warps=1 if is_wide(args[1]) else 4,  # else each element has an address of its own
+        num_warps=1 if x and is_wide(x) else 4,  # else each element has an address of its own
         maxnreg=168,  # with 128, ptxas spills for some widths
     )
 
 
-def norm_stats(p: ConvProblem, stats: Tensor) -> None:
-    _launch(_norm_stats_kernel, p, _TILE, stats, as_rows(p.x), p.eps)
+def norm_stats(problem: ConvProblem, stats: Tensor) -> None:
+    _launch(_norm_stats_kernel, problem, _TILE, stats, (problem.eps,))
 
 
 def norm_backward(
-    p: ConvProblem, stats: Tensor, dn: Tensor, frame_sums: Tensor, grad_x: Tensor | None
+    problem: ConvProblem, stats: Tensor, dn: Tensor, frame_sums: Tensor, grad_x: Tensor | None
 ) -> None:
     """Fills `grad_x` from `dn`, the gradient of the norm's result, and `(B, T, strips, 2)` sums."""
-    rows, strips = (as_rows(p.x), as_rows(dn), as_rows(grad_x)), frame_sums.shape[2]
+    strips = frame_sums.shape[2]
     _launch(
         _norm_backward_kernel,
-        p,
+        problem,
         _BACKWARD_TILE,
-        *(stats, *rows, p.norm_weight, frame_sums, strips),
+        stats,
+        (as_rows(dn), as_rows(grad_x), problem.norm_weight, frame_sums, strips),
         STRIPS=block_size(strips, 1, _MAX_STRIPS),
     )

@@ -5,18 +5,16 @@ block's packs lie end to end from frame `start` on. In a tensor with adjacent fr
 them can be accessed at once. Where that is a whole pack, nothing moves between threads.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastctc.kernels.conv.arithmetic import address, strides_of
+from fastctc.kernels.conv.arithmetic import Rows, address, strides_of
 from fastctc.kernels.conv.frames import split_steps
 from fastctc.kernels.conv.memory import within
 
 
-def as_state(state: Tensor | None) -> tuple[Any, ...] | None:
+def as_state(state: Tensor | None) -> Rows | None:
     """`as_rows` in its marked form, but a channel stride of 1 is passed as 0, which `strides_of`
     also reads as 1. If Triton saw adjacent channels, it would lay its threads along them."""
     if state is None:

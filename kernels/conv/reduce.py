@@ -64,21 +64,30 @@ def _partials_kernel(
             _add_lines(norm_bias, partials, groups, width, 1, 1, TAPS + 3, 1)
 
 
-def new_partials(p: ConvProblem, grads: ConvGradients, groups: int) -> Tensor | None:
+def new_partials(problem: ConvProblem, grads: ConvGradients, groups: int) -> Tensor | None:
     """For a problem without a norm. None if no parameter needs a gradient."""
-    if grads.weight is grads.bias is None:
+    if grads.weight is None and grads.bias is None:
         return None
-    return p.x.new_empty(groups, 3 + p.weight.shape[2], p.x.shape[2], dtype=torch.float32)
+    taps = problem.weight.shape[2]
+    return problem.x.new_empty(groups, 3 + taps, problem.x.shape[2], dtype=torch.float32)
 
 
 def add_partials(partials: Tensor, grads: ConvGradients) -> None:
     """`partials` is `(groups, 3 + K, C)`: the norm's weight and bias, the bias, and each tap."""
     groups, lines, width = partials.shape
+    taps = lines - 3
+    parameters = 2 if grads.norm_weight is None and grads.norm_bias is None else 4
     launch(
         _partials_kernel,
-        (ceil_div(width, _BLOCK.value), 2 if grads.norm_weight is grads.norm_bias is None else 4),
-        *(partials, grads.norm_weight, grads.norm_bias, grads.weight, grads.bias, groups, width),
-        TAPS=lines - 3,
-        BLOCK_TAPS=block_size(lines - 3, 1, 32),
+        (ceil_div(width, _BLOCK.value), parameters),
+        partials,
+        grads.norm_weight,
+        grads.norm_bias,
+        grads.weight,
+        grads.bias,
+        groups,
+        width,
+        TAPS=taps,
+        BLOCK_TAPS=block_size(taps, 1, 32),
         maxnreg=255,  # the programs are few, but ptxas would spill to fit more on an SM
     )

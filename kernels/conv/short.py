@@ -1,22 +1,22 @@
-"""The conv primitive for K up to 4 and no norm, which is bound by memory. conv.py and conv_gates.py
+"""The conv primitive for K up to 4 and no norm, which is bound by memory. launchers.py and gates.py
 have the derivation.
 
 A row of a program's block walks along a run of frames, and holds its last K frames of n in
-registers (conv_frames.py). A step reads n[t + right] and computes y[t]. In backward it goes on to
-dy[t] and adds that to the K frames of dn that it reaches, which completes dn[t - left]. So there is
-no scratch, and each tensor is read or written once, but for K - 1 frames at either end of a run.
-conv_taps.py has a step's arithmetic.
+registers (frames.py). A step reads n[t + right] and computes y[t]. In backward it goes on to dy[t]
+and adds that to the K frames of dn that it reaches, which completes dn[t - left]. So there is no
+scratch, and each tensor is read or written once, but for K - 1 frames at either end of a run.
+taps.py has a step's arithmetic.
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
-from fastctc.kernels.common.launch import ceil_div, launch
+from fastctc.kernels.common.launch import Arguments, Settings, ceil_div, launch
 from fastctc.kernels.conv.arithmetic import address, as_lengths, as_rows, is_wide, sample, widen
 from fastctc.kernels.conv.frames import (
     as_steps,
@@ -34,10 +34,10 @@ from fastctc.kernels.conv.taps import convolve, own_channels, read_taps, spread,
 
 MAX_TAPS = 4
 _RUNS = tl.constexpr(8)  # in a tile, one for each row of the block
-_SHORTEST_RUN, _LONGEST_RUN = 16, 128
+_SHORTEST_RUN = 16
+_LONGEST_RUN = 128
 _PROGRAMS = 512  # runs are cut shorter until there are this many
 _MAX_GROUPS = 256  # which bounds the partial sums
-_OPTIONS = ("LEFT", "RESIDUAL", "INPUT_ACTIVATION", "OUTPUT_ACTIVATION", "FULL_OUTPUT")
 _VARYING = ["lengths", "ragged", "seq_idx", "batch", "time", "run"]
 
 
@@ -193,56 +193,121 @@ def _short_backward_kernel(
     write_partials(partials, bias_sums, tap_sums, c, width, TIME_AXIS=0)
 
 
-def serves(p: ConvProblem) -> bool:
-    return p.norm_weight is None and p.weight.shape[2] <= MAX_TAPS
+def serves(problem: ConvProblem) -> bool:
+    return problem.norm_weight is None and problem.weight.shape[2] <= MAX_TAPS
 
 
 @functools.lru_cache(256)
 def _settings(
-    taps: int, options: tuple[Any, ...], streams: int, backward: bool, wide: bool, itemsize: int
-) -> dict[str, Any]:
-    """For a kernel that reads `streams` tensors. A thread takes 16 bytes of each in STEPS frames at
-    a time, or 8 bytes where its registers are too few for eight channels."""
-    settings = dict(zip(_OPTIONS, options, strict=True), TAPS=taps)
-    extras = settings["RESIDUAL"] or settings["OUTPUT_ACTIVATION"] or settings["INPUT_ACTIVATION"]
-    crowded = backward and wide and itemsize == 2 and streams > 2 and taps + bool(extras) > 3
-    steps = 4 if streams == 2 or crowded or not backward else 2
-    steps = 8 if streams == 1 or (streams == 2 and not wide) else steps
-    settings.update(STRIP=256 // itemsize if wide else 32, STEPS=steps)
-    return settings | dict(num_warps=8 if crowded else 4, maxnreg=255 if backward else 168)
+    taps: int,
+    left: int,
+    residual: bool,
+    input_activation: str | None,
+    output_activation: str | None,
+    full_output: bool,
+    streams: int,
+    backward: bool,
+    wide: bool,
+    itemsize: int,
+) -> tuple[int, Settings]:
+    """The channels of a strip, and the settings, for a kernel that reads `streams` tensors. A
+    thread takes 16 bytes of each in STEPS frames at a time, or 8 bytes where its registers are too
+    few for eight channels."""
+    has_extras = bool(residual or output_activation or input_activation)
+    is_crowded = backward and wide and itemsize == 2 and streams > 2 and taps + has_extras > 3
+    if streams == 1 or (streams == 2 and not wide):
+        steps = 8
+    elif streams == 2 or is_crowded or not backward:
+        steps = 4
+    else:
+        steps = 2
+    strip = 256 // itemsize if wide else 32
+    return strip, {
+        "LEFT": left,
+        "RESIDUAL": residual,
+        "INPUT_ACTIVATION": input_activation,
+        "OUTPUT_ACTIVATION": output_activation,
+        "FULL_OUTPUT": full_output,
+        "TAPS": taps,
+        "STRIP": strip,
+        "STEPS": steps,
+        "num_warps": 8 if is_crowded else 4,
+        "maxnreg": 255 if backward else 168,
+    }
 
 
-def _plan(
-    p: ConvProblem, upstream: Tensor | None
-) -> tuple[tuple[int, int], tuple[Any, ...], tuple[Any, ...], dict[str, Any]]:
-    """The grid of strips and groups, the arguments that both kernels begin and end with, and the
-    settings."""
-    batch, time, width = p.x.shape
-    rows = [as_steps(x) for x in (p.x, p.gate, p.input_gate, upstream)]
-    given = [*filter(None, rows)]
-    options = p.left, p.residual, p.input_activation, p.output_activation, p.full_output
-    kind = len(given), upstream is not None, all(map(is_wide, given)), p.x.element_size()
-    settings = _settings(p.weight.shape[2], options, *kind)
-    strips, runs = ceil_div(width, settings["STRIP"]), _RUNS.value
+class _Plan(NamedTuple):
+    strips: int
+    groups: int
+    first: Arguments  # the parameters and inputs, which in backward end with the upstream gradient
+    last: Arguments  # those that both kernels end with
+    settings: Settings
+
+
+def _plan(problem: ConvProblem, upstream: Tensor | None) -> _Plan:
+    batch, time, width = problem.x.shape
+    x = as_steps(problem.x)
+    gate = as_steps(problem.gate)
+    input_gate = as_steps(problem.input_gate)
+    upstream_rows = as_steps(upstream)
+    streams = [rows for rows in (x, gate, input_gate, upstream_rows) if rows is not None]
+    strip, settings = _settings(
+        problem.weight.shape[2],
+        problem.left,
+        problem.residual,
+        problem.input_activation,
+        problem.output_activation,
+        problem.full_output,
+        len(streams),
+        upstream is not None,
+        all(map(is_wide, streams)),
+        problem.x.element_size(),
+    )
+
+    strips = ceil_div(width, strip)
+    runs = _RUNS.value
     run = min(max(batch * time * strips // (runs * _PROGRAMS), _SHORTEST_RUN), _LONGEST_RUN)
-    per_sample = ceil_div(time, runs * run)
-    run, tiles = ceil_div(time, runs * per_sample) if time else 1, batch * per_sample
+    tiles_per_sample = ceil_div(time, runs * run)
+    run = ceil_div(time, runs * tiles_per_sample) if time else 1  # so that tiles are evenly full
+    tiles = batch * tiles_per_sample
     groups = ceil_div(tiles, ceil_div(tiles, _MAX_GROUPS) or 1)
-    first = p.weight, p.bias, *rows[:3], as_rows(p.initial_state), *filter(None, rows[3:])
-    last = *as_lengths(p.lengths, p.x), p.seq_idx, batch, time, width, run
-    return (strips, groups), first, last, settings
+
+    state = as_rows(problem.initial_state)
+    first: Arguments = (problem.weight, problem.bias, x, gate, input_gate, state)
+    if upstream_rows is not None:
+        first = (*first, upstream_rows)
+    last = (*as_lengths(problem.lengths, problem.x), problem.seq_idx, batch, time, width, run)
+    return _Plan(strips, groups, first, last, settings)
 
 
-def forward(p: ConvProblem, out: ConvResults) -> None:
-    grid, first, last, settings = _plan(p, None)
-    results = as_rows(out.out), as_lengths(out.lengths, p.x)[0]
-    launch(_short_forward_kernel, grid, *first, *results, *last, **settings)
+def forward(problem: ConvProblem, out: ConvResults) -> None:
+    plan = _plan(problem, None)
+    lengths_copy, _ = as_lengths(out.lengths, problem.x)
+    launch(
+        _short_forward_kernel,
+        (plan.strips, plan.groups),
+        *plan.first,
+        as_rows(out.out),
+        lengths_copy,
+        *plan.last,
+        **plan.settings,
+    )
 
 
-def backward(p: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
-    grid, first, last, settings = _plan(p, upstream)
-    partials = new_partials(p, grads, grid[1])
-    results = map(as_rows, (grads.x, grads.gate, grads.input_gate, grads.initial_state))
-    launch(_short_backward_kernel, grid, *first, *results, partials, *last, **settings)
+def backward(problem: ConvProblem, upstream: Tensor, grads: ConvGradients) -> None:
+    plan = _plan(problem, upstream)
+    partials = new_partials(problem, grads, plan.groups)
+    launch(
+        _short_backward_kernel,
+        (plan.strips, plan.groups),
+        *plan.first,
+        as_rows(grads.x),
+        as_rows(grads.gate),
+        as_rows(grads.input_gate),
+        as_rows(grads.initial_state),
+        partials,
+        *plan.last,
+        **plan.settings,
+    )
     if partials is not None:
         add_partials(partials, grads)

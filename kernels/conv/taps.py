@@ -1,4 +1,4 @@
-"""The arithmetic of the short kernels, for one frame t. `held` is the window of conv_frames.py.
+"""The arithmetic of the short kernels, for one frame t. `held` is the window of frames.py.
 
 A tap counts only if its frame is in t's document. That is a condition and not a factor of zero, so
 NaN stays in its document.
@@ -82,7 +82,7 @@ def write_partials(
     width: tl.tensor,
     TIME_AXIS: tl.constexpr,
 ) -> None:
-    """This program's lines, as conv_reduce.py takes them."""
+    """This program's lines, as reduce.py takes them."""
     if partials is not None:
         at = partials + (tl.program_id(1).to(tl.int64) * (3 + len(tap_sums)) + 2) * width + c
         tl.store(at, tl.sum(bias_sums, TIME_AXIS, keep_dims=True), mask=c < width)

@@ -1,7 +1,7 @@
 """Probabilities as mantissa * 2^exponent, with a float32 mantissa and an int32 exponent.
 
-This is the arithmetic of csrc/cpu/cell.h, which gives its bounds. In memory a cell is an int64 with
-the exponent in its high half. A "normal" cell has its mantissa in [1, 2).
+This is the arithmetic of csrc/cpu/ctc/cell.h, which gives its bounds. In memory a cell is an int64
+with the exponent in its high half. A "normal" cell has its mantissa in [1, 2).
 """
 
 import math

@@ -234,29 +234,61 @@ def _ctc_chunk_kernel(
                 tl.store(grad + label, values, mask=used)
 
 
-def ctc_chunk(p: CtcChunk) -> None:
-    count, width = p.logits.shape
-    if isinstance(p.rows, int):  # the same variant, since a capture's warm-up may skip rows
-        rows, first_row = p.logits.new_empty(0, dtype=torch.int64), p.rows
+def _most_held(chunk: CtcChunk) -> int:
+    """The bytes of a row that may stay in registers."""
+    if chunk.feedback is not None:  # which needs registers too
+        return MOST_HELD // 4
+    if torch.version.hip:  # whose compiler spills sooner
+        return MOST_HELD // 2
+    return MOST_HELD
+
+
+def ctc_chunk(chunk: CtcChunk) -> None:
+    logits = chunk.logits
+    lattice = chunk.lattice
+    count, width = logits.shape
+    _, time, max_columns = lattice.label_logits.shape
+    if isinstance(chunk.rows, int):
+        # None would make another variant, and a capture's warm-up may skip rows.
+        rows = logits.new_empty(0, dtype=torch.int64)
+        first_row = chunk.rows
     else:
-        rows, first_row = p.rows, -1
+        rows = chunk.rows
+        first_row = -1
     grid, tile = tiling(1, count, width)
-    size = width * p.logits.itemsize
-    # d needs registers too, and ROCm's compiler spills sooner.
-    streams = size > MOST_HELD // (4 if p.feedback is not None else 2 if torch.version.hip else 1)
-    heavy = p.feedback is not None and p.logits.itemsize == 4
+    row_bytes = width * logits.itemsize
+    streams = row_bytes > _most_held(chunk)
+    # Left alone, ptxas spills to fit more programs on an SM.
+    has_float32_feedback = chunk.feedback is not None and logits.itemsize == 4
+    two_fit = (streams or row_bytes <= MOST_HELD // 8) and not has_float32_feedback
     launch(
         _ctc_chunk_kernel,
         grid,
-        *(p.logits, p.bias, p.feedback, rows, *p.lattice, p.upstream, p.excess, p.scratch),
-        *(first_row, count, width, p.logits.stride(0), *p.lattice.label_logits.shape[1:]),
-        step_of(p.upstream),
-        MODE=p.mode,
+        logits,
+        chunk.bias,
+        chunk.feedback,
+        rows,
+        lattice.frames,
+        lattice.scale,
+        lattice.columns,
+        lattice.label_logits,
+        lattice.stats,
+        lattice.posterior,
+        chunk.upstream,
+        chunk.excess,
+        chunk.scratch,
+        first_row,
+        count,
+        width,
+        logits.stride(0),
+        time,
+        max_columns,
+        step_of(chunk.upstream),
+        MODE=chunk.mode,
         HELD=0 if streams else (width - 1) // tile["BLOCK"],
-        GROUP=12 // p.logits.itemsize,
+        GROUP=12 // logits.itemsize,
         STREAMS=streams,
         COLUMNS=max(32, 256 // tile["ROWS"]),
-        # Left alone, ptxas spills to fit more programs on an SM.
-        maxnreg=128 if (streams or size <= MOST_HELD // 8) and not heavy else 255,
+        maxnreg=128 if two_fit else 255,
         **tile,
     )

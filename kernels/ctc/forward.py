@@ -10,16 +10,20 @@ from fastctc.kernels.ctc.lattice import ctc_lattice
 from fastctc.kernels.ctc.reduce import ctc_reduce
 
 
-def ctc_forward(p: CtcProblem, out: CtcResults) -> bool:
-    shape, new, span = p.x.shape, allocator(p.x), p.options.longest + 1
+def ctc_forward(problem: CtcProblem, out: CtcResults) -> bool:
+    shape = problem.x.shape
+    batch = shape[0]
+    positions = problem.options.longest + 1
+    new = allocator(problem.x)
     # The reduction writes `out.frames` while the posterior's programs still read these.
-    frames, sizes = new((shape[0],), (1,), torch.int32), new((shape[0],), (1,), torch.int32)
-    places = new((shape[0], PLANES, span), (PLANES * span, span, 1), torch.int32)
-    columns = CtcColumns(frames, sizes, out.columns, places)
-    ctc_labels(ColumnsProblem(shape, p.labels, p.options), columns)
+    frames = new((batch,), (1,), torch.int32)
+    sizes = new((batch,), (1,), torch.int32)
+    places = new((batch, PLANES, positions), (PLANES * positions, positions, 1), torch.int32)
+    found = CtcColumns(frames, sizes, out.columns, places)
+    ctc_labels(ColumnsProblem(shape, problem.labels, problem.options), found)
     if out.stats is not None:
-        row_stats(p.x, frames, out.stats)
-    nll = ctc_lattice(p, columns, out, new)
+        row_stats(problem.x, frames, out.stats)
+    nll = ctc_lattice(problem, found, out, new)
     if out.posterior is None:
-        ctc_reduce(p, nll, columns, out)
+        ctc_reduce(problem, nll, found, out)
     return False

@@ -85,19 +85,44 @@ def _dead_frames_kernel(
 
 
 def label_layer(found: CtcColumns, weight: Tensor, bias: Tensor | None, out: LabelLayer) -> None:
-    (batch, max_columns), longest = found.columns.shape, out.targets.shape[1]
+    batch, max_columns = found.columns.shape
+    longest = out.targets.shape[1]
     launch(
         _label_layer_kernel,
         (batch * max_columns,),
-        *(found.columns, found.places, found.sizes, weight, bias, *out[1:]),
-        *(max_columns, longest, found.places.stride(0), *weight.shape, *weight.stride()),
+        found.columns,
+        found.places,
+        found.sizes,
+        weight,
+        bias,
+        out.weight,
+        out.offsets,
+        out.targets,
+        out.sizes,
+        max_columns,
+        longest,
+        found.places.stride(0),
+        *weight.shape,
+        *weight.stride(),
         step_of(bias),
         BLOCK=1024,
     )
 
 
 def dead_frames(frames: Tensor, upstream: Tensor | None, fed: Tensor | None, dead: Tensor) -> None:
-    layout = (0, 0, 0, 0) if fed is None else (fed.shape[2], *fed.stride())
-    arguments = (frames, upstream, fed, dead, *dead.shape, step_of(upstream), *layout)
-    grid = (ceil_div(dead.numel(), _FRAMES),)
-    launch(_dead_frames_kernel, grid, *arguments, ROWS=_FRAMES, BLOCK=128)
+    batch, time = dead.shape
+    width_and_strides = (0, 0, 0, 0) if fed is None else (fed.shape[2], *fed.stride())
+    launch(
+        _dead_frames_kernel,
+        (ceil_div(batch * time, _FRAMES),),
+        frames,
+        upstream,
+        fed,
+        dead,
+        batch,
+        time,
+        step_of(upstream),
+        *width_and_strides,
+        ROWS=_FRAMES,
+        BLOCK=128,
+    )

@@ -108,15 +108,28 @@ def _labels_kernel(
         tl.store(columns + first + lane, -1, mask=first + lane < max_columns)
 
 
-def ctc_labels(p: lattice.ColumnsProblem, out: lattice.CtcColumns) -> None:
-    (batch, time, width), (targets, input_lengths, target_lengths, weight, _) = p.shape, p.labels
-    room, (blank, longest, _, _) = targets.shape, p.options
+def ctc_labels(problem: lattice.ColumnsProblem, out: lattice.CtcColumns) -> None:
+    batch, time, width = problem.shape
+    labels = problem.labels
+    targets_shape = labels.targets.shape
     launch(
         _labels_kernel,
         (batch,),
-        *(targets, input_lengths, target_lengths, weight, *out),
-        *(room[-1], time, width, blank, longest, out.columns.shape[1]),
-        PADDED=len(room) == 2,
+        labels.targets,
+        labels.input_lengths,
+        labels.target_lengths,
+        labels.sample_weight,
+        out.frames,
+        out.sizes,
+        out.columns,
+        out.places,
+        targets_shape[-1],
+        time,
+        width,
+        problem.options.blank,
+        problem.options.longest,
+        out.columns.shape[1],
+        PADDED=len(targets_shape) == 2,
         BLOCK=64,
         num_warps=8,
     )

@@ -21,20 +21,21 @@ The sweeps are serial in time and bound by the latency of a step: one exchange b
 two barriers, and about 30 dependent operations. y is copied to shared memory several steps ahead.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from fastctc._primitives.lattice import CtcColumns, CtcProblem, CtcResults, segment_frames
-from fastctc.kernels.common.launch import block_size, launch
+from fastctc._torch.memory import Allocator
+from fastctc.kernels.common.launch import block_size, ceil_div, launch
 from fastctc.kernels.ctc import cell
 from fastctc.kernels.ctc.labels import PLANES
 from fastctc.kernels.ctc.reduce import reduce
 
 # Each power of two between these is compiled. A longer target is swept a tile at a time.
-MIN_BLOCK, MAX_BLOCK = 128, 1024
+MIN_BLOCK = 128
+MAX_BLOCK = 1024
 # span is S, and segments is K.
 _SIZES = ["batch", "time", "max_columns", "slots", "span", "segments", "turn"]
 _INF = tl.constexpr(float("inf"))
@@ -339,56 +340,85 @@ def _posterior_kernel(
             tl.store(posterior + (b * time + t) * max_columns + u, mass / whole, mask=live & used)
 
 
-def ctc_lattice(p: CtcProblem, c: CtcColumns, out: CtcResults, new: Any) -> Any:
-    """Fills the posterior, if there is one, and along with it makes the reduction of `p`. Returns
-    scratch from the allocator `new`, whose first B entries are the negative log-likelihoods."""
-    x = p.x
+def ctc_lattice(problem: CtcProblem, found: CtcColumns, out: CtcResults, new: Allocator) -> Tensor:
+    """Fills the posterior, if there is one, and along with it makes the problem's reduction.
+    Returns scratch from `new`, whose first B entries are the negative log-likelihoods."""
+    x = problem.x
     batch, time, _ = x.shape
-    frames, sizes, columns, places = c
-    _, longest, reduction, zero_infinity = p.options
-    _, _, _, weight, normalizer = p.labels
-    loss, scale, counted, stats, _, posterior = out
+    frames, sizes, columns, places = found
     max_columns = columns.shape[1]
+    longest = problem.options.longest
     slots = (longest if longest < time else time) + 1  # a longer target has no alignment
-    sides, kept = (1, 0) if posterior is None else (2, slots)
-    span = segment_frames(p, max_columns)
+    has_posterior = out.posterior is not None
+    sides = 2 if has_posterior else 1  # the forward sweep, and the backward one
+
+    span = segment_frames(problem, max_columns)
+    segments = ceil_div(time, span) or 1
     # The tile of the kernels that are parallel in time. A segment of many columns has few frames.
-    height, width = (16, 64) if max_columns <= 256 else (4, 256)
-    segments, tiles = -(-time // span) or 1, batch * -(-span // height)
-    held = (span * (max_columns + 4 + 4 * kept) + 4) * (2 if segments > 1 else 1)
-    size = batch * (1 + time + held + 4 * (segments // 2 + 1) * slots)
-    scratch = new((size,), (1,), torch.float64)
+    tile_frames, tile_columns = (16, 64) if max_columns <= 256 else (4, 256)
+    tiles = batch * ceil_div(span, tile_frames)
     block = block_size(slots + 1, MIN_BLOCK, MAX_BLOCK)
+
+    # A sample's entries of the arrays in `_carve`.
+    states = 4 * span * slots if has_posterior else 0
+    window = span * max_columns + 4 * (span + 1) + states
+    checkpoints = 4 * (segments // 2 + 1) * slots
+    entries = 1 + time + window * (2 if segments > 1 else 1) + checkpoints
+    scratch = new((batch * entries,), (1,), torch.float64)
 
     for turn in range(segments):
         shape = (batch, time, max_columns, slots, span, segments, turn)
         beyond = 2 * turn + 1 - segments  # how far the sweeps have passed each other
-        windows, keeps = sides if beyond else 1, 1 if kept and beyond >= 0 else 0
+        windows = sides if beyond else 1
+        keeps_states = has_posterior and beyond >= 0
         launch(
             _emissions_kernel,
             (tiles, windows),
-            *(x, stats, frames, columns, scratch, *shape, *x.stride()),
-            FRAMES=height,
-            COLUMNS=width,
+            x,
+            out.stats,
+            frames,
+            columns,
+            scratch,
+            *shape,
+            *x.stride(),
+            FRAMES=tile_frames,
+            COLUMNS=tile_columns,
         )
         launch(
             _sweep_kernel,
-            (batch, 2 * windows if keeps else sides),
-            *(scratch, frames, sizes, places, *shape, longest, keeps),
+            (batch, 2 * windows if keeps_states else sides),
+            scratch,
+            frames,
+            sizes,
+            places,
+            *shape,
+            longest,
+            1 if keeps_states else 0,
             BLOCK=block,
             STAGES=8 if block <= 512 else 5,  # which keeps shared memory within 48 KiB
             num_warps=8 if block > 256 else block // 32,
             maxnreg=255 if block > 256 else None,  # or ptxas spills to fit two sweeps on an SM
         )
-        if keeps:
+        if keeps_states:
             launch(
                 _posterior_kernel,
                 (tiles + 1, windows),
-                *(scratch, *c, posterior, weight, normalizer, loss, scale, counted),
-                *(*shape, longest),
-                REDUCTION=reduction,
-                ZERO_INFINITY=zero_infinity,
-                FRAMES=height,
-                COLUMNS=width,
+                scratch,
+                frames,
+                sizes,
+                columns,
+                places,
+                out.posterior,
+                problem.labels.sample_weight,
+                problem.labels.normalizer,
+                out.loss,
+                out.scale,
+                out.frames,
+                *shape,
+                longest,
+                REDUCTION=problem.options.reduction,
+                ZERO_INFINITY=problem.options.zero_infinity,
+                FRAMES=tile_frames,
+                COLUMNS=tile_columns,
             )
     return scratch

@@ -66,12 +66,20 @@ def _reduce_kernel(
 reduce = _reduce_kernel  # for another kernel to call
 
 
-def ctc_reduce(p: CtcProblem, nll: Tensor, c: CtcColumns, out: CtcResults) -> None:
+def ctc_reduce(problem: CtcProblem, nll: Tensor, found: CtcColumns, out: CtcResults) -> None:
+    batch = found.sizes.shape[0]
     launch(
         _reduce_kernel,
         (1,),
-        *(nll, c.frames, c.sizes, p.labels.sample_weight, p.labels.normalizer),
-        *(out.loss, out.scale, out.frames, c.sizes.shape[0]),
-        REDUCTION=p.options.reduction,
-        ZERO_INFINITY=p.options.zero_infinity,
+        nll,
+        found.frames,
+        found.sizes,
+        problem.labels.sample_weight,
+        problem.labels.normalizer,
+        out.loss,
+        out.scale,
+        out.frames,
+        batch,
+        REDUCTION=problem.options.reduction,
+        ZERO_INFINITY=problem.options.zero_infinity,
     )

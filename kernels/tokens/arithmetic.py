@@ -1,4 +1,7 @@
-"""What the cross-entropy kernels compute for a token; csrc/token.h has the derivation."""
+"""What the cross-entropy kernels compute for a token.
+
+csrc/shared/tokens/arithmetic.h has the derivation.
+"""
 
 from typing import NamedTuple
 

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fastctc._primitives.tokens import TokenProblem
+from fastctc._primitives.tokens import TokenChunk, TokenProblem
 from fastctc.kernels.common.launch import ceil_div, launch
 from fastctc.kernels.common.row_math import transform, widen
 from fastctc.kernels.common.row_scan import Sums, add, merged, no_sums, pack_size
@@ -228,39 +227,58 @@ def _token_chunk_kernel(
 
 
 class _Plan(NamedTuple):
-    held: int  # blocks
-    streamed: int
+    held: int  # the blocks of a row that stay in registers
+    streamed: int  # how many of the others are loaded together
     registers: int  # for each thread. Left alone, ptxas spills to fit more programs on an SM.
 
 
-def _plan(p: TokenProblem, block: int) -> _Plan:
-    blocks = ceil_div(p.x.shape[1], block)
-    block_bytes = block * p.x.itemsize
-    plain = not (p.options.softcap or p.options.smoothing)
-    room = MOST_HELD if plain else _MOST_HELD_WITH_OPTIONS
+def _plan(problem: TokenProblem, block: int) -> _Plan:
+    blocks = ceil_div(problem.x.shape[1], block)
+    block_bytes = block * problem.x.itemsize
+    is_plain = not (problem.options.softcap or problem.options.smoothing)
+    room = MOST_HELD if is_plain else _MOST_HELD_WITH_OPTIONS
     if torch.version.hip:  # whose compiler spills sooner
         room = MOST_HELD // 2
     if blocks * block_bytes > room:
-        return _Plan((room - _STREAMED) // block_bytes, _STREAMED // block_bytes, 255)
-    two_fit = plain and blocks * block_bytes <= MOST_HELD // 4
-    return _Plan(blocks, 0, 128 if two_fit else 255)
+        held = (room - _STREAMED) // block_bytes
+        return _Plan(held, streamed=_STREAMED // block_bytes, registers=255)
+    two_fit = is_plain and blocks * block_bytes <= MOST_HELD // 4
+    return _Plan(blocks, streamed=0, registers=128 if two_fit else 255)
 
 
-def token_chunk(
-    p: TokenProblem, losses: Tensor, upstream: Tensor | None, divisor: Tensor | None
-) -> None:
-    """An `upstream` of None is 1."""
-    count, width = p.x.shape
+def token_chunk(chunk: TokenChunk) -> None:
+    """For a chunk `with_gradient`."""
+    problem = chunk.problem
+    tokens = problem.tokens
+    options = problem.options
+    count, width = problem.x.shape
     grid, tile = tiling(1, count, width)
-    plan = _plan(p, tile["BLOCK"])
+    plan = _plan(problem, tile["BLOCK"])
     launch(
         _token_chunk_kernel,
         grid,
-        *(p.x, *p.tokens, losses, p.stats_upstream, *(p.stats or NO_STATS), upstream, divisor),
-        *(count, width, p.x.stride(0), p.ignore_index, step_of(upstream), *p.options),
-        SCALED=p.options.scale != 1,
-        CAPPED=p.options.softcap != 0,
-        SMOOTH=p.options.smoothing != 0,
+        problem.x,
+        tokens.target,
+        tokens.mask,
+        tokens.token_weight,
+        tokens.weight,
+        chunk.losses,
+        problem.stats_upstream,
+        *(problem.stats or NO_STATS),
+        chunk.upstream,
+        chunk.divisor,
+        count,
+        width,
+        problem.x.stride(0),
+        problem.ignore_index,
+        step_of(chunk.upstream),
+        options.scale,
+        options.softcap,
+        options.smoothing,
+        options.z_loss,
+        SCALED=options.scale != 1,
+        CAPPED=options.softcap != 0,
+        SMOOTH=options.smoothing != 0,
         HELD=plan.held,
         STREAMED=plan.streamed,
         maxnreg=plan.registers,

@@ -1,4 +1,4 @@
-"""Cross-entropy on the rows primitive; csrc/token.h has the derivation.
+"""Cross-entropy on the rows primitive; csrc/shared/tokens/arithmetic.h has the derivation.
 
 Both kernels are bound by memory: the first reads a row once, the second reads and writes it once.
 A token that does not count is never read.
@@ -172,42 +172,82 @@ def _token_gradient_kernel(
     tl.store(grad + sink + label * grad_v, at_label, mask=live)
 
 
-def token_loss(p: TokenProblem, out: TokenResults) -> None:
-    # Left alone, ptxas spills to fit more programs on an SM. Strided elements each need an address.
-    plain = (
-        p.stats is None
-        and p.stats_upstream is None
-        and not (p.options.softcap and p.options.smoothing)
-    )
-    registers = 255 if p.x.stride(2) != 1 else None if plain else 128
-    grid, tile = tiling(*p.x.shape)
+def _loss_registers(problem: TokenProblem) -> int | None:
+    """Left alone, ptxas spills to fit more programs on an SM."""
+    if problem.x.stride(2) != 1:  # each element then needs an address
+        return 255
+    has_stats = problem.stats is not None or problem.stats_upstream is not None
+    if has_stats or (problem.options.softcap and problem.options.smoothing):
+        return 128
+    return None
+
+
+def token_loss(problem: TokenProblem, out: TokenResults) -> None:
+    tokens = problem.tokens
+    options = problem.options
+    batch, time, width = problem.x.shape
+    stride_b, stride_t, stride_v = problem.x.stride()
+    grid, tile = tiling(batch, time, width)
     launch(
         _token_loss_kernel,
         grid,
-        *(p.x, *p.tokens, *out, p.stats_upstream, *(p.stats or NO_STATS)),
-        *(*p.x.shape, *p.x.stride(), p.ignore_index, *p.options),
-        SCALED=p.options.scale != 1,
-        CAPPED=p.options.softcap != 0,
-        SMOOTH=p.options.smoothing != 0,
-        CONTIGUOUS=p.x.stride(2) == 1,
-        maxnreg=registers,
+        problem.x,
+        tokens.target,
+        tokens.mask,
+        tokens.token_weight,
+        tokens.weight,
+        out.loss,
+        out.weight,
+        out.labels,
+        out.terms,
+        problem.stats_upstream,
+        *(problem.stats or NO_STATS),
+        batch,
+        time,
+        width,
+        stride_b,
+        stride_t,
+        stride_v,
+        problem.ignore_index,
+        options.scale,
+        options.softcap,
+        options.smoothing,
+        options.z_loss,
+        SCALED=options.scale != 1,
+        CAPPED=options.softcap != 0,
+        SMOOTH=options.smoothing != 0,
+        CONTIGUOUS=stride_v == 1,
+        maxnreg=_loss_registers(problem),
         **tile,
     )
 
 
-def token_gradient(p: TokenGradient) -> None:
-    grid, tile = tiling(*p.x.shape)
+def token_gradient(problem: TokenGradient) -> None:
+    options = problem.options
+    batch, time, width = problem.x.shape
+    grid, tile = tiling(batch, time, width)
     launch(
         _token_gradient_kernel,
         grid,
-        *(p.x, p.grad, p.labels, p.terms, p.class_weight, p.upstream, p.divisor),
-        *(*p.x.shape, *p.x.stride(), *p.grad.stride()),
-        step_of(p.upstream),
-        *(p.options.scale, p.options.softcap),
-        SCALED=p.options.scale != 1,
-        CAPPED=p.options.softcap != 0,
-        OF_STATS=p.of_stats,
-        ALIGNED=in_step(p.x, p.grad),
-        GRAD_ALIGNED=p.grad.stride(2) == 1,
+        problem.x,
+        problem.grad,
+        problem.labels,
+        problem.terms,
+        problem.class_weight,
+        problem.upstream,
+        problem.divisor,
+        batch,
+        time,
+        width,
+        *problem.x.stride(),
+        *problem.grad.stride(),
+        step_of(problem.upstream),
+        options.scale,
+        options.softcap,
+        SCALED=options.scale != 1,
+        CAPPED=options.softcap != 0,
+        OF_STATS=problem.of_stats,
+        ALIGNED=in_step(problem.x, problem.grad),
+        GRAD_ALIGNED=problem.grad.stride(2) == 1,
         **tile,
     )

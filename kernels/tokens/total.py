@@ -64,7 +64,8 @@ def total(
         part_divisors = None if divisor is None else losses.new_empty(parts)
         arguments = (losses, weights, normalizer, part_losses, part_divisors, count, SPAN)
         launch(_total_kernel, (parts,), *arguments, BLOCK=_BLOCK, num_warps=8)
-        losses, count = part_losses, parts
+        losses = part_losses
+        count = parts
         weights = None if weights is None else part_divisors
     result = losses.new_empty(())
     arguments = (losses, weights, normalizer, result, divisor, count, count)

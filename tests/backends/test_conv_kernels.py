@@ -56,10 +56,9 @@ def compare(kind, device, size, left, repeats=1, channels=8, dtype=torch.float32
     ],
 )
 def test_tritons_programs(device, monkeypatch, kind, size, left, groups):
-    from fastctc.kernels.conv import launchers as conv
-    from fastctc.kernels.conv import short as conv_short
+    from fastctc.kernels.conv import launchers, short
 
-    for module in (conv, conv_short):
+    for module in (launchers, short):
         monkeypatch.setattr(module, "_MAX_GROUPS", groups)
     compare(kind, device, size, left)
 

@@ -12,8 +12,8 @@ import torch
 
 import fastctc
 from devtools.cuda_host import CSRC, KERNELS
-from fastctc import _cpu, backends
-from fastctc.backends import cuda
+from fastctc import _cpu
+from fastctc.backends import availability, cuda
 
 ROW_KERNELS = r"\d(stats|gradient|token_loss|token_gradient|ctc_chunk)_kernel"
 CONV_KERNELS = r"\d((conv|short|gated)_(for|back)ward|norm_stats|frame_sums)_kernel"
@@ -24,9 +24,15 @@ CONV_KERNELS = r"\d((conv|short|gated)_(for|back)ward|norm_stats|frame_sums)_ker
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_no_spills_no_atomics_and_wide_accesses(tmp_path, arch):
     flags = ["-std=c++17", "-O3", f"-I{CSRC}", f"-arch={arch}", "-Xptxas", "-v"]
-    command = ["nvcc", *flags, "--Werror=all-warnings", "-cubin", "--keep", *KERNELS]
-    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    ptx = "".join(path.read_text() for path in tmp_path.glob("*.ptx"))
+    log = ptx = ""
+    for family in {source.parent for source in KERNELS}:  # two families may share a file's name
+        folder = tmp_path / family.name
+        folder.mkdir()
+        sources = family.glob("*.cu")
+        command = ["nvcc", *flags, "--Werror=all-warnings", "-cubin", "--keep", *sources]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+        log += done.stderr
+        ptx += "".join(path.read_text() for path in folder.glob("*.ptx"))
     kernels = dict(re.findall(r"\.entry (\w+)(.*?)\n}", ptx, re.DOTALL))
 
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill", log)
@@ -64,7 +70,7 @@ def a_gpu(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(_cpu, "why_no_cuda", "")
     monkeypatch.setattr(cuda, "_module", lambda: SimpleNamespace(probe=lambda device: None))
-    monkeypatch.setattr(backends, "_why_no_triton", lambda device: None)
+    monkeypatch.setattr(availability, "_why_no_triton", lambda device: None)
 
 
 def test_cuda_comes_after_triton(a_gpu, fresh_choice):
@@ -72,7 +78,7 @@ def test_cuda_comes_after_triton(a_gpu, fresh_choice):
 
 
 def test_cuda_takes_over_without_triton(a_gpu, fresh_choice, monkeypatch):
-    monkeypatch.setattr(backends, "_why_no_triton", lambda device: "not installed")
+    monkeypatch.setattr(availability, "_why_no_triton", lambda device: "not installed")
     with pytest.warns(RuntimeWarning, match=r"to its cuda backend \(triton: not installed\)"):
         assert fastctc.available_backends("cuda") == ["cuda", "reference"]
 

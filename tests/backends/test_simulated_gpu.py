@@ -71,7 +71,7 @@ def test_fastctc_check(backend):
 @release
 def test_a_sample_through_tritons_compiler_and_launcher():
     files = ["contract/gpu/test_graphs", "contract/gpu/test_warm_up"]
-    files += ["ops/test_ctc_conformance", "ops/test_ce_conformance"]
+    files += ["ops/ctc/test_ctc_conformance", "ops/tokens/test_ce_conformance"]
     chosen = "captured_graph or synchronisation or (few and mean) or 2-40-16 or empty or no_tokens"
     options = ["--only-backend=triton", "-k", chosen]
     assert passed(*(f"tests/{name}.py" for name in files), *options, triton="compile") > 15

@@ -13,9 +13,7 @@ from fastctc._ops.tokens.statistics import empty_stats
 from fastctc._primitives.tokens import TokenChunk, TokenOptions, TokenProblem, Tokens
 
 pytest.importorskip("triton")
-from fastctc.kernels.tokens import chunk as token_chunk
-from fastctc.kernels.tokens import cross_entropy
-from fastctc.kernels.tokens import total as token_total
+from fastctc.kernels.tokens import chunk, cross_entropy, total
 
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
 
@@ -29,7 +27,7 @@ WIDTHS = [37, 4_096, 9_001, 33_003]
 def launched(monkeypatch):
     """The names of the token kernels that are launched."""
     names = []
-    for module in (cross_entropy, token_chunk, token_total):
+    for module in (cross_entropy, chunk, total):
 
         def launch(kernel, *args, real=module.launch, **settings):
             names.append(kernel.__name__)
@@ -47,15 +45,15 @@ def run_chunk(backend, device, logits, tokens, options, upstream):
     def placed(x):
         return None if x is None else x.to(device, real if x.is_floating_point() else x.dtype)
 
-    chunk = logits.new_full((count, padded_stride(width)), nan, device=device)[:, :width]
-    chunk.copy_(logits)
-    losses = chunk.new_empty(count, dtype=real)
-    stats = empty_stats(chunk, count)
-    problem = TokenProblem(chunk, Tokens(*map(placed, tokens)), -100, options, stats)
+    padded = logits.new_full((count, padded_stride(width)), nan, device=device)[:, :width]
+    padded.copy_(logits)
+    losses = padded.new_empty(count, dtype=real)
+    stats = empty_stats(padded, count)
+    problem = TokenProblem(padded, Tokens(*map(placed, tokens)), -100, options, stats)
     backend.token_chunk(
         TokenChunk(problem, losses, True, placed(upstream), placed(torch.tensor(2.5)))
     )
-    return losses.cpu(), chunk.cpu(), *(x.cpu() for x in stats)
+    return losses.cpu(), padded.cpu(), *(x.cpu() for x in stats)
 
 
 @pytest.fixture
@@ -133,7 +131,7 @@ def test_a_bad_logit_or_label_spoils_only_its_row(both, width):
 )
 @pytest.mark.parametrize(("count", "totals"), [(2_100, 1), (2_101, 2)])
 def test_many_tokens_are_added_up_in_parts(device, monkeypatch, launched, count, totals, options):
-    monkeypatch.setattr(token_total, "SPAN", 2_100)
+    monkeypatch.setattr(total, "SPAN", 2_100)
     target, weights = make_tokens((count,), 3, "weight", "token_weight")
     x = torch.randn(count, 3)
     actual = run_ce(x, target, device, **weights, **options)
@@ -145,7 +143,7 @@ def test_many_tokens_are_added_up_in_parts(device, monkeypatch, launched, count,
 
 
 def test_the_total_of_a_head_s_losses(device, launched):
-    losses = torch.rand(3 * token_total.SPAN + 5)
-    total = backends.load("triton").total(losses.to(device), torch.tensor(7.0, device=device))
+    losses = torch.rand(3 * total.SPAN + 5)
+    found = backends.load("triton").total(losses.to(device), torch.tensor(7.0, device=device))
     assert launched == ["_total_kernel"] * 2
-    assert_all_close([total.cpu()], [losses.double().sum() / 7], 3e-7)
+    assert_all_close([found.cpu()], [losses.double().sum() / 7], 3e-7)

@@ -16,7 +16,7 @@ from subprocesses import environment
 pytest.importorskip("triton")
 from fastctc.backends.triton import why_unavailable
 from fastctc.kernels.common import launch
-from fastctc.kernels.ctc import lattice as ctc_lattice
+from fastctc.kernels.ctc import lattice
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
@@ -32,8 +32,8 @@ OF_ROWS |= {"_token_chunk_kernel"}
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
 def test_targets_that_take_several_tiles(device, monkeypatch):
-    monkeypatch.setattr(ctc_lattice, "MAX_BLOCK", 32)
-    monkeypatch.setattr(ctc_lattice, "MIN_BLOCK", 32)
+    monkeypatch.setattr(lattice, "MAX_BLOCK", 32)
+    monkeypatch.setattr(lattice, "MIN_BLOCK", 32)
     first = [1 + i % 4 for i in range(65)]
     second = [*first[:30], 3, 3]  # a repeat across the edge of a tile
     case = by_hand(torch.randn(71, 3, 5), [first, second, first[:31]], [71, 40, 35])

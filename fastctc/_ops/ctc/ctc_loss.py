@@ -275,7 +275,7 @@ class CtcLossOp(AutogradOp[Inputs, Options, Saved]):
             scale.contiguous(),
             upstream[0],
             columns.contiguous(),
-            contiguous(posterior),
+            contiguous(posterior),  # type: ignore[arg-type]  # forward was told to save it
             options.dense,
             time_major,
         )

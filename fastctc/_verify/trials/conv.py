@@ -83,7 +83,13 @@ def _backward(
     upstream: Tensor,
     grads: ConvGradients,
 ) -> Trial:
-    batch, _, channels = shape = problem.x.shape
+    def results(
+        problem: ConvProblem, stats: Tensor | None, upstream: Tensor, grads: ConvGradients, _: None
+    ) -> ConvGradients:
+        return grads
+
+    shape = problem.x.shape
+    batch, _, channels = shape
     wanted = ConvGradients(
         x=make.strided_result(grads.x, *shape),
         gate=make.strided_result(grads.gate, *shape),
@@ -94,9 +100,10 @@ def _backward(
         input_gate=make.strided_result(grads.input_gate, *shape),
         initial_state=make.result(grads.initial_state, batch, problem.left, channels),
     )
-    stats = None if stats is None else make.holding(stats, _norm_stats(problem))
+    if stats is not None:
+        stats = make.holding(stats, _norm_stats(problem))
     arguments = (problem, stats, make.normal(upstream, *shape), wanted)
-    return Trial(arguments, lambda _, __, ___, grads, ____: grads)
+    return Trial(arguments, results)
 
 
 def _norm_stats(problem: ConvProblem) -> Tensor:

@@ -104,7 +104,8 @@ def ctc_labels(make: Miniature, real: ColumnsProblem, real_out: CtcColumns) -> I
         return [out.frames, out.sizes, out.columns, places]
 
     problem = _labelled(make, real.shape, real.labels, real.options, batch=3)
-    (batch, time, classes), size = problem.shape, problem.options.longest
+    batch, time, classes = problem.shape
+    size = problem.options.longest
     out = CtcColumns(
         frames=make.result(real_out.frames, batch),
         sizes=make.result(real_out.sizes, batch),
@@ -156,7 +157,9 @@ def row_gradient(make: Miniature, real: RowGradient) -> Iterator[Trial]:
         columns=columns,
         posterior=_posterior(make, real.posterior, batch, time, columns.shape[1]),
     )
-    for dense in DENSE_FRAMES if real.stats is None else [real.dense]:  # they share a variant
+    # Without stats, all of these share a variant.
+    choices = DENSE_FRAMES if real.stats is None else [real.dense]
+    for dense in choices:
         yield Trial((problem._replace(dense=dense),), lambda problem, _: [problem.grad])
 
 
@@ -168,7 +171,9 @@ def ctc_chunk(make: Miniature, real: CtcChunk) -> Iterator[Trial]:
         return [None if chunk.mode == "loss" else chunk.logits, chunk.feedback, excess]
 
     logits = logits_like(make, real.logits)
-    (count, classes), batch, given = logits.shape, 2, real.lattice
+    count, classes = logits.shape
+    batch = 2
+    given = real.lattice
     time = count // batch + 2
     columns = _columns(make, given.columns, batch, classes)
     shape = (batch, time, columns.shape[1])
@@ -197,9 +202,15 @@ def ctc_chunk(make: Miniature, real: CtcChunk) -> Iterator[Trial]:
 def label_layer(
     make: Miniature, real: CtcColumns, weight: Tensor, bias: Tensor | None, real_out: LabelLayer
 ) -> Iterator[Trial]:
+    def results(
+        found: CtcColumns, weight: Tensor, bias: Tensor | None, out: LabelLayer, _: None
+    ) -> LabelLayer:
+        return out
+
     classes = make.width(len(weight), _MOST_COLUMNS)
     width = make.width(weight.shape[1], trial.MOST_CHANNELS)
-    batch, size = 2, make.count(real_out.targets.shape[1], trial.LONG_LABELS)
+    batch = 2
+    size = make.count(real_out.targets.shape[1], trial.LONG_LABELS)
     columns = _columns(make, real.columns, batch, classes)
     found = CtcColumns(
         frames=make.result(real.frames, batch),
@@ -215,20 +226,26 @@ def label_layer(
         sizes=make.result(real_out.sizes, batch),
     )
     arguments = (found, make.normal(weight, classes, width), make.normal(bias, classes), out)
-    yield Trial(arguments, lambda _, __, ___, out, ____: out)
+    yield Trial(arguments, results)
 
 
 def dead_frames(
     make: Miniature, frames: Tensor, upstream: Tensor | None, fed: Tensor | None, dead: Tensor
 ) -> Iterator[Trial]:
-    batch, time = 3 if fed is None else make.batch(fed, 3), 37
+    def results(
+        frames: Tensor, upstream: Tensor | None, fed: Tensor | None, dead: Tensor, _: None
+    ) -> list[Tensor]:
+        return [dead]
+
+    batch = 3 if fed is None else make.batch(fed, 3)
+    time = 37
     if fed is not None:
         fed = make.normal(fed, batch, time, make.width(fed.shape[2], trial.MOST_CHANNELS))
         if fed.stride(1):  # or all of its frames are one
             fed[:, 1::2].zero_()
     lengths = make.holding(frames, make.lengths(batch, time // 2))
     arguments = (lengths, upstream_like(make, upstream, batch), fed, make.result(dead, batch, time))
-    yield Trial(arguments, lambda _, __, ___, dead, ____: [dead])
+    yield Trial(arguments, results)
 
 
 def align(make: Miniature, real: AlignProblem, real_out: Alignment) -> Iterator[Trial]:
@@ -257,4 +274,4 @@ def align(make: Miniature, real: AlignProblem, real_out: Alignment) -> Iterator[
         scores=make.result(real_out.scores, batch, time),
         found=make.holding(real_out.found, torch.zeros_like(frames)),
     )
-    yield Trial((problem, out), lambda _, out, __: out)
+    yield Trial((problem, out), lambda problem, out, _: out)

@@ -5,6 +5,7 @@ from math import prod
 
 from torch import Tensor
 
+from fastctc._primitives import MaybeTensor
 from fastctc._primitives.tokens import (
     TokenChunk,
     TokenGradient,
@@ -13,8 +14,9 @@ from fastctc._primitives.tokens import (
     TokenResults,
     Tokens,
     TokenStats,
+    TokenTotal,
 )
-from fastctc._verify.miniature import MaybeTensor, Miniature
+from fastctc._verify.miniature import Miniature
 from fastctc._verify.trials import trial
 from fastctc._verify.trials.trial import Trial
 
@@ -53,7 +55,8 @@ def _problem(
     make: Miniature, real: TokenProblem, most_classes: int = trial.MOST_CLASSES
 ) -> TokenProblem:
     x = logits_like(make, real.x, most_classes)
-    count, classes = prod(x.shape[:-1]), x.shape[-1]
+    count = prod(x.shape[:-1])
+    classes = x.shape[-1]
     target = make.integers(0, classes, count)
     target[1::7] = real.ignore_index
     mask = target.new_ones(count)
@@ -91,10 +94,9 @@ def token_total(
     make: Miniature, real: TokenProblem, normalizer: Tensor | None, reduction: str
 ) -> Iterator[Trial]:
     def results(
-        problem: TokenProblem, _: Tensor | None, __: str, returned: tuple[Tensor, ...]
+        problem: TokenProblem, normalizer: Tensor | None, reduction: str, total: TokenTotal
     ) -> list[Tensor | None]:
-        loss, divisor, labels, terms = returned[:4]
-        return [loss, divisor, *_found(problem, labels, terms)]
+        return [total.loss, total.divisor, *_found(problem, total.labels, total.terms)]
 
     yield Trial((_problem(make, real), make.factors(normalizer), reduction), results)
     if reduction != "none" and real.x.shape[-1] >= 2 * _FEW_CLASSES:
@@ -104,7 +106,8 @@ def token_total(
 
 def total(make: Miniature, losses: Tensor, divisor: Tensor | None) -> Iterator[Trial]:
     count = make.length(len(losses), trial.MOST_ROWS)
-    yield Trial((make.factors(losses, count), make.factors(divisor)), lambda _, __, total: [total])
+    arguments = (make.factors(losses, count), make.factors(divisor))
+    yield Trial(arguments, lambda losses, divisor, total: [total])
 
 
 def token_chunk(make: Miniature, real: TokenChunk) -> Iterator[Trial]:
@@ -124,7 +127,8 @@ def token_chunk(make: Miniature, real: TokenChunk) -> Iterator[Trial]:
 
 def token_gradient(make: Miniature, real: TokenGradient) -> Iterator[Trial]:
     x = logits_like(make, real.x)
-    count, classes = prod(x.shape[:-1]), x.shape[-1]
+    count = prod(x.shape[:-1])
+    classes = x.shape[-1]
     labels = make.integers(0, classes, count)
     labels[1::7] = -1
     problem = real._replace(
@@ -147,4 +151,4 @@ def rescale(make: Miniature, source: Tensor, factor: Tensor, sink: Tensor) -> It
     values = make.factors(source, count)
     out = values if sink is source else make.result(sink, count)
     scale = make.holding(factor, values.new_full((), 0.75))
-    yield Trial((values, scale, out), lambda _, __, out, ___: [out])
+    yield Trial((values, scale, out), lambda source, factor, sink, _: [sink])

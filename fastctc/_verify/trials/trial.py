@@ -1,7 +1,7 @@
 """What a trial is, and the sizes that trials have."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ LONG_LABELS = 1_100  # two tiles of the widest sweep
 
 
 class Trial(NamedTuple):
-    arguments: tuple[Any, ...]  # for the primitive, on the host
+    arguments: tuple[object, ...]  # for the primitive, on the host
     # From the arguments after a run, and then what it returned, to the values that are defined.
     results: Callable[..., Iterable[Tensor | None]]
 

@@ -24,14 +24,14 @@ from gpu_cases import example, for_every_op, kernel_modules, moved, only_simulat
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from fastctc.kernels.common import launch as launcher  # noqa: E402
+from fastctc.kernels.common import launch  # noqa: E402
 
 pytestmark = only_simulated
 in_both_modes = pytest.mark.parametrize(
     "compared", ["specialise", pytest.param("compile", marks=pytest.mark.release)], indirect=True
 )
 compiling = pytest.mark.parametrize("compared", ["compile"], indirect=True)
-LAUNCH = launcher.launch
+LAUNCH = launch.launch
 
 
 @triton.jit(do_not_specialize=["free"])
@@ -59,7 +59,7 @@ class Compared:
 
         def theirs():
             with torch.cuda.device(args[0].device):
-                kernel[grid](*args, **launcher.options_for(settings, rocm=False))
+                kernel[grid](*args, **launch.options_for(settings, rocm=False))
 
         (first, reused), (wanted, _), (second, direct) = map(self.seen, (ours, theirs, ours))
         assert first == wanted == second, kernel
@@ -85,7 +85,7 @@ def compared(request, monkeypatch):
     monkeypatch.setattr(state, "triton", request.param)
     monkeypatch.setattr(triton.JITFunction, "run", counted)
     for module in kernel_modules():
-        if module is not launcher:
+        if module is not launch:
             monkeypatch.setattr(module, "launch", found)
     unload()
     yield found
@@ -154,7 +154,7 @@ def test_every_op(gpu, compared, op):
     steps = steps_of(op, gpu)
     with fastctc.use_backend("triton"), torch.cuda.stream(torch.cuda.Stream(gpu)):
         for order in (steps, steps[::-1]):
-            launcher._variants.clear()
+            launch._variants.clear()
             for step in order:
                 step()
         new = compared.counts["new"]
@@ -185,7 +185,7 @@ def test_every_kind_of_argument_in_any_order(compared):
 
     cases, grids = [*variations("cuda:0"), *variations("cuda:1")], [(1,), (3, 2), (2, 3, 4), (0,)]
     for seed in range(4):
-        launcher._variants.clear()
+        launch._variants.clear()
         random.Random(seed).shuffle(cases)
         for case, grid in zip(cases, itertools.cycle(grids)):
             values = list(case.items())
@@ -226,7 +226,7 @@ def start(x):
 @compiling
 def test_the_shortcut_passes_the_python_around_the_c_launcher(gpu, compared):
     start(torch.empty(64, device=gpu))
-    ((function, *_, compiled),) = launcher._variants.values()
+    ((function, *_, compiled),) = launch._variants.values()
     assert function is compiled.run.launch
 
 

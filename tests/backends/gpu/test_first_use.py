@@ -18,8 +18,9 @@ from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.simulated_gpu.state import tensors_in
 from fastctc import backends
 from fastctc._verify import check, gate, passes
+from fastctc._verify.gate import KernelError
 from fastctc._verify.trials import TRIALS
-from fastctc.backends.base import COMPOSITES, KERNELS, KernelError
+from fastctc.backends.base import COMPOSITES, KERNELS
 from gpu_cases import (
     assert_matches_plain,
     capture,
@@ -304,14 +305,14 @@ def test_an_evaluation_checks_the_sweep_that_training_shares(gpu, monkeypatch):
 
 
 def test_a_tiny_call_along_time_is_checked_on_several_tiles(gpu, monkeypatch):
-    from fastctc.kernels.conv import along_time as conv_time
+    from fastctc.kernels.conv import along_time
 
     def watched(problem, *rest):
         frames.append(problem.x.shape[1])
         return real(problem, *rest)
 
-    frames, real = [], conv_time.forward
-    monkeypatch.setattr(conv_time, "forward", watched)
+    frames, real = [], along_time.forward
+    monkeypatch.setattr(along_time, "forward", watched)
     fastctc.causal_conv1d_fn(torch.randn(1, 64, 16, device=gpu), torch.randn(64, 4, device=gpu))
     assert max(frames) > 256
 

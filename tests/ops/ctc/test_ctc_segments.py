@@ -10,7 +10,7 @@ from devtools import cuda_host
 from devtools.cases.ctc import assert_matches, by_hand, expected, run
 from fastctc import backends
 from fastctc._torch.memory import allocator
-from fastctc.backends import cuda
+from fastctc.backends import availability, cuda
 
 pytest.importorskip("triton")
 from fastctc.kernels.ctc import forward as ctc
@@ -113,9 +113,10 @@ def test_several_tiles_of_labels(device, scratch, cut, monkeypatch):
 )
 def test_both_backends_cut_only_long_inputs(fresh_choice, monkeypatch, scratch, shape, segmented):
     """Nothing is launched. torch keeps a float32 alpha and beta for each frame and state."""
-    (batch, time, width, size), host, totals = shape, cuda_host.module(), []
-    monkeypatch.setattr(backends, "why_unavailable", lambda *_: None)
-    monkeypatch.setattr(cuda.Cuda, "call", lambda _, f, x, *a: getattr(host, f)((0, 0), *a))
+    batch, time, width, size = shape
+    totals = []
+    monkeypatch.setattr(availability, "why_unavailable", lambda *_: None)
+    monkeypatch.setattr(cuda.Cuda, "call", cuda_host.caller())
     for module in kernel_modules():
         monkeypatch.setattr(module, "launch", lambda *_, **__: None)
     x = torch.zeros((), requires_grad=True).expand(time, batch, width)

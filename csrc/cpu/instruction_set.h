@@ -1,0 +1,31 @@
+// The kernels that are compiled once per instruction set, each time in its own namespace.
+//
+// These sources call no inline function from outside that namespace, not even std::min: the linker
+// keeps one copy of such a function, which could be the one with instructions the processor lacks.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace fastctc::cpu::FASTCTC_ISA {
+
+int64_t conv_forward_scratch(const ConvForwardParams&, int threads);
+void conv_forward(const ConvForwardParams&, void* scratch, int threads);
+int64_t conv_backward_scratch(const ConvBackwardParams&, int threads);
+void conv_backward(const ConvBackwardParams&, void* scratch, int threads);
+bool stats_take_row_per_lane(const Rows&);  // whether `row_stats` takes a row to each lane
+void sample_stats(const RowStatsParams&, int64_t b, int64_t begin, int64_t end);  // only then
+void row_stats(const RowStatsParams&, int threads);
+void row_gradient(const RowGradientParams&, int threads);
+int64_t ctc_lattice_scratch(const CtcLatticeParams&, int threads);
+void ctc_lattice(const CtcLatticeParams&, void* scratch, int threads);
+bool token_total(const TokenTotalParams&, int threads);
+void token_gradient(const TokenGradientParams&, int threads);
+void token_chunk(const TokenChunkParams&, int threads);
+void ctc_chunk(const CtcChunkParams&, int threads);
+void rescale(const RescaleParams&, int threads);
+int64_t align_scratch(const AlignParams&, int threads);
+void align(const AlignParams&, void* scratch, int threads, const bool* stop);
+
+extern const Kernels kernels;
+
+}  // namespace fastctc::cpu::FASTCTC_ISA
