@@ -119,6 +119,7 @@ _FORMER_HOMES = {
 
 
 def _open_former_modules(package: ModuleType) -> None:
+    package.DepthwiseConv1d.activation = None  # an attribute that the first ones lacked
     for home, names in _FORMER_HOMES.items():
         # A pickle may also name one of our functions, which a user's module holds.
         folder = home.rpartition(".")[0]

@@ -103,8 +103,6 @@ class DepthwiseConv1d(Filters):
     """`fastctc.depthwise_conv1d` with the parameters, and the initial values, of
     `nn.Conv1d(channels, channels, kernel_size, groups=channels)`."""
 
-    activation: str | None = None  # which older pickles lack
-
     def __init__(
         self,
         channels: int,

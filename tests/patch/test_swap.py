@@ -1,0 +1,51 @@
+"""What the base class does for any swap."""
+
+import inspect
+
+import torch
+from torch import nn
+
+import fastctc
+from fastctc._patch.swap.base import Swap
+from fastctc._patch.swap.usage import usage_of
+
+
+class Doubling(nn.Module):
+    def forward(self, x, scale=2):
+        return scale * x
+
+
+class Adding(Swap):
+    description = "a sum"
+
+    def why_declined(self, module, /, x, scale=2):
+        return None if scale == 2 else "its scale was not 2"
+
+    def run(self, module, /, x, scale=2):
+        return x + x
+
+
+def test_calls_are_counted_and_a_declined_one_runs_the_modules_own_code():
+    module = Doubling()
+    Adding.apply(module)
+    usage = usage_of(module)
+    assert module(torch.tensor(1)) == 2
+    assert (usage.ran, usage.declined) == (1, None)
+    assert module(x=torch.tensor(1), scale=3) == 3
+    assert (usage.ran, usage.declined) == (1, "its scale was not 2")
+
+
+def test_the_replaced_method_keeps_its_signature():
+    module = Doubling()
+    Adding.apply(module)
+    assert inspect.signature(module.forward) == inspect.signature(Doubling().forward)
+
+
+def test_a_method_that_outlives_unpatch_runs_the_modules_own_code():
+    module = Doubling()
+    Adding.apply(module)
+    kept = module.forward
+    fastctc.unpatch(module)
+    assert type(module) is Doubling
+    assert kept(torch.tensor(1)) == 2
+    assert usage_of(module).ran == 0
