@@ -14,14 +14,14 @@ def _nothing_compiled():
 @pytest.fixture
 def formed(monkeypatch):
     """The shape of all logits that have been put off, and then computed after all."""
-    seen, real = [], Projection.form
+    seen, real = [], Projection.compute
 
-    def form(self, **options):
+    def compute(self, **options):
         fresh, logits = self.logits is None, real(self, **options)
         seen.extend([logits.shape] * fresh)
         return logits
 
-    monkeypatch.setattr(Projection, "form", form)
+    monkeypatch.setattr(Projection, "compute", compute)
     return seen
 
 

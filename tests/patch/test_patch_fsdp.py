@@ -113,7 +113,7 @@ def main():
         stock, model = language_model("qwen3"), language_model("qwen3")
         fastctc.patch(model)
         wrapped = [torch.nn.parallel.DistributedDataParallel(m, **options) for m in (model, stock)]
-        with mock.patch.object(Projection, "form", side_effect=AssertionError):
+        with mock.patch.object(Projection, "compute", side_effect=AssertionError):
             for _ in range(3):
                 assert_same_step(*(step(m, batch) for m in wrapped))
                 assert_same_step(*(step(m, batch, functools.partial(own_loss, m)) for m in wrapped))

@@ -1,1 +1,6 @@
-"""The tensor whose values are computed on first use, and how it reaches a fused op."""
+"""The tensor whose values are computed on first use, and how it reaches a fused op.
+
+A swapped head returns a `Logits` (logits.py) and only remembers its call, as a `Projection`. What
+the model then does to it is followed by steps.py and summed up in a `Formula`. A loss that receives
+it runs that formula as a fused head (fused.py). Any other use computes the values (value.py).
+"""

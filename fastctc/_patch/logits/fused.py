@@ -1,191 +1,86 @@
 """Runs a loss as a fused head, on the hidden states behind logits that have no values yet."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core import internals, watching
-from fastctc._core.op import TABLE
+from fastctc._core.op import TABLE, Arguments, Tensors
 from fastctc._core.refusals import refuse_second_derivative
 from fastctc._linear.adapted import adapted
 from fastctc._patch.logits import gradients
-from fastctc._patch.logits.form import Form
-from fastctc._patch.logits.kept import nan_unless
-from fastctc._patch.logits.projection import linear_in
+from fastctc._patch.logits.formula import Formula
+from fastctc._patch.logits.plans import Loss, Plan, plan_for
+from fastctc._patch.logits.snapshot import nan_unless
 from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.usage import NO_LABELS, NO_LOSS
 
-_R = TypeVar("_R")
-_UNUSED = ("dim", "inplace_backward", "from_logits", "batch_first", "exact_grad")
+_Result = TypeVar("_Result")
 INSIDE_GRAPH = (
     "the gradient by these logits is not available, because their loss was fused inside a "
     "compiled graph: call the model without labels, and compute the loss from its logits"
 )
 
 
-class Loss(NamedTuple):
-    """An op, and its arguments other than the logits."""
-
-    name: str
-    arguments: dict[str, Any]
+def unfused(loss: Loss, logits: Tensor) -> Any:
+    return TABLE[loss.name].function(logits, **loss.arguments)
 
 
-def unfused(name: str, logits: Tensor, arguments: dict[str, Any]) -> Any:
-    return TABLE[name].function(logits, **arguments)
-
-
-def _cross_entropy(form: Form, count: int, arguments: dict[str, Any]) -> Any:
-    """How to arrange the hidden states, and the fused op's arguments; or None."""
-    if count < 2 or arguments.get("dim", 1) % count != form.dim:
-        return None
-    # Only the plain loss is the same with and without a log-softmax before it.
-    if form.normalised and any(map(arguments.get, ("softcap", "z_loss", "return_stats"))):
-        return None
-    if arguments.get("softcap") is not None and form.curve.cap is not None:
-        return None
-    return lambda x: x.movedim(form.dim, -1), 1.0, arguments | form.curve.options()
-
-
-def _ctc_loss(form: Form, count: int, arguments: dict[str, Any]) -> Any:
-    normalised = form.normalised or arguments.get("from_logits")
-    if not normalised or (count, form.dim) != (3, 2) or form.curve.cap is not None:
-        return None
-    arrange = (lambda x: x) if arguments.get("batch_first") else lambda x: x.transpose(0, 1)
-    return arrange, form.curve.scale, arguments
-
-
-_PLANS = {"cross_entropy": _cross_entropy, "ctc_loss": _ctc_loss}
-
-
-def _times(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
-
-
-def _layer(form: Form, scale: float) -> tuple[Tensor, list[Tensor], Tensor | None]:
-    """One input, the weights for its columns in turn, and one bias."""
-    dtype, classes = form.terms[0][0].dtype, form.classes or slice(None)
-    inputs, weights, biases = [], [], list(form.biases)
-    for projection, factor in form.terms:
-        inputs.append(_times(projection.x, scale * factor))
-        weight = projection.weight.with_gradient()
-        weights.append(weight if form.classes is None else weight[classes])
-        biases += [] if projection.bias is None else [(projection.bias, factor)]
-    x = inputs[0] if len(inputs) == 1 else torch.cat([x.to(dtype) for x in inputs], -1)
-    for move in form.moves:
-        x = move(x)
-    if not biases:
-        return x, weights, None
-    # Without a product each, the biases of a sum could end up with one memory for their `.grad`.
-    times = _times if len(biases) == 1 else torch.mul
-    flat = [times(kept.with_gradient().flatten(), scale * factor) for kept, factor in biases]
-    return x, weights, sum(flat[1:], flat[0])[classes].to(weights[0].dtype)
-
-
-def _why_not_fused(logits: Tensor, form: Form) -> str | None:
-    if form.detached or (torch.is_grad_enabled() and not form.terms[0][0].with_grad):
-        return "its logits had been copied without their gradient"
-    if gradients.is_asked_for(form.projections()):
-        return "the gradient by its logits was wanted"
-    if not all(kept.has_same_history() for kept in form.parameters()):
-        return "a weight or bias was frozen, unfrozen or changed between the head and its loss"
-    # A checkpoint runs the loss again, by when the logits may have values.
-    if watching.saved_tensor_hooks() not in (None, form.terms[0][0].hooks):
-        return "its loss was checkpointed without it"
-    return why_not_plain_call(logits)
-
-
-def is_possible(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> bool:
-    """If it is not, the head's record says why."""
+def try_to_plan(loss: Loss, logits: Tensor, formula: Formula) -> Plan | None:
+    """If the loss cannot be fused, the head's record says why."""
+    plan = plan_for(loss, formula, logits.dim())
     reason: str | None = "its loss takes its logits in a shape, or with options, that no op fuses"
-    if name in _PLANS and _PLANS[name](form, logits.dim(), arguments):
-        reason = _why_not_fused(logits, form)
-    if reason is not None:
-        for projection in form.projections():
-            projection.decline(reason)
-    return reason is None
+    if plan is not None:
+        reason = _why_not_fused(logits, formula)
+    if reason is None:
+        return plan
+    for projection in formula.projections():
+        projection.decline(reason)
+    return None
 
 
-def _is_paused(form: Form) -> bool:
-    # A checkpoint's second run must do what its first did, however many steps lie between them.
-    if watching.saved_tensor_hooks() is not None or not torch.is_grad_enabled():
-        return False
-    pauses = [projection.source.pause for projection in form.projections()]
-    reasons = [pause.reason() for pause in pauses if pause is not None]
-    reason = next(filter(None, reasons), None)
-    for projection in form.projections():
-        if reason and projection.usages:
-            projection.usages[0].declined = reason
-            projection.accounted = True
-    return reason is not None
-
-
-def unless_paused(form: Form, fuse: Callable[[], _R], otherwise: Callable[[], _R]) -> _R:
+def unless_paused(
+    formula: Formula, fuse: Callable[[], _Result], otherwise: Callable[[], _Result]
+) -> _Result:
     """Runs a loss that can be fused, in one way or the other."""
-    paused = _is_paused(form)
-    result = otherwise() if paused else fuse()
-    for projection in form.projections():
+    is_paused = _is_paused(formula)
+    result = otherwise() if is_paused else fuse()
+    for projection in formula.projections():
         projection.source.had_loss = True
-        projection.source.paused |= paused
+        projection.source.paused |= is_paused
     return result
 
 
-def run(name: str, logits: Tensor, form: Form, arguments: dict[str, Any]) -> Any:
-    """The op's result, where fusing it `is_possible`."""
-    call = Loss(name, arguments)
-    arrange, scale, options = _PLANS[name](form, logits.dim(), arguments)
-    first = form.terms[0][0]
-    verdicts = [kept.check(wait=False) for kept in form.parameters()]
-    options = {key: value for key, value in options.items() if key not in _UNUSED}
-    with internals.no_autocast(first.x):
-        x, weights, bias = _layer(form, scale)
-    half = first.dtype.itemsize == 2
-    with torch.autocast(x.device.type, first.dtype if half else None, half and first.autocast):
-        loss = adapted(f"linear_{name}", arrange(x), weights, linear_bias=bias, **options)
-    for projection, _ in form.terms:
-        projection.fused = projection.accounted = True
-    for usage in {id(usage): usage for term, _ in form.terms for usage in term.usages}.values():
-        usage.ran += 1
-        usage.declined = None if usage.declined in (NO_LOSS, NO_LABELS) else usage.declined
+def run(loss: Loss, plan: Plan, logits: Tensor, formula: Formula) -> Any:
+    """What the loss's op would return."""
+    first = formula.first
+    verdicts = [snapshot.check(wait=False) for snapshot in formula.parameters()]
+    with internals.no_autocast(first.input):
+        input, weights, bias = formula.as_layer(plan.scale)
+    is_half = first.dtype.itemsize == 2
+    dtype = first.dtype if is_half else None
+    with torch.autocast(input.device.type, dtype, enabled=is_half and first.autocast):
+        result = adapted(plan.op, plan.arrange(input), weights, linear_bias=bias, **plan.arguments)
+    _report_fused(formula)
+
     stats = None
-    if arguments.get("return_stats"):
-        loss, stats = loss
-        call = Loss(name, arguments | dict(return_stats=False))
-    loss = tied(loss, logits, form, call)
-    for unchanged in verdicts:
-        loss = nan_unless(unchanged, loss)
-    return loss if stats is None else (loss, stats)
+    if loss.arguments.get("return_stats"):
+        result, stats = result
+        loss = Loss(loss.name, loss.arguments | dict(return_stats=False))
+    result = tied(result, logits, formula, loss)
+    for is_unchanged in verdicts:
+        result = nan_unless(is_unchanged, result)
+    return result if stats is None else (result, stats)
 
 
-def tied(loss: Tensor, logits: Tensor, form: Form, call: Loss | None) -> Tensor:
-    """The loss, with the logits in its history. `call` is how it was computed from them, or None
-    if a compiled graph did that."""
-    routed: Tensor = _Route.apply(loss, logits, form, call)
+def tied(result: Tensor, logits: Tensor, formula: Formula, loss: Loss | None) -> Tensor:
+    """A fused loss's result, with the logits in its history. `loss` is how it follows from them, or
+    None if a compiled graph computed it."""
+    routed: Tensor = _Route.apply(result, logits, formula, loss)
     return routed
-
-
-def _computed(form: Form) -> Tensor:
-    """The logits as the loss had them. A user may have changed the tensor's own since."""
-    for kept in form.parameters():
-        kept.check(wait=True)
-    x, weights, bias = _layer(form, form.curve.scale)
-    dtype = form.terms[0][0].dtype
-    weight = torch.cat([w.to(dtype) for w in weights], 1)
-    logits = linear_in(dtype, x.movedim(form.dim, -1), weight, bias)
-    logits = logits.to(torch.promote_types(dtype, torch.float32))
-    logits = logits if form.curve.cap is None else logits.tanh() * form.curve.cap
-    return (logits.log_softmax(-1) if form.normalised else logits).movedim(-1, form.dim)
-
-
-def _nll_loss(
-    log_probs: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any
-) -> Tensor:
-    """From the arguments that `cross_entropy` was given in its place."""
-    weight = None if weight is None else weight.to(log_probs.dtype)
-    options = {key: options[key] for key in ("ignore_index", "reduction") if key in options}
-    return F.nll_loss(log_probs.contiguous(), target, weight, **options)
 
 
 class _Route(torch.autograd.Function):
@@ -193,32 +88,90 @@ class _Route(torch.autograd.Function):
     time of the backward pass. Then it goes through them, as it does in the stock model."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, logits: Tensor, form: Form, call: Loss | None) -> Tensor:
-        ctx.fusion = form, call
-        return loss.clone()
+    def forward(
+        ctx: Any, result: Tensor, logits: Tensor, formula: Formula, loss: Loss | None
+    ) -> Tensor:
+        ctx.fusion = formula, loss
+        return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Any, upstream: Tensor) -> Tensors:
+        to_fused_loss = (upstream, None, None, None)
         if ctx.fusion is None:  # a pass too many, of which the fused op will complain
-            return upstream, None, None, None
-        form, call = ctx.fusion
+            return to_fused_loss
+        formula, loss = ctx.fusion
         if not internals.backward_may_repeat():
             ctx.fusion = None
         logits_node, _ = ctx.next_functions[1]
-        if not gradients.is_visible(form.projections(), logits_node):
-            return upstream, None, None, None
-        if call is None:
+        if not gradients.is_visible(formula.projections(), logits_node):
+            return to_fused_loss
+        if loss is None:
             raise RuntimeError(INSIDE_GRAPH)
-        if torch.is_grad_enabled():
-            refuse_second_derivative(f"linear_{call.name}")
-        for projection in form.projections():
-            projection.source.note_use("differentiated")
-        with internals.no_autocast(upstream):
-            logits = _computed(form).detach().requires_grad_()
-        with torch.enable_grad():
-            if form.for_nll:
-                loss = _nll_loss(logits, **call.arguments)
-            else:
-                loss = unfused(call.name, logits, call.arguments)
-            (grad,) = torch.autograd.grad(loss, logits, upstream)
-        return None, grad, None, None
+        return None, _gradient_by_logits(loss, formula, upstream), None, None
+
+
+def _gradient_by_logits(loss: Loss, formula: Formula, upstream: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        refuse_second_derivative(f"linear_{loss.name}")
+    for projection in formula.projections():
+        projection.source.note_use("differentiated")
+    with internals.no_autocast(upstream):
+        logits = formula.evaluate().detach().requires_grad_()
+    with torch.enable_grad():
+        result = _nll_loss(logits, **loss.arguments) if formula.for_nll else unfused(loss, logits)
+        (gradient,) = torch.autograd.grad(result, logits, upstream)
+    return gradient
+
+
+def _nll_loss(
+    log_probs: Tensor, target: Tensor, weight: Tensor | None = None, **options: object
+) -> Tensor:
+    """From the arguments that `cross_entropy` was given in its place."""
+    if weight is not None:
+        weight = weight.to(log_probs.dtype)
+    shared: Arguments = {
+        name: options[name] for name in ("ignore_index", "reduction") if name in options
+    }
+    return F.nll_loss(log_probs.contiguous(), target, weight, **shared)
+
+
+def _why_not_fused(logits: Tensor, formula: Formula) -> str | None:
+    if formula.detached or (torch.is_grad_enabled() and not formula.first.with_grad):
+        return "its logits had been copied without their gradient"
+    if gradients.is_asked_for(formula.projections()):
+        return "the gradient by its logits was wanted"
+    if not all(snapshot.has_same_history() for snapshot in formula.parameters()):
+        return "a weight or bias was frozen, unfrozen or changed between the head and its loss"
+    # A checkpoint runs the loss again, by when the logits may have values.
+    if not formula.first.has_same_hooks(watching.saved_tensor_hooks()):
+        return "its loss was checkpointed without it"
+    return why_not_plain_call(logits)
+
+
+def _is_paused(formula: Formula) -> bool:
+    # A checkpoint's second run must do what its first did, however many steps lie between them.
+    if watching.saved_tensor_hooks() is not None or not torch.is_grad_enabled():
+        return False
+    pauses = [projection.source.pause for projection in formula.projections()]
+    # Asking a pause may end its step, so every one is asked.
+    reasons = [pause.reason() for pause in pauses if pause is not None]
+    reason = next(filter(None, reasons), None)
+    if reason is None:
+        return False
+    for projection in formula.projections():
+        if projection.usages:
+            projection.usages[0].declined = reason
+            projection.is_reported = True
+    return True
+
+
+def _report_fused(formula: Formula) -> None:
+    usages = {}  # by id, since the terms may share a model
+    for projection in formula.projections():
+        projection.fused = True
+        projection.is_reported = True
+        usages.update({id(usage): usage for usage in projection.usages})
+    for usage in usages.values():
+        usage.ran += 1
+        if usage.declined in (NO_LOSS, NO_LABELS):
+            usage.declined = None

@@ -10,11 +10,11 @@ from fastctc._patch.logits.projection import Projection
 
 def is_asked_for(projections: Sequence[Projection]) -> bool:
     """Through the tensors: by a hook, by `retain_grad`, or as an input of a backward pass."""
-    if any(projection.watched for projection in projections):
+    if any(projection.gradient_is_wanted for projection in projections):
         return True
-    held = [x for projection in projections for x in projection.held.values()]
+    held = [logits for projection in projections for logits in projection.held.values()]
     with watching.no_subclass_functions():
-        return any(x.retains_grad for x in held)
+        return any(logits.retains_grad for logits in held)
 
 
 def is_visible(projections: Sequence[Projection], last: Node | None) -> bool:

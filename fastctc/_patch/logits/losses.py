@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastctc
+from fastctc._core.op import Arguments
 from fastctc._patch.swap.checks import why_not_plain_call
 
 TORCHS = (F.cross_entropy, F.ctc_loss)
@@ -20,12 +21,12 @@ class Targets(Tensor):
 class Call(NamedTuple):
     """A call of one of torch's losses, in the terms of our op."""
 
-    op: Callable[..., Any]
+    op: Callable[..., Tensor]
     arguments: tuple[Any, ...]  # the scores, and then the labels
-    options: dict[str, Any]
+    options: Arguments
 
-    def run(self, **more: Any) -> Tensor:
-        loss: Tensor = self.op(*self.arguments, **self.options | more)
+    def run(self, **more: object) -> Tensor:
+        loss = self.op(*self.arguments, **self.options | more)
         if self.op is fastctc.ctc_loss:
             return loss
         return as_torch_returns(loss, self.arguments[0])
@@ -99,23 +100,19 @@ def ctc_loss_call(
     return Call(fastctc.ctc_loss, arguments, options)
 
 
-def as_torch_returns(loss: Tensor, x: Tensor) -> Tensor:
-    return loss if torch.is_autocast_enabled(x.device.type) else loss.to(x.dtype)
+def as_torch_returns(loss: Tensor, logits: Tensor) -> Tensor:
+    """Our loss is in float32. torch's has the dtype of the logits, except under autocast."""
+    return loss if torch.is_autocast_enabled(logits.device.type) else loss.to(logits.dtype)
 
 
-def translate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | str:
+def translate(func: Callable[..., Tensor], args: Sequence[Any], kwargs: Arguments) -> Call | str:
     """`func(*args, **kwargs)` for our op, or why that declines."""
     if func is F.cross_entropy:
         return _cross_entropy(*args, **kwargs)
     return _ctc_loss(*args, **kwargs)
 
 
-def attempt(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | str:
-    """The result of `func(*args, **kwargs)` from our op, or why that declines."""
+def run(func: Callable[..., Tensor], args: Sequence[Any], kwargs: Arguments) -> Tensor:
+    """`func(*args, **kwargs)`, on our op unless that declines."""
     call = translate(func, args, kwargs)
-    return call if isinstance(call, str) else call.run()
-
-
-def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    loss = attempt(func, args, kwargs)
-    return func(*args, **kwargs) if isinstance(loss, str) else loss
+    return func(*args, **kwargs) if isinstance(call, str) else call.run()

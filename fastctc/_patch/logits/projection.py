@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fastctc._core import internals, watching
 from fastctc._core.checks import product_dtype
-from fastctc._patch.logits.kept import Kept, nan_unless
 from fastctc._patch.logits.pausing import Pause
-from fastctc._patch.swap.usage import users_line
+from fastctc._patch.logits.snapshot import Snapshot, nan_unless
+from fastctc._patch.swap.usage import Usage, users_line
 
 
-def linear_in(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with internals.no_autocast(x):
-        return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+def linear_in(dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    with internals.no_autocast(input):
+        return F.linear(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
 @dataclass
@@ -36,101 +36,90 @@ class Source:
             self.pause.note_use(use)
 
 
+class Derived(Protocol):
+    """A `Value` that depends on a projection."""
+
+    def tensor(self) -> Tensor: ...
+
+
 _living: weakref.WeakSet["Projection"] = weakref.WeakSet()
 _living_lock = threading.Lock()
 
 
 class Projection:
-    """`F.linear(x, weight, bias)`, as it would have run when this was made."""
+    """`F.linear(input, weight, bias)`, as it would have run when this was made. The memory of a
+    `borrowed` weight may be freed at any time."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, borrowed: bool) -> None:
-        """The memory of a `borrowed` weight may be freed at any time."""
-        self.x = x.clone(memory_format=torch.contiguous_format)  # the model may reuse its own
-        self.weight, self.bias = Kept(weight, borrowed), None if bias is None else Kept(bias, True)
-        self.dtype = product_dtype("input", x)
-        self.autocast = torch.is_autocast_enabled(x.device.type)
+    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None, borrowed: bool) -> None:
+        # The call. The model may reuse the memory of its input.
+        self.input = input.clone(memory_format=torch.contiguous_format)
+        self.weight = Snapshot(weight, copy=borrowed)
+        self.bias = None if bias is None else Snapshot(bias, copy=True)
+        self.dtype = product_dtype("input", input)
+        self.autocast = torch.is_autocast_enabled(input.device.type)
         self.with_grad = torch.is_grad_enabled()
-        self.hooks = watching.saved_tensor_hooks()
-        self.logits: Tensor | None = None
-        self.usages: list[Any] = []  # of the head, and of the models that it belongs to
-        self.accounted = False  # whether those say already what became of it
-        self.fused = False
+        self._hooks = watching.saved_tensor_hooks()
         self.between_graphs = False  # whether torch.compile has stopped for it
-        self.watched = False  # whether somebody wants the gradient by the logits
-        self.node_was_read = False  # whether somebody has had a `grad_fn` of theirs
-        self.node: Callable[[], object] = lambda: None  # its own in the graph, held weakly
+
+        # What has become of it.
+        self.logits: Tensor | None = None
         self.source = Source(weakref.ref(self))
-        self.late = False  # whether its backward pass has come
-        # All that has been derived from it, and the tensors of those that a user may have.
-        self.values: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.fused = False
+        self._had_backward = False
+        self.values: weakref.WeakSet[Derived] = weakref.WeakSet()
+        # The tensors of those values that a user may have, by their ids.
         self.held: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+        # Who can see the gradient by its logits.
+        self.node: Callable[[], object] = lambda: None  # its own in the graph, held weakly
+        self.gradient_is_wanted = False
+        self.node_was_read = False  # whether somebody has had a `grad_fn` of theirs
+
+        # For the report: the usages of the head, and of the models that it belongs to.
+        self.usages: list[Usage] = []
+        self.is_reported = False
+
         with _living_lock:
             _living.add(self)
 
-    def decline(self, reason: str) -> None:
-        if self.usages and not self.accounted:
-            self.usages[0].declined = reason + users_line()
-            self.accounted = True
+    def is_pending(self) -> bool:
+        return self.logits is None and not self._had_backward
 
-    def form(self, wait: bool = True) -> Tensor:
+    def has_same_hooks(self, hooks: object) -> bool:
+        """Whether these saved-tensor hooks, if any, were there for the head's call too."""
+        return hooks in (None, self._hooks)
+
+    def decline(self, reason: str) -> None:
+        """Reports why it is not fused, unless the report has an outcome for it already."""
+        if self.usages and not self.is_reported:
+            self.usages[0].declined = reason + users_line()
+            self.is_reported = True
+
+    def compute(self, wait: bool = True) -> Tensor:
+        """`wait` is as in `Snapshot.check`."""
         if self.logits is None:
-            x = nan_unless(self.weight.check(wait), self.x.detach())
+            input = nan_unless(self.weight.check(wait), self.input.detach())
             bias = None if self.bias is None else self.bias.values
-            self.logits = linear_in(self.dtype, x, self.weight.values, bias)
+            self.logits = linear_in(self.dtype, input, self.weight.values, bias)
         return self.logits
 
-    def finish(self) -> None:
-        """Keeping a part of the logits must not take more memory than its values do."""
-        self.late, held = True, list(self.held.values())
-        if self.logits is None and any(x.nbytes <= self.weight.original.nbytes for x in held):
+    def note_backward(self) -> None:
+        """Computes logits that somebody still has, if they are small. Keeping a part of the logits
+        must not take more memory than its values do, as a copy of the weight would."""
+        self._had_backward = True
+        held = list(self.held.values())
+        weight_bytes = self.weight.original.nbytes
+        if self.logits is None and any(logits.nbytes <= weight_bytes for logits in held):
             with torch.no_grad():
-                self.form(wait=False)
-                for x in held:
-                    torch.ops.aten.alias(x)
+                self.compute(wait=False)
+                for logits in held:
+                    torch.ops.aten.alias(logits)  # any operator gives it its values
 
 
-def _before_update(weight: Tensor | None) -> None:
+def copy_before_update(weight: Tensor | None) -> None:
     """An optimiser may step next, so whoever still has logits of this weight gets a copy of it."""
     with _living_lock:
-        waiting = [p for p in _living if p.logits is None and p.held]
+        waiting = [each for each in _living if each.logits is None and each.held]
     for projection in waiting:
         if watching.base_of(projection.weight.original) is weight:
             projection.weight.copy()
-
-
-class Deferred(torch.autograd.Function):
-    """Gives logits that have no values yet the history of a Linear's, which needs none.
-
-    As Linear does, it takes and saves a transposed view of the weight, which keeps its memory if
-    the parameter's `.data` is rebound.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, projection: Projection, make: Any, x: Any, weight: Any, bias: Any) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.source = projection.source
-        ctx.dtype = projection.dtype
-        projection.node = weakref.ref(ctx)
-        ctx.weight = weakref.ref(watching.base_of(weight))
-        _, _, of_x, of_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if of_weight else None, weight if of_x else None)
-        return make(projection)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Any:
-        _, _, of_x, of_weight, of_bias = ctx.needs_input_grad
-        if ctx.source.pause is not None:
-            ctx.source.pause.note_backward()
-        if projection := ctx.source.projection():
-            projection.finish()
-        if of_weight:
-            _before_update(ctx.weight())
-        if grad is None:  # a fused loss has gone round
-            return (None,) * 5
-        (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
-        with internals.no_autocast(grad):
-            x_grad = grad @ weight.to(ctx.dtype).t() if of_x else None
-            weight_grad = None
-            if of_weight:
-                weight_grad = (rows.t() @ x.reshape(-1, x.shape[-1]).to(ctx.dtype)).t()
-            return None, None, x_grad, weight_grad, rows.sum(0) if of_bias else None

@@ -15,11 +15,11 @@ from torch import Tensor
 from fastctc._core.checks import product_dtype
 from fastctc._core.watching import not_for_inference
 from fastctc._linear.arguments import Layer
-from fastctc._patch.logits.form import Curve
+from fastctc._patch.logits.formula import Curve
 from fastctc._patch.logits.fused import INSIDE_GRAPH
-from fastctc._patch.logits.kept import STALE, fingerprint
 from fastctc._patch.logits.logits import deferred, tied_to_graph
 from fastctc._patch.logits.projection import Projection, linear_in
+from fastctc._patch.logits.snapshot import STALE, fingerprint
 from fastctc._patch.swap.usage import note_in_graph
 
 _ASK_FOR_GRADIENT = ("register_hook", "retain_grad")
@@ -35,7 +35,7 @@ class _Call(NamedTuple):
 
 
 def _trained(layer: Layer) -> tuple[bool, ...]:
-    return tuple(x is not None and x.requires_grad for x in layer)
+    return tuple(tensor is not None and tensor.requires_grad for tensor in layer)
 
 
 class StandIn:
@@ -49,7 +49,8 @@ class StandIn:
         self.curve = curve
         self.real: Tensor | None = None
         self.shape = torch.Size((*layer.input.shape[:-1], layer.linear_weight.shape[0]))
-        self.device, self.ndim = layer.input.device, layer.input.dim()
+        self.device = layer.input.device
+        self.ndim = layer.input.dim()
 
     @staticmethod
     def of(layer: Layer, head_id: int) -> "StandIn":
@@ -58,15 +59,17 @@ class StandIn:
         return StandIn(layer, call, dtype, Curve())
 
     def compute(self) -> Tensor:
-        if self.real is None and torch.compiler.is_compiling():
+        if self.real is not None:
+            return self.real
+        if torch.compiler.is_compiling():
             note_in_graph(self.call.head_id, "the compiled graph used its full logits")
             self.real = self._logits()
-        elif self.real is None:
-            same = torch.equal(self.call.fingerprint, fingerprint(self.layer.linear_weight))
-            if not same or self.call.trained != _trained(self.layer):
-                raise RuntimeError(STALE)
-            with not_for_inference():
-                self.real = self._logits()
+            return self.real
+        has_same_values = torch.equal(self.call.fingerprint, fingerprint(self.layer.linear_weight))
+        if not has_same_values or self.call.trained != _trained(self.layer):
+            raise RuntimeError(STALE)
+        with not_for_inference():
+            self.real = self._logits()
         return self.real
 
     def as_tensor(self, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,14 +77,16 @@ class StandIn:
         if self.real is not None:
             return loss, self.real
         dtype = self.call.product_dtype
-        half = dtype.itemsize == 2
-        with torch.autocast(self.device.type, dtype if half else None, half):
+        is_half = dtype.itemsize == 2
+        with torch.autocast(self.device.type, dtype if is_half else None, enabled=is_half):
             logits = self._steps(deferred(Projection(*self.layer, borrowed=False)))
         return tied_to_graph(loss, logits), logits
 
     def _steps(self, logits: Tensor) -> Tensor:
-        logits, (scale, cap) = logits.to(self.dtype), self.curve
-        logits = logits if scale == 1 else logits * scale
+        scale, cap = self.curve
+        logits = logits.to(self.dtype)
+        if scale != 1:
+            logits = logits * scale
         return logits if cap is None else logits.tanh() * cap
 
     def _logits(self) -> Tensor:
@@ -89,32 +94,35 @@ class StandIn:
         with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
             return self._steps(linear_in(self.call.product_dtype, *self.layer))
 
-    def _then(self, curve: Curve | None, dtype: torch.dtype, otherwise: Any) -> Any:
+    def _then(
+        self, curve: Curve | None, dtype: torch.dtype, otherwise: Callable[[Tensor], Tensor]
+    ) -> "StandIn | Tensor":
+        """After a step. Without a `curve` it cannot be followed, and `otherwise` computes it."""
         if curve is None or self.real is not None or not torch.is_grad_enabled():
             return otherwise(self.compute())
         return StandIn(self.layer, self.call, dtype, curve)
 
-    def __mul__(self, by: Any) -> Any:
+    def __mul__(self, by: object) -> "StandIn | Tensor":
         curve = self.curve.times(by) if isinstance(by, (int, float)) and by else None
-        return self._then(curve, self.dtype, lambda x: x * _real(by))
+        return self._then(curve, self.dtype, lambda logits: logits * _real(by))
 
     __rmul__ = __mul__
 
-    def __truediv__(self, by: Any) -> Any:
+    def __truediv__(self, by: object) -> "StandIn | Tensor":
         curve = self.curve.times(1 / by) if isinstance(by, (int, float)) and by else None
-        return self._then(curve, self.dtype, lambda x: x / _real(by))
+        return self._then(curve, self.dtype, lambda logits: logits / _real(by))
 
-    def tanh(self) -> Any:
+    def tanh(self) -> "StandIn | Tensor":
         curve = Curve(self.curve.scale, 1.0) if self.curve.cap is None else None
         return self._then(curve, self.dtype, torch.tanh)
 
-    def float(self) -> Any:
-        return self._then(self.curve, torch.float32, lambda x: x.float())
+    def float(self) -> "StandIn | Tensor":
+        return self._then(self.curve, torch.float32, lambda logits: logits.float())
 
     def contiguous(self) -> "StandIn":
         return self
 
-    def size(self, dim: int | None = None) -> Any:
+    def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
@@ -160,6 +168,9 @@ def _on_real(name: str) -> Callable[..., Any]:
 
 
 # Python looks these up on the class, past `__getattr__`.
-_ARITHMETIC = "add radd sub rsub rtruediv pow rpow matmul rmatmul neg abs lt le gt ge eq ne"
-for _name in [*_ARITHMETIC.split(), "getitem", "setitem", "len", "iter", "array"]:
+_OPERATORS = (
+    *("add", "radd", "sub", "rsub", "rtruediv", "pow", "rpow", "matmul", "rmatmul", "neg", "abs"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "getitem", "setitem", "len", "iter", "array"),
+)
+for _name in _OPERATORS:
     setattr(StandIn, f"__{_name}__", _on_real(f"__{_name}__"))

@@ -1,40 +1,54 @@
 """The values behind a `Logits`: how to compute them, until that has been done."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastctc._core.op import Arguments
 from fastctc._core.watching import saved_tensor_hooks, tree_map_only
-from fastctc._patch.logits.form import RULES, Form, aten
+from fastctc._patch.logits.formula import Formula, Term
 from fastctc._patch.logits.projection import Projection
+from fastctc._patch.logits.steps import RULES, Operator, Pending, aten
+
+
+class _Step(NamedTuple):
+    operator: Operator
+    args: Sequence[object]  # with other values in the place of logits
+    kwargs: Arguments
 
 
 class Value:
-    """How to compute some logits: `op(*args, **kwargs)`, where `args` may have other values."""
+    """The step that gives some logits, and their formula. Once it has run, it has only them."""
 
-    def __init__(self, form: Form, like: Tensor, op: Any, *args: Any, **kwargs: Any) -> None:
-        self.form: Form | None = form
-        self.like, self._call, self._tensor = like, (op, args, kwargs), like
+    def __init__(self, pending: Pending, step: _Step) -> None:
+        self.formula: Formula | None = pending.formula
+        self.like = pending.like
+        self._content: _Step | Tensor = step
         for projection in self.projections():
             projection.values.add(self)
 
     def projections(self) -> list[Projection]:
-        return [] if self.form is None else self.form.projections()
+        return [] if self.formula is None else self.formula.projections()
 
     def is_pending(self) -> bool:
-        return self.form is not None and all(
-            p.logits is None and not p.late for p in self.projections()
-        )
+        """Whether a fused loss could still take its place."""
+        if self.formula is None:
+            return False
+        return all(projection.is_pending() for projection in self.projections())
 
     def tensor(self) -> Tensor:
-        if self.form is not None:
-            op, args, kwargs = self._call
-            result = op(*(x.tensor() if isinstance(x, Value) else x for x in args), **kwargs)
-            if result.stride() != self.like.stride() and not getattr(op, "is_view", False):
-                result = torch.empty_like(self.like, device=result.device).copy_(result)
-            self._tensor, self.form, self._call = result, None, (None, (), {})
-        return self._tensor
+        if isinstance(self._content, Tensor):
+            return self._content
+        operator, args, kwargs = self._content
+        computed = [value.tensor() if isinstance(value, Value) else value for value in args]
+        result: Tensor = operator(*computed, **kwargs)
+        if result.stride() != self.like.stride() and not getattr(operator, "is_view", False):
+            result = torch.empty_like(self.like, device=result.device).copy_(result)
+        self._content = result
+        self.formula = None
+        return result
 
     def settle(self) -> None:
         """Computes all that still depends on this one's memory, which may be about to change."""
@@ -43,36 +57,51 @@ class Value:
                 value.tensor()
 
 
-def root(projection: Projection) -> Value:
-    x, classes = projection.x, len(projection.weight.original)
-    like = torch.empty(*x.shape[:-1], classes, dtype=projection.dtype, device="meta")
-    return Value(Form(((projection, 1.0),), x.dim() - 1), like, projection.form)
+def value_of(projection: Projection) -> Value:
+    shape = (*projection.input.shape[:-1], len(projection.weight.original))
+    like = torch.empty(shape, dtype=projection.dtype, device="meta")
+    formula = Formula(terms=(Term(projection, 1.0),), dim=len(shape) - 1)
+    return Value(Pending(formula, like), _Step(projection.compute, (), {}))
 
 
-def derived(op: Any, given: list[Any], kwargs: Any) -> Value | None:
+def value_after(operator: Operator, args: Sequence[object], kwargs: Arguments) -> Value | None:
     """The result of an operator on pending values, or None if it has to run now."""
-    first, *others = given
-    if op not in RULES or not isinstance(first, Value) or torch.is_inference_mode_enabled():
+    first, *others = args
+    if operator not in RULES or torch.is_inference_mode_enabled():
         return None
-    if first.form is None or (
-        op is not aten.add.Tensor and any(isinstance(x, Value) for x in others)
-    ):
+    if not isinstance(first, Value) or first.formula is None:
         return None
-    # Autograd saves tensors detached. DDP copies them without their gradient, and then restores it.
-    sources = [p for x in given if isinstance(x, Value) for p in x.projections()]
+    values = [value for value in args if isinstance(value, Value)]
+    if len(values) > 1 and operator is not aten.add.Tensor:
+        return None
+    projections = [projection for value in values for projection in value.projections()]
+
     # A checkpoint repeats this step when the logits have values, and must then save the same.
-    if any(saved_tensor_hooks() not in (None, p.hooks) for p in sources):
-        for projection in sources:
+    if not all(projection.has_same_hooks(saved_tensor_hooks()) for projection in projections):
+        for projection in projections:
             projection.decline("a checkpoint, or other saved-tensor hooks, began after it")
         return None
-    same_mode = all(p.with_grad == torch.is_grad_enabled() for p in sources)
-    cut = first.form.detached or not (same_mode or op is aten.clone.default)
-    if cut and op is not aten.detach.default:
+
+    # Autograd saves tensors detached. DDP copies them without their gradient, and then restores it.
+    # Those two are the only steps that are followed across a cut in the history.
+    with_grad = torch.is_grad_enabled()
+    is_same_mode = all(projection.with_grad == with_grad for projection in projections)
+    is_cut = first.formula.detached or not (is_same_mode or operator is aten.clone.default)
+    if is_cut and operator is not aten.detach.default:
         return None
-    described = [(x.form, x.like) if isinstance(x, Value) else x for x in others]
-    if (step := RULES[op](op, first.form, first.like, *described, **kwargs)) is None:
+
+    rule = RULES[operator]
+    result = rule(operator, first.formula, first.like, *map(_as_pending, others), **kwargs)
+    if result is None:
         return None
-    form, like = step
-    form = form if same_mode else form._replace(detached=True)
+    if not is_same_mode:
+        result = Pending(result.formula._replace(detached=True), result.like)
     # A bias or an index may have changed by the time that this runs.
-    return Value(form, like, op, *tree_map_only(Tensor, Tensor.clone, given), **kwargs)
+    copies = tree_map_only(Tensor, Tensor.clone, list(args))
+    return Value(result, _Step(operator, copies, kwargs))
+
+
+def _as_pending(argument: object) -> object:
+    if isinstance(argument, Value) and argument.formula is not None:
+        return Pending(argument.formula, argument.like)
+    return argument

@@ -1,13 +1,14 @@
 """A patched trainer's checks that a microbatch's weights were applied once, and as planned."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Set
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from fastctc._patch.libraries.transformers.trainer import weighting
+from fastctc._patch.libraries.transformers.trainer import traits
 from fastctc._patch.libraries.transformers.weights.share import Share, totals_of
 from fastctc._patch.libraries.transformers.weights.unreduced import Unreduced
 from fastctc._patch.libraries.transformers.weights.weights import (
@@ -17,24 +18,27 @@ from fastctc._patch.libraries.transformers.weights.weights import (
     refusal,
 )
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 _OWN_REDUCTION = (
     "the loss is reduced in another way than by one mean over the tokens. Make the column a "
     "parameter of your forward, to apply it yourself"
 )
 
 
-def refuse_lost_column(trainer: Any) -> None:
+def refuse_lost_column(trainer: "Trainer") -> None:
     """For a step whose batches have no weights, as from a loader that a subclass has built."""
     dataset = trainer.train_dataset
     columns = getattr(dataset, "column_names", None) or ()
     if isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping):
         columns = dataset[0]
     for name in COLUMNS:
-        if name in columns and not weighting.has_users_loss(trainer):
+        if name in columns and not traits.has_users_loss(trainer):
             raise refusal(name, "the loader's batches lack it: let your collator return it")
 
 
-def check_loss(trainer: Any, share: Share, loss: Tensor) -> None:
+def check_loss(trainer: "Trainer", share: Share, loss: Tensor) -> None:
     """After `compute_loss`. If that has applied the weights itself, the share forgets its own."""
     column = share.plan.weights.name
     if isinstance(loss, Unreduced):
@@ -45,7 +49,7 @@ def check_loss(trainer: Any, share: Share, loss: Tensor) -> None:
     if not share.losses:
         if not share.uses.read:
             dropped = "compute_loss did not give the whole batch to a loss of ours, and return that"
-            raise refusal(column, weighting.why_not(trainer) or dropped)
+            raise refusal(column, traits.why_no_weights(trainer) or dropped)
         return
     if share.uses.read and share.plan.weights.sample is not None:
         twice = "compute_loss both uses it and gives it to the model: pop it from the inputs"
@@ -67,12 +71,18 @@ def _is_made_from_ours(loss: Tensor, share: Share) -> bool:
     wanted = {each.grad_fn for each in share.losses}
     if None in wanted:  # as in a checkpoint, which shows no graph
         return True
-    fresh: set[Any] = {loss.grad_fn}
-    reached: set[Any] = set()
-    while wanted and fresh and fresh.isdisjoint(wanted):
-        reached |= fresh
-        fresh = {node for each in fresh for node, _ in each.next_functions if node} - reached
-    return not fresh.isdisjoint(wanted)
+    return _descends_from(loss.grad_fn, wanted)
+
+
+def _descends_from(last: Node, wanted: Set[Node | None]) -> bool:
+    """It searches by breadth, since those nodes are usually near the last."""
+    layer = {last}
+    reached: set[Node] = set()
+    while wanted and layer and layer.isdisjoint(wanted):
+        reached |= layer
+        layer = {earlier for node in layer for earlier, _ in node.next_functions if earlier}
+        layer -= reached
+    return not layer.isdisjoint(wanted)
 
 
 def _check_totals(share: Share) -> None:
@@ -99,14 +109,14 @@ def _check_totals(share: Share) -> None:
         )
 
 
-def check_step(trainer: Any, share: Share, loss: Tensor) -> None:
+def check_step(trainer: "Trainer", share: Share, loss: Tensor) -> None:
     """After `training_step`. Our loss is the microbatch's part of the step already, so code that
     scales it for the accumulation has done that a second time."""
     microbatches = trainer.current_gradient_accumulation_steps
     if len(share.losses) != 1 or not share.seen or microbatches == 1:
         return
     ours = share.losses[0].item()
-    if weighting.divides_by_microbatches(trainer, share.items):
+    if traits.divides_by_microbatches(trainer, share.items):
         ours /= microbatches
     scales = [1 / microbatches]
     if share.items is not None and (target := share.plan.target) is not None:

@@ -1,9 +1,9 @@
 """Lays each row's weights out as the collator has laid out its labels."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,8 @@ from fastctc._patch.libraries.transformers.weights.weights import (
 )
 from fastctc._pickles import PickledByKey
 
-Rows = Sequence[Mapping[str, Any]]
+Batch: TypeAlias = Mapping[str, Any]
+Rows: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 class Layout(NamedTuple):
@@ -31,8 +32,10 @@ class Layout(NamedTuple):
     width: int
 
     def arrange(self, rows: list[Tensor], filler: int) -> Tensor:
+        if self.joined:
+            rows = [torch.cat(rows)]
         padded = []
-        for row in [torch.cat(rows)] if self.joined else rows:
+        for row in rows:
             gap = self.width - len(row)
             padded.append(F.pad(row, (gap, 0) if self.pads_left else (0, gap), value=filler))
         return torch.stack(padded)
@@ -40,7 +43,9 @@ class Layout(NamedTuple):
 
 @dataclass
 class WeightCollator(PickledByKey):
-    collator: Any
+    """Wraps a trainer's collator, whose attributes it shows."""
+
+    collator: Callable[[Any], Any]
     cut: slice  # what a trainer has done to the rows' labels, but not to their weights
     users: set[str]  # the columns that a user's own code may take, in whatever shape
     why_not: str | None  # why fastctc cannot apply any
@@ -60,7 +65,8 @@ class WeightCollator(PickledByKey):
         if not isinstance(batch, Mapping):
             return batch
         if isinstance(batch.get("labels"), Tensor):
-            return self._with_weights(rows, columns, batch)
+            self._add_weights(rows, columns, batch)
+            return batch
         missing = [name for name in columns if batch.get(name) is None]
         if missing and self.training:
             raise refusal(missing[0], "the collator returns no labels for it to follow")
@@ -74,30 +80,31 @@ class WeightCollator(PickledByKey):
         others = [{name: row[name] for name in row if name not in columns} for row in rows]
         return self.collator(others)
 
-    def _with_weights(self, rows: Rows, columns: list[str], batch: Any) -> Any:
+    def _add_weights(self, rows: Rows, columns: list[str], batch: Any) -> None:
         if TOKEN_WEIGHT in columns:
             batch[TOKEN_WEIGHT] = self._token_weights(rows, batch)
-        if SAMPLE_WEIGHT not in columns or self._is_given(batch, SAMPLE_WEIGHT):
-            return batch
+        if SAMPLE_WEIGHT in columns and not self._is_given(batch, SAMPLE_WEIGHT):
+            self._add_sample_weights(rows, batch)
+
+    def _add_sample_weights(self, rows: Rows, batch: Any) -> None:
         values = _values(rows, SAMPLE_WEIGHT)
         if any(value.numel() != 1 for value in values):
             raise ValueError(f"{SAMPLE_WEIGHT} must be one number for each row")
-        samples = torch.stack([value.reshape(()) for value in values])
+        by_row = torch.stack([value.reshape(()) for value in values])
         if len(batch["labels"]) == len(rows):
-            if not is_librarys(self.collator):  # which may have sorted the rows
-                self._layout(SAMPLE_WEIGHT, rows, batch)
-            batch[SAMPLE_WEIGHT] = samples
+            if not is_librarys(self.collator):
+                self._layout(SAMPLE_WEIGHT, rows, batch)  # raises if it has sorted the rows
+            batch[SAMPLE_WEIGHT] = by_row
         elif SAMPLE_WEIGHT in self.users and self.why_not:
-            batch[SAMPLE_WEIGHT] = samples
+            batch[SAMPLE_WEIGHT] = by_row
         else:  # the rows are joined, so only their tokens can have weights
             layout = self._layout(SAMPLE_WEIGHT, rows, batch)
-            each = [weight.expand(n) for weight, n in zip(samples, layout.lengths, strict=True)]
-            weights = _along_target(layout.arrange(each, 0), SAMPLE_WEIGHT, rows, batch)
+            by_token = list(map(Tensor.expand, by_row, layout.lengths))
+            weights = _along_target(layout.arrange(by_token, 0), SAMPLE_WEIGHT, rows, batch)
             batch.pop(SAMPLE_WEIGHT, None)
             batch[TOKEN_WEIGHT] = weights * batch.get(TOKEN_WEIGHT, 1)
-        return batch
 
-    def _is_given(self, batch: Mapping[str, Any], name: str) -> bool:
+    def _is_given(self, batch: Batch, name: str) -> bool:
         """Whether the collator has returned this column, in a shape that will do."""
         if batch.get(name) is None:
             return False
@@ -105,7 +112,7 @@ class WeightCollator(PickledByKey):
         wanted = labels.shape if name == TOKEN_WEIGHT else labels.shape[:1]
         return name in self.users or getattr(batch[name], "shape", None) == wanted
 
-    def _token_weights(self, rows: Rows, batch: Mapping[str, Any]) -> Any:
+    def _token_weights(self, rows: Rows, batch: Batch) -> Any:
         if not self._is_given(batch, TOKEN_WEIGHT):
             return _along_target(self._along_labels(rows, batch), TOKEN_WEIGHT, rows, batch)
         given = batch[TOKEN_WEIGHT]
@@ -120,7 +127,7 @@ class WeightCollator(PickledByKey):
         only_padded = given.shape == ours.shape and torch.equal(given[counts].float(), ours[counts])
         return _along_target(ours, TOKEN_WEIGHT, rows, batch) if only_padded else given
 
-    def _along_labels(self, rows: Rows, batch: Mapping[str, Any]) -> Tensor:
+    def _along_labels(self, rows: Rows, batch: Batch) -> Tensor:
         weights = [each[self.cut] if each.dim() else each for each in _values(rows, TOKEN_WEIGHT)]
         layout = self._layout(TOKEN_WEIGHT, rows, batch)
         for weight, length in zip(weights, layout.lengths, strict=True):
@@ -131,12 +138,14 @@ class WeightCollator(PickledByKey):
                 )
         return layout.arrange(weights, 0)
 
-    def _layout(self, column: str, rows: Rows, batch: Mapping[str, Any]) -> Layout:
+    def _layout(self, column: str, rows: Rows, batch: Batch) -> Layout:
         """A layout is taken only if it puts the rows' own tokens where the batch has its labels."""
         labels = batch["labels"]
         fillers = [getattr(self, name, IGNORED) for name in ("label_pad_token_id", "separator_id")]
         counts = ~torch.isin(labels, torch.tensor([IGNORED, *fillers]))
-        for source in (name for name in ("labels", "label", "input_ids") if name in rows[0]):
+        for source in ("labels", "label", "input_ids"):
+            if source not in rows[0]:
+                continue
             tokens = [torch.as_tensor(row[source], dtype=torch.int64) for row in rows]
             if any(each.dim() != 1 for each in tokens):
                 continue
@@ -151,16 +160,22 @@ class WeightCollator(PickledByKey):
             "cannot follow them: let the collator return it"
         )
 
-    def _layouts(self, batch: Mapping[str, Any], lengths: list[int]) -> Iterator[Layout]:
+    def _layouts(self, batch: Batch, lengths: list[int]) -> Iterator[Layout]:
         """The likelier side comes first, since masked labels may fit both."""
         labels = batch["labels"]
         if labels.dim() != 2 or len(labels) not in (1, len(lengths)):
             return
-        mask = batch.get("attention_mask")
+        joined = len(labels) != len(lengths)
+        is_left_likelier = self._seems_to_pad_left(batch)
+        for pads_left in (is_left_likelier, not is_left_likelier):
+            yield Layout(lengths, joined, pads_left, labels.shape[1])
+
+    def _seems_to_pad_left(self, batch: Batch) -> bool:
         side = getattr(getattr(self, "tokenizer", None), "padding_side", None)
-        left = side == "left" if side else isinstance(mask, Tensor) and not mask[..., 0].all()
-        for pads_left in (left, not left):
-            yield Layout(lengths, len(labels) != len(lengths), pads_left, labels.shape[1])
+        if side:
+            return bool(side == "left")
+        mask = batch.get("attention_mask")
+        return isinstance(mask, Tensor) and not mask[..., 0].all()
 
 
 def _has(row: object, column: str) -> bool:
@@ -173,9 +188,10 @@ def _values(rows: Rows, column: str) -> list[Tensor]:
     return [torch.as_tensor(row[column], dtype=torch.float32) for row in rows]
 
 
-def _along_target(weights: Tensor, column: str, rows: Rows, batch: Mapping[str, Any]) -> Tensor:
+def _along_target(weights: Tensor, column: str, rows: Rows, batch: Batch) -> Tensor:
     """A model takes its loss on `shift_labels` if there are any, so each label's weight moves."""
-    if (shifted := batch.get("shift_labels")) is None:
+    shifted = batch.get("shift_labels")
+    if shifted is None:
         return weights
     if column == TOKEN_WEIGHT and "shift_labels" in rows[0]:
         reason = "it could belong to the rows' labels or to their shift_labels: remove the latter"

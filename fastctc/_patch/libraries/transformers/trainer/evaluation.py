@@ -1,17 +1,20 @@
 """The weighted mean of a whole evaluation, whatever the size of its batches."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fastctc._patch.libraries.transformers.trainer.weighting import data_ranks
+from fastctc._patch.libraries.transformers.trainer.traits import data_ranks
 from fastctc._patch.libraries.transformers.weights.weights import (
     SAMPLE_WEIGHT,
     TOKEN_WEIGHT,
     Weights,
 )
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 class WeightedMean:
@@ -22,16 +25,18 @@ class WeightedMean:
         total = total.to(loss.device, torch.float32)
         self._terms.append(torch.stack([loss.detach().float().mean() * total, total]))
 
-    def over_ranks(self, accelerator: Any) -> float | None:
+    def over_ranks(self, trainer: "Trainer") -> float | None:
         """None if no batch had weights. Every rank must call this."""
         if not self._terms:
             return None
-        sums = accelerator.gather(torch.stack(self._terms).sum(0)[None])
+        sums = trainer.accelerator.gather(torch.stack(self._terms).sum(0)[None])
         loss, total = sums.sum(0).tolist()
         return float(loss / total) if total else 0.0
 
 
-def without_repeats(trainer: Any, batch: Mapping[str, Any], weights: Weights) -> dict[str, Tensor]:
+def without_repeats(
+    trainer: "Trainer", batch: Mapping[str, Any], weights: Weights
+) -> dict[str, Tensor]:
     """accelerate fills the ranks' last batches with rows from the start, which must not count
     twice. Returns the columns that change."""
     state = trainer.accelerator.gradient_state

@@ -4,8 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -17,28 +16,29 @@ import fastctc
 from fastctc._patch.libraries.transformers.inspection import is_librarys, library_names
 from fastctc._patch.libraries.transformers.keywords import unclaimed
 from fastctc._patch.libraries.transformers.model import ModelWithLoss
-from fastctc._patch.libraries.transformers.trainer import weighting
+from fastctc._patch.libraries.transformers.trainer import traits
 from fastctc._patch.libraries.transformers.weights.share import Share
 from fastctc._patch.libraries.transformers.weights.weights import Places, refusal
 from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.sharing import shared
 from fastctc._patch.swap.swapped import own_class
+from fastctc._patch.swap.usage import Usage, new_usage
 from fastctc._pickles import PickledByKey
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 @dataclass
 class Smoother(PickledByKey, LabelSmoother):  # type: ignore[misc]
     epsilon: float = 0.1
     ignore_index: int = -100
-    usage: Any = field(default_factory=lambda: SimpleNamespace(ran=0, declined=None))
+    usage: Usage = field(default_factory=new_usage)
 
-    def __call__(self, output: Any, labels: Any, shift_labels: bool = False, **more: Any) -> Any:
+    def __call__(self, output: Any, labels: Tensor, shift_labels: bool = False, **more: Any) -> Any:
         logits = output["logits"] if isinstance(output, dict) else output[0]
-        reason = why_not_plain_call(logits, labels)
-        if labels.shape != logits.shape[:-1] or labels.dtype != torch.int64:
-            reason = reason or "its labels were not one int64 class for each row of logits"
-        if reason or not 0 <= self.epsilon <= 1:
-            self.usage.declined = reason or "its factor was not between 0 and 1"
+        if reason := self._why_declined(logits, labels):
+            self.usage.declined = reason
             return super().__call__(output, labels, shift_labels, **more)
 
         items = more.get("num_items_in_batch")
@@ -65,6 +65,15 @@ class Smoother(PickledByKey, LabelSmoother):  # type: ignore[misc]
         divisor = share.divisor(total, shift, items)
         return share.applied(smoothed(token_weight=weight, normalizer=divisor))
 
+    def _why_declined(self, logits: Tensor, labels: Tensor) -> str | None:
+        if reason := why_not_plain_call(logits, labels):
+            return reason
+        if labels.shape != logits.shape[:-1] or labels.dtype != torch.int64:
+            return "its labels were not one int64 class for each row of logits"
+        if not 0 <= self.epsilon <= 1:
+            return "its factor was not between 0 and 1"
+        return None
+
 
 def _weight_and_shift(share: Share, target: Tensor, shifted: bool) -> tuple[Tensor, Tensor]:
     weights = share.offered
@@ -79,10 +88,10 @@ def _weight_and_shift(share: Share, target: Tensor, shifted: bool) -> tuple[Tens
     return weights.plain().at(places, target.shape).to(target.device), places.shift()
 
 
-def _is_shift_in_doubt(trainer: Any) -> bool:
+def _is_shift_in_doubt(trainer: "Trainer") -> bool:
     """Trainer shifts the labels for its smoother only if the model's name is in a list. Neither a
     compiled causal model nor a user's subclass of one has such a name."""
-    model = weighting.inner_model(trainer)
+    model = traits.inner_model(trainer)
     if not ModelWithLoss.is_on(model) or "label_smoothing" not in unclaimed(model):
         return False
     cls = own_class(model)
@@ -92,14 +101,14 @@ def _is_shift_in_doubt(trainer: Any) -> bool:
     return not set(library_names(cls)).isdisjoint(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
-def _has_other_loss(trainer: Any) -> bool:
-    if trainer.compute_loss_func is not None or weighting.trl_classes(trainer):
+def _has_other_loss(trainer: "Trainer") -> bool:
+    if trainer.compute_loss_func is not None or traits.trl_classes(trainer):
         return True
-    return weighting.has_users_loss(trainer)
+    return traits.has_users_loss(trainer)
 
 
 @contextlib.contextmanager
-def by_the_model_if_in_doubt(trainer: Any, inputs: Any) -> Iterator[Any]:
+def by_the_model_if_in_doubt(trainer: "Trainer", inputs: Any) -> Iterator[Any]:
     """Gives the inputs for `compute_loss`. The model's own loss knows whether to shift."""
     smoother = trainer.label_smoother
     smooths = type(smoother) is Smoother and isinstance(inputs, Mapping) and "labels" in inputs

@@ -4,13 +4,15 @@ Each model shifts, masks and flattens its labels in its own way. The labels reme
 through every such step, and the loss that gets them is the one that runs on our op.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core import watching
+from fastctc._core.op import Arguments
 from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch.libraries.transformers.weights.request import Request
 from fastctc._patch.libraries.transformers.weights.weights import Places
@@ -18,17 +20,22 @@ from fastctc._patch.logits import losses
 
 # What keeps each label in its place, and what moves labels as it would any other values.
 _IN_PLACE = {"to", "cpu", "cuda", "long", "int", "clone", "contiguous", "detach", "masked_fill"}
-_MOVES = {"__getitem__", "view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose"}
-_MOVES |= {"permute", "masked_select", "roll", "narrow", "pad"}
+_MOVES = {
+    *("__getitem__", "view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose"),
+    *("permute", "masked_select", "roll", "narrow", "pad"),
+}
+_Value = TypeVar("_Value")
 
 
 class Labels(losses.Targets):
-    request: Request | None
+    request: Request | None  # None once they have been changed in a way that cannot be followed
     places: Places | None  # only if the request has weights
 
     @classmethod
     @never_compiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Arguments | None = None
+    ) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
             with watching.no_subclass_functions():
@@ -37,16 +44,18 @@ class Labels(losses.Targets):
         if func in losses.TORCHS and (request := request_of(args[1])):
             return _loss(request, args[1].places, func, plain_args, plain_kwargs)
         result = func(*plain_args, **plain_kwargs)
-        first: Any = args[0] if args else None
-        if (request := request_of(first)) is None:
+        if not args or (request := request_of(args[0])) is None:
             return result
+
+        labels: Labels = args[0]
         if name == "__setitem__":
-            _assign(first, plain_args[1], args[2])
+            _assign(labels, plain_args[1], args[2])
         elif result is plain_args[0] and name.endswith("_"):
-            first.request = request if name == "masked_fill_" else None
-            return first
+            if name != "masked_fill_":
+                labels.request = None
+            return labels
         elif type(result) is Tensor and name in _IN_PLACE | _MOVES:
-            places = first.places
+            places = labels.places
             if places is not None and name in _MOVES:
                 places = _follow(places, request, func, plain_args[1:], plain_kwargs)
             return carrying(result, request, places)
@@ -56,7 +65,9 @@ class Labels(losses.Targets):
 def carrying(labels: Tensor, request: Request, places: Places | None) -> Tensor:
     result = labels.as_subclass(Labels)
     result.request = request
-    result.places = places and places._replace(origins=places.origins.to(labels.device))
+    if places is not None:
+        places = places._replace(origins=places.origins.to(labels.device))
+    result.places = places
     return result
 
 
@@ -65,16 +76,24 @@ def request_of(labels: object) -> Request | None:
     return vars(labels).get("request") if type(labels) is Labels else None
 
 
-def plain(labels: Any) -> Any:
-    return labels.as_subclass(Tensor) if type(labels) is Labels else labels
+def plain(labels: _Value) -> _Value:
+    if type(labels) is not Labels:
+        return labels
+    return cast(_Value, cast(Labels, labels).as_subclass(Tensor))
 
 
-def _follow(places: Places, request: Request, func: Any, args: Any, kwargs: Any) -> Places:
+def _follow(
+    places: Places,
+    request: Request,
+    func: Callable[..., Tensor],
+    args: Sequence[Any],
+    kwargs: Arguments,
+) -> Places:
     """Does to the places what `func` has done to the labels."""
     if func.__name__ == "pad":
         widths = args[0] if args else kwargs["pad"]
         return places._replace(origins=F.pad(places.origins, widths, value=request.labels.numel()))
-    masks: list[Tensor] = []
+    masks: list[Tensor] = []  # or indices
     tree_map_only(Tensor, masks.append, (args, kwargs))
     if masks:
         places = places._replace(settled_shift=places.shift())
@@ -93,7 +112,13 @@ def _assign(labels: Labels, where: Any, value: Any) -> None:
         labels.request = None
 
 
-def _loss(request: Request, places: Places | None, func: Any, args: Any, kwargs: Any) -> Any:
+def _loss(
+    request: Request,
+    places: Places | None,
+    func: Callable[..., Tensor],
+    args: Sequence[Any],
+    kwargs: Arguments,
+) -> Tensor:
     call = losses.translate(func, args, kwargs)
     if isinstance(call, str):
         request.declined = call

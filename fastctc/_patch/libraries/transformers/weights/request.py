@@ -1,12 +1,12 @@
 """What one call of a patched model asks of its loss, and how a loss applies that."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import fastctc
+from fastctc._core.op import Arguments
 from fastctc._patch.libraries.transformers.weights.share import Share
 from fastctc._patch.libraries.transformers.weights.unreduced import awaiting_mean, part_of
 from fastctc._patch.libraries.transformers.weights.weights import (
@@ -15,17 +15,18 @@ from fastctc._patch.libraries.transformers.weights.weights import (
     Places,
     weights_in,
 )
+from fastctc._patch.logits.logits import usages_counted_for
 from fastctc._patch.logits.losses import Call
 from fastctc._patch.swap.usage import note, usage_of
 
 
 class Request:
-    def __init__(self, model: nn.Module, keywords: dict[str, Any], labels: Any) -> None:
+    def __init__(self, model: nn.Module, keywords: Arguments, labels: Tensor) -> None:
         self.model = model
         self.labels = labels  # as the call gave them
         self.names = list(keywords)
         given = weights_in(keywords)
-        self.weights = given and given.plain()
+        self.weights = None if given is None else given.plain()
         self.options = {name: value for name, value in keywords.items() if name not in COLUMNS}
         self.share: Share | None = None  # from a patched trainer
         self.items: object = None  # the trainer's number of tokens, if the call has it
@@ -34,15 +35,15 @@ class Request:
         self.honoured = False
         self.declined = "the model did not give its labels to cross_entropy or ctc_loss"
 
-    def note(self, logits: Any) -> None:
+    def note(self, logits: object) -> None:
         """Our op has run on these. A fused head has counted that for its models already."""
-        fused = [p for p in logits._projections() if p.fused] if hasattr(logits, "_value") else []
+        counted = usages_counted_for(logits)
         for request in (self, *self.inner):
             request.honoured = True
-            if not any(used is usage_of(request.model) for p in fused for used in p.usages):
+            if not any(usage is usage_of(request.model) for usage in counted):
                 note(request.model, None)
 
-    def options_at(self, target: Tensor, places: Places | None) -> dict[str, Any]:
+    def options_at(self, target: Tensor, places: Places | None) -> Arguments:
         """For a cross-entropy over `target`."""
         if self.weights is None or places is None:
             return dict(self.options)

@@ -23,10 +23,10 @@ TOTALS = _SHIFTS + 1
 def totals_of(weights: Weights, labels: Tensor) -> Tensor:
     """The sum of the weights' sizes, for each way to count them. `labels` is (batch, time)."""
     sizes = weights.of_labels(labels.shape).to(labels.device, torch.float32).abs()
-    columns = sizes.where(labels != IGNORED, 0).sum(0)
-    tails = F.pad(columns, (0, _SHIFTS)).flip(0).cumsum(0).flip(0)
-    rows = columns.new_zeros(1) if weights.sample is None else weights.sample.to(columns)
-    return torch.cat([tails[:_SHIFTS], rows.abs().sum()[None]])
+    by_column = sizes.where(labels != IGNORED, 0).sum(0)
+    from_each_column = F.pad(by_column, (0, _SHIFTS)).flip(0).cumsum(0).flip(0)
+    by_row = by_column.new_zeros(1) if weights.sample is None else weights.sample.to(by_column)
+    return torch.cat([from_each_column[:_SHIFTS], by_row.abs().sum()[None]])
 
 
 class Seen(NamedTuple):

@@ -4,12 +4,14 @@ That code divides their sum by a number of tokens. Where it does, the divisor is
 total weight. If the trainer gets a loss that is still of this class, it was reduced in another way.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastctc._core import watching
+from fastctc._core.op import Arguments
 from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch.libraries.transformers.weights.share import Share
 
@@ -48,25 +50,28 @@ class Pending(NamedTuple):
         """What to divide by instead, if this division takes the mean of all the parts."""
         if numerator.numel() != 1 or not isinstance(denominator, Tensor | int | float):
             return None
-        all_of = Part(*map(torch.stack, zip(*self.parts.values(), strict=True)))
+        by_field = zip(*self.parts.values(), strict=True)
+        stacked = Part._make(map(torch.stack, by_field))
         by_items = self.items is not None and _is_count(denominator, self.items)
-        if not by_items and not _is_count(denominator, all_of.tokens.sum()):
+        if not by_items and not _is_count(denominator, stacked.tokens.sum()):
             return None
         rounding = max(1e-4, 2 * torch.finfo(numerator.dtype).eps)
-        error = (numerator.detach().to(all_of.sum).sum() - all_of.sum.sum()).abs()
-        if error > rounding * all_of.magnitude.sum():  # a loss that is NaN stays the user's
+        error = (numerator.detach().to(stacked.sum).sum() - stacked.sum.sum()).abs()
+        if error > rounding * stacked.magnitude.sum():  # a loss that is NaN stays the user's
             return None
         items = self.items if by_items or self.always_scaled else None
-        divisor = self.share.divisor(all_of.total.sum(), all_of.shift.min(), items)
+        divisor = self.share.divisor(stacked.total.sum(), stacked.shift.min(), items)
         return divisor.to(numerator.device)
 
 
 def _is_count(found: object, wanted: object) -> bool:
     """Code often clamps a count to 1, or adds a little to it."""
-    first, second = (torch.as_tensor(each).detach().float().cpu() for each in (found, wanted))
-    if first.numel() != 1:
-        return False
-    return torch.allclose(first.clamp(min=1), second.flatten()[:1].clamp(min=1), rtol=1e-4)
+    count = _as_count(found)
+    return count.numel() == 1 and torch.allclose(count, _as_count(wanted).flatten()[:1], rtol=1e-4)
+
+
+def _as_count(value: object) -> Tensor:
+    return torch.as_tensor(value).detach().float().cpu().clamp(min=1)
 
 
 class Unreduced(Tensor):
@@ -74,7 +79,9 @@ class Unreduced(Tensor):
 
     @classmethod
     @never_compiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Arguments | None = None
+    ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _ABOUT_THE_TENSOR:
             with watching.no_subclass_functions():
@@ -87,14 +94,17 @@ class Unreduced(Tensor):
                 sources.append(losses.pending)
             return losses.as_subclass(Tensor)
 
-        args, kwargs = tree_map_only(cls, unwrap, (args, kwargs or {}))
+        plain_args, plain_kwargs = tree_map_only(cls, unwrap, (args, kwargs or {}))
         if not sources:
-            return func(*args, **kwargs)
+            return func(*plain_args, **plain_kwargs)
         parts = {key: part for source in sources for key, part in source.parts.items()}
-        return _follow(sources[0]._replace(parts=parts), name, func, args, kwargs)
+        return _follow(sources[0]._replace(parts=parts), name, func, plain_args, plain_kwargs)
 
 
-def _follow(pending: Pending, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _follow(
+    pending: Pending, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Arguments
+) -> Any:
+    """Runs `func`. If it takes the mean, it gets another divisor and its result is plain."""
     if name in _DIVISIONS and len(args) == 2:
         divisor = pending.divisor_for(*args)
         if divisor is not None:
@@ -120,8 +130,13 @@ def _unreduced(values: Tensor, pending: Pending) -> Tensor:
 
 def part_of(losses: Tensor, count: Tensor, total: Tensor, shift: Tensor) -> Part:
     values = losses.detach().float()
-    others = (each.to(values.device) for each in (count, total.float(), shift))
-    return Part(values.sum(), values.abs().sum(), *others)
+    return Part(
+        sum=values.sum(),
+        magnitude=values.abs().sum(),
+        tokens=count.to(values.device),
+        total=total.float().to(values.device),
+        shift=shift.to(values.device),
+    )
 
 
 def awaiting_mean(

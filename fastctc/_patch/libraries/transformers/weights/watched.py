@@ -1,11 +1,13 @@
 """A batch's weights, as a user's own `compute_loss` gets them. They show what becomes of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from fastctc._core import watching
+from fastctc._core.op import Arguments
 from fastctc._core.watching import never_compiled, tree_map_only
 
 # What code does to every tensor of a batch, whether or not it knows them.
@@ -24,27 +26,36 @@ class Watched(Tensor):
 
     @classmethod
     @never_compiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Arguments | None = None
+    ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _QUESTIONS:
             with watching.no_subclass_functions():
                 return func(*args, **kwargs or {})
         plain_args, plain_kwargs = tree_map_only(cls, plain, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
-        first = vars(args[0]).get("uses") if args and type(args[0]) is cls else None
-        if first and name in _COPIES:
-            return watched(result, first)
+        uses = _uses_of(args[0]) if args else None
+        if uses is not None and name in _COPIES:
+            return watched(result, uses)
         tree_map_only(cls, _note_read, (args, kwargs))
-        if first and (name == "__setitem__" or (result is plain_args[0] and name.endswith("_"))):
-            first.edited = True
+        if uses is not None:
+            is_in_place = result is plain_args[0] and name.endswith("_")
+            uses.edited |= is_in_place or name == "__setitem__"
         return result
 
 
+def _uses_of(weights: object) -> Uses | None:
+    """A copy that a library has made of such weights, behind their back, has none."""
+    return vars(weights).get("uses") if type(weights) is Watched else None
+
+
 def _note_read(weights: Watched) -> None:
-    vars(weights).get("uses", Uses()).read = True
+    if uses := _uses_of(weights):
+        uses.read = True
 
 
-def watched(weights: Any, uses: Uses) -> Any:
+def watched(weights: object, uses: Uses) -> object:
     if not isinstance(weights, Tensor):  # nothing of ours can apply these
         uses.read = True
         return weights
@@ -53,5 +64,5 @@ def watched(weights: Any, uses: Uses) -> Any:
     return result
 
 
-def plain(weights: Any) -> Any:
+def plain(weights: Tensor | None) -> Tensor | None:
     return weights.as_subclass(Tensor) if type(weights) is Watched else weights

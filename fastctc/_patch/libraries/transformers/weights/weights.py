@@ -74,7 +74,8 @@ class Weights(NamedTuple):
         if self.sample is None:
             assert self.token is not None
             return self.token
-        of_rows = self.sample.reshape(-1, *[1] * (len(shape) - 1)).expand(shape)
+        ones = [1] * (len(shape) - 1)
+        of_rows = self.sample.reshape(-1, *ones).expand(shape)
         return of_rows if self.token is None else self.token * of_rows.to(self.token.device)
 
     def at(self, places: Places, shape: torch.Size) -> Tensor:
@@ -89,7 +90,8 @@ def _shape_of(weight: object) -> tuple[int, ...] | str:
 
 
 def weights_in(values: Mapping[str, Any]) -> Weights | None:
-    token, sample = values.get(TOKEN_WEIGHT), values.get(SAMPLE_WEIGHT)
+    token = values.get(TOKEN_WEIGHT)
+    sample = values.get(SAMPLE_WEIGHT)
     return None if token is None and sample is None else Weights(token, sample)
 
 

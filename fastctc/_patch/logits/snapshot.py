@@ -25,28 +25,28 @@ def fingerprint(weight: Tensor) -> Tensor:
 
 
 class _Values(torch.autograd.Function):
-    """A copy's values, with the original's place in the graph."""
+    """A copy's values, with the original's place in the graph. The list hides it from autograd."""
 
     @staticmethod
     def forward(ctx: Any, original: Tensor, copy: list[Tensor]) -> Tensor:
         return copy[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
 
 
-def _history(x: Tensor) -> tuple[bool, int | None]:
+def _history(tensor: Tensor) -> tuple[bool, int | None]:
     """What changes when a new use of it would send its gradient elsewhere."""
-    return x.requires_grad, None if x.is_leaf else watching.version(x)
+    return tensor.requires_grad, None if tensor.is_leaf else watching.version(tensor)
 
 
-def nan_unless(unchanged: Tensor | None, x: Tensor) -> Tensor:
-    """For the answer of `Kept.check`, where an error would make the host wait for a GPU."""
-    return x if unchanged is None else x * torch.where(unchanged, 1.0, torch.nan)
+def nan_unless(is_unchanged: Tensor | None, tensor: Tensor) -> Tensor:
+    """For the answer of `Snapshot.check`, where an error would make the host wait for a GPU."""
+    return tensor if is_unchanged is None else tensor * torch.where(is_unchanged, 1.0, torch.nan)
 
 
-class Kept:
+class Snapshot:
     """A tensor's values as they are now. Without a `copy`, it can only tell that they are gone."""
 
     def __init__(self, original: Tensor, copy: bool) -> None:

@@ -1,0 +1,139 @@
+"""What a model has done to its logits, in the terms of a fused head."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from fastctc._core.op import Arguments
+from fastctc._patch.logits.projection import Projection, linear_in
+from fastctc._patch.logits.snapshot import Snapshot
+
+# Does to the hidden states what was done to the logits' rows.
+Move: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Curve(NamedTuple):
+    """`scale * x`, or with a cap, `cap * tanh(scale * x)`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def times(self, factor: float) -> "Curve":
+        if self.cap is None:
+            return Curve(self.scale * factor)
+        return Curve(self.scale, self.cap * factor)
+
+    def options(self) -> Arguments:
+        """For `linear_cross_entropy`."""
+        if self.cap is None:
+            return dict(logit_scale=self.scale)
+        return dict(logit_scale=self.scale * self.cap, softcap=abs(self.cap))
+
+
+class Term(NamedTuple):
+    projection: Projection
+    factor: float
+
+
+class Bias(NamedTuple):
+    snapshot: Snapshot
+    factor: float
+
+
+class JoinedLayer(NamedTuple):
+    """One output layer that gives the sum of a formula's terms and biases."""
+
+    input: Tensor
+    weights: list[Tensor]  # for the input's columns in turn
+    bias: Tensor | None
+
+
+class Formula(NamedTuple):
+    """`curve(sum of terms and biases)`, cut to some classes, and rearranged."""
+
+    terms: tuple[Term, ...]  # LoRA adds a second
+    dim: int  # of the classes
+    biases: tuple[Bias, ...] = ()  # those that were added after the projections
+    curve: Curve = Curve()
+    classes: slice | None = None
+    moves: tuple[Move, ...] = ()
+    normalised: bool = False  # whether a log-softmax comes last
+    for_nll: bool = False  # whether the loss is `nll_loss`, which does not normalise again
+    detached: bool = False  # whether a step had no gradient, or one that autograd did not make
+
+    @property
+    def first(self) -> Projection:
+        """It decides the device and the dtype."""
+        return self.terms[0].projection
+
+    def projections(self) -> list[Projection]:
+        return [term.projection for term in self.terms]
+
+    def parameters(self) -> list[Snapshot]:
+        """Every weight and bias."""
+        found = [bias.snapshot for bias in self.biases]
+        for projection in self.projections():
+            found.append(projection.weight)
+            if projection.bias is not None:
+                found.append(projection.bias)
+        return found
+
+    def is_sum(self) -> bool:
+        """Whether more terms and biases can still be added."""
+        return self.curve.cap is None and not self.normalised and self.classes is None
+
+    def moved(self, dim: int, move: Move) -> "Formula":
+        """After a step that rearranges or picks rows, and leaves the classes in `dim`."""
+        return self._replace(dim=dim, moves=(*self.moves, move))
+
+    def as_layer(self, scale: float) -> JoinedLayer:
+        """The sum times `scale`, with the classes cut and the rows moved."""
+        inputs = []
+        weights = []
+        biases = list(self.biases)
+        for projection, factor in self.terms:
+            inputs.append(_times(projection.input, scale * factor))
+            weight = projection.weight.with_gradient()
+            weights.append(weight if self.classes is None else weight[self.classes])
+            if projection.bias is not None:
+                biases.append(Bias(projection.bias, factor))
+
+        input = inputs[0]
+        if len(inputs) > 1:
+            input = torch.cat([part.to(self.first.dtype) for part in inputs], -1)
+        for move in self.moves:
+            input = move(input)
+        if not biases:
+            return JoinedLayer(input, weights, None)
+        bias = _sum_of(biases, scale)[self.classes or slice(None)]
+        return JoinedLayer(input, weights, bias.to(weights[0].dtype))
+
+    def evaluate(self) -> Tensor:
+        """The logits in full precision. A user may since have changed those of the tensor."""
+        for snapshot in self.parameters():
+            snapshot.check(wait=True)
+        input, weights, bias = self.as_layer(self.curve.scale)
+        dtype = self.first.dtype
+        weight = torch.cat([part.to(dtype) for part in weights], 1)
+        logits = linear_in(dtype, input.movedim(self.dim, -1), weight, bias)
+        logits = logits.to(torch.promote_types(dtype, torch.float32))
+        if self.curve.cap is not None:
+            logits = logits.tanh() * self.curve.cap
+        if self.normalised:
+            logits = logits.log_softmax(-1)
+        return logits.movedim(-1, self.dim)
+
+
+def _times(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor * factor
+
+
+def _sum_of(biases: list[Bias], scale: float) -> Tensor:
+    # Without a product each, several biases could end up with one memory for their `.grad`.
+    times = _times if len(biases) == 1 else torch.mul
+    first, *others = (
+        times(snapshot.with_gradient().flatten(), scale * factor) for snapshot, factor in biases
+    )
+    return sum(others, first)
