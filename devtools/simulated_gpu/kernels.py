@@ -153,7 +153,7 @@ class _CudaModule:
 
 
 class _Watching(int):
-    """`internals.WATCHING`. The simulation is itself a dispatch mode, but a GPU is none. So unless
+    """`watchers.WATCHING`. The simulation is itself a dispatch mode, but a GPU is none. So unless
     there is another, the ops must take their eager path."""
 
     _OF_MODES = DispatchKeySet(DispatchKey.Python).add(DispatchKey.PythonTLSSnapshot).raw_repr()
@@ -177,14 +177,14 @@ def _shrink_the_checks(interpreted):
 
 def install():
     driver.stub()
-    from fastctc._core import internals
+    from fastctc._torch import watchers
     from fastctc.backends import cuda, load, triton
     from fastctc.backends.base import COMPOSITES, KERNELS
 
     with contextlib.suppress(ImportError):  # the interpreter needs no compiled module
         importlib.import_module("fastctc._cpu").why_no_cuda = ""
         sys.modules["fastctc._cuda"] = _CudaModule()
-    internals.WATCHING = _Watching(internals.WATCHING)
+    watchers.WATCHING = _Watching(watchers.WATCHING)
     interpreted = state.triton == "interpret"
     _shrink_the_checks(interpreted)
     _watch_the_interpreter() if interpreted else _watch_the_launcher()

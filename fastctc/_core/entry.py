@@ -6,8 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from fastctc._core.internals import is_plain
 from fastctc._core.routes import Call
+from fastctc._torch.watchers import is_plain
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from fastctc._core import internals
 from fastctc._core.refusals import refuse_second_derivative, refuse_tangents
+from fastctc._torch.flops import teach_flop_counters
 
 LIBRARY = torch.library.Library("fastctc", "DEF")
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -68,11 +68,11 @@ class OpaqueOp:
         self.default = packet.default
         self.from_host = packet.from_host
         _FLOPS[packet] = lambda *arguments, out_val: flops(*arguments)
-        internals.teach_flop_counters(_FLOPS)
+        teach_flop_counters(_FLOPS)
 
     def __call__(self, *arguments: object) -> Sequence[Tensor]:
         if not torch.compiler.is_compiling():
-            internals.teach_flop_counters(_FLOPS)
+            teach_flop_counters(_FLOPS)
         devices = [value.device.type for value in arguments if isinstance(value, Tensor)]
         overload = self.from_host if "cpu" in devices and "cuda" in devices else self.default
         return as_tuple(overload(*arguments))

@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from fastctc._core import internals
 from fastctc._core.op import AutogradOp, Needs, Tensors
 from fastctc._core.refusals import refuse_second_derivative
 from fastctc._core.registered import Registered
+from fastctc._torch.autograd import use_bare_backward
 from fastctc._torch.private import save_for_backward
+from fastctc._torch.watchers import is_plain
 from fastctc.backends.base import Backend
 
 # The name of the backend that was asked for, the backend that runs, the inputs and the options.
@@ -67,7 +68,7 @@ class Passes:
         is_unused = upstream[0] is None and all(gradient is None for gradient in upstream)
         if is_unused or True not in needs:
             return (None,) * len(op.differentiable)
-        if backend is None or not internals.is_plain(upstream, saved):
+        if backend is None or not is_plain(upstream, saved):
             return self._registered.backward(requested, saved, options, needs, upstream)
         named = tuple.__new__(op.saved_type, saved)  # `_make` takes twice as long
         return op.backward(backend, named, options, needs, upstream, True)
@@ -83,5 +84,5 @@ class Passes:
             return None, *self.backward(ctx, upstream)
 
         function = function_class(self.op.function_name, forward, backward)
-        internals.with_bare_backward(function)
+        use_bare_backward(function)
         return function

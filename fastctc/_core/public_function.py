@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core import internals
 from fastctc._core.op import Tensors
 from fastctc._core.passes import Passes, function_class
+from fastctc._torch.autograd import bare_apply
+from fastctc._torch.compiler import hidden_from_jit
+from fastctc._torch.watchers import is_plain
 from fastctc.backends import requested_backend, resolve
 
 
@@ -24,7 +26,7 @@ def public_function(passes: Passes) -> type[torch.autograd.Function]:
             return op.function(**dict(zip(names[: len(arguments)], arguments, strict=True)))
         if op.constants:  # forward does not give its results in the function's order
             raise TypeError(f"{op.function_name} cannot be subclassed: call its apply instead")
-        return internals.bare_apply(cls)(*arguments)
+        return bare_apply(cls)(*arguments)
 
     public: type[torch.autograd.Function] = function_class(
         op.function_name,
@@ -48,7 +50,7 @@ def _checking_forward(passes: Passes) -> Callable[..., Any]:
     names = list(op.signature.parameters)
     check = inspect.unwrap(op.function)
 
-    @internals.hidden_from_jit
+    @hidden_from_jit
     def forward(ctx: Any, *arguments: Any) -> object:
         ctx.names = names[: len(arguments)]
         requested = requested_backend()
@@ -56,7 +58,7 @@ def _checking_forward(passes: Passes) -> Callable[..., Any]:
         if routes.op is not op:
             raise ValueError(f"{routes.op.chosen_by} is not for subclasses of {op.function_name}")
         backend = None
-        if internals.is_plain(arguments):
+        if is_plain(arguments):
             backend = resolve(op.name, requested, arguments[0])
         needs_by_name = dict(zip(ctx.names, ctx.needs_input_grad, strict=True))
         needs = [needs_by_name.get(name, False) for name in op.differentiable]

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from fastctc._core import internals
+from fastctc._torch.watchers import has_tangent
 
 
 def refuse_second_derivative(name: str, *unused: object) -> NoReturn:
@@ -21,5 +21,5 @@ def refuse_forward_mode(name: str) -> NoReturn:
 
 def refuse_tangents(name: str, arguments: Iterable[object]) -> None:
     """torch would drop them without a word."""
-    if any(isinstance(value, Tensor) and internals.has_tangent(value) for value in arguments):
+    if any(isinstance(value, Tensor) and has_tangent(value) for value in arguments):
         refuse_forward_mode(name)

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastctc._core import internals, schema
+from fastctc._core import schema
 from fastctc._core.flat_passes import FlatBackward, FlatForward
 from fastctc._core.library import LIBRARY, TAGS, OpaqueOp, as_tuple, bare_if_single
 from fastctc._core.op import AutogradOp, Needs, Tensors
 from fastctc._core.refusals import refuse_second_derivative, refuse_tangents
 from fastctc._core.transforms import Transformed
+from fastctc._torch.compiler import pin_dtype
 
 
 class _ForwardCall(NamedTuple):
@@ -80,7 +81,7 @@ class Registered:
         if torch.compiler.is_exporting():
             for constant in tensors[self._gradient_count :]:
                 if constant is not None:
-                    internals.pin_dtype(constant)
+                    pin_dtype(constant)
         packed = self._whole_op(backend, *tensors, *schema.leaves(options))
         results = schema.unpack(as_tuple(packed))
         constants = [constant.detach() for constant in results[self._op.results :]]

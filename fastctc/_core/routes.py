@@ -5,11 +5,13 @@ from typing import Any, Generic, TypeAlias
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core import internals
+from fastctc._core.deferred import Deferred
 from fastctc._core.op import Arguments, AutogradOp, InputsT, OptionsT, Tensors, add_to_table
 from fastctc._core.passes import Passes
 from fastctc._core.public_function import public_function, traced_function
 from fastctc._core.registered import Registered
+from fastctc._torch.autograd import bare_apply
+from fastctc._torch.private import is_jit_tracing
 from fastctc.backends import current, requested_backend
 
 # A checked call: the op's routes, its inputs and its options. It is a bare tuple, since a named one
@@ -25,8 +27,8 @@ class Routes(Generic[InputsT, OptionsT]):
         self.registered = Registered(op)
         passes = Passes(op, self.registered)
         self.Function = public_function(passes)
-        self._apply_traced = internals.bare_apply(traced_function(passes))
-        self._apply_directly = internals.bare_apply(passes.direct_function())
+        self._apply_traced = bare_apply(traced_function(passes))
+        self._apply_directly = bare_apply(passes.direct_function())
         self._no_needs = (False,) * len(op.differentiable)
         self._has_one_result = op.results + op.constants == 1
 
@@ -59,10 +61,10 @@ class Routes(Generic[InputsT, OptionsT]):
         """The routes of a call that a tracer, a transform, a dispatch mode or a tensor subclass has
         to see. `args` and `kwargs` are those of the public function."""
         op = self.op
-        if not is_dynamo_compiling() and isinstance(inputs[0], internals.PutOff):
+        if not is_dynamo_compiling() and isinstance(inputs[0], Deferred):
             _, *others = op.signature.bind(*args, **kwargs).arguments.items()
-            return inputs[0].run_loss(op.name, dict(others))
-        if internals.is_jit_tracing():
+            return inputs[0].run_op(op.name, dict(others))
+        if is_jit_tracing():
             # It records a Function with the caller's arguments, which checks them again.
             bound = op.signature.bind(*args, **kwargs)
             bound.apply_defaults()

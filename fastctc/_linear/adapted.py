@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core import internals
 from fastctc._core.checks import product_dtype
 from fastctc._core.op import TABLE
 from fastctc._linear.arguments import PartlyFrozen
+from fastctc._torch.watchers import is_plain
 
 
 def adapted(name: str, input: Tensor, weights: list[Tensor], **arguments: Any) -> Any:
@@ -48,5 +48,5 @@ def _forms_gradients_directly(input: Tensor, arguments: dict[str, Any]) -> bool:
     """Only an eager forward pass sees that a layer is `PartlyFrozen`, and only that of a scalar
     loss computes gradients."""
     is_scalar = arguments.get("reduction") != "none"
-    is_eager = internals.is_plain((input, *arguments.values()))
+    is_eager = is_plain((input, *arguments.values()))
     return is_scalar and is_eager and torch.is_grad_enabled()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastctc._core.checks import MAX_CLASSES, product_dtype, require_floats
-from fastctc._core.internals import is_unhooked
+from fastctc._torch.hooks import is_unhooked
 
 # For each differentiable tensor, the dtype of its gradient, or None if that is not needed.
 GradientDtypes: TypeAlias = Sequence[torch.dtype | None]

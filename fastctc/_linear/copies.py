@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fastctc._core import internals
 from fastctc._torch import private
+from fastctc._torch.autocast import keep_through_autocast
+from fastctc._torch.autograd import keep_through_backward
 from fastctc._torch.devices import is_capturing
+from fastctc._torch.private import backward_number, current_stream
 
 
 class Copies:
@@ -27,7 +29,7 @@ class Copies:
             return make()
         if not private.version:  # a change in place would go unnoticed
             return make()
-        stream = internals.current_stream(weight.get_device())
+        stream = current_stream(weight.get_device())
         key = (id(weight), private.version(weight), weight.data_ptr(), kind, stream)
         made = self._made.get(key)
         if made is None:
@@ -52,7 +54,7 @@ def current(device: torch.device, may_start: bool) -> Copies | None:
         return None
     if device.type != "cuda" or is_capturing(device):  # a replay has to make its own
         return None
-    number = internals.backward_number()
+    number = backward_number()
     if number >= 0:
         return _of_backward_pass(number, may_start)
     if torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled():
@@ -70,7 +72,7 @@ def _of_backward_pass(number: int, may_start: bool) -> Copies | None:
     copies = _of_passes.get(number)
     if copies is None and may_start:
         copies = _of_passes.setdefault(number, Copies())
-        internals.keep_through_backward(copies)
+        keep_through_backward(copies)
     return copies
 
 
@@ -79,7 +81,7 @@ def _of_autocast_region(may_start: bool) -> Copies | None:
     copies = _of_regions.get(thread)
     if copies is None and may_start:
         copies = Copies()
-        internals.keep_through_autocast(copies)
+        keep_through_autocast(copies)
         _of_regions[thread] = copies
         hook = register_optimizer_step_post_hook(end_autocast_regions)
         weakref.finalize(copies, hook.remove)

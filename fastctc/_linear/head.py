@@ -6,11 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fastctc._core import internals
 from fastctc._core.op import AutogradOp, InputsT, Needs, OptionsT, SavedT, Tensors
 from fastctc._linear import copies
 from fastctc._linear.arguments import GradientDtypes
 from fastctc._linear.products import Products
+from fastctc._torch.autocast import no_autocast
+from fastctc._torch.flops import ProductCounter
 from fastctc.backends.base import Backend
 
 
@@ -53,7 +54,7 @@ class Head(AutogradOp[InputsT, OptionsT, SavedT]):
     ) -> tuple[Tensors, SavedT]:
         first: Any = self.differentiable_tensors(inputs)[0]
         products = self.products_for(backend, first, options, needs)
-        with internals.no_autocast(first):
+        with no_autocast(first):
             return self.compute_results(products, inputs, options, needs)
 
     def backward(
@@ -68,7 +69,7 @@ class Head(AutogradOp[InputsT, OptionsT, SavedT]):
         copies.end_autocast_regions()
         first: Any = saved[0]
         products = self.products_for(backend, first, options, needs)
-        with internals.no_autocast(first):
+        with no_autocast(first):
             return self.compute_gradients(products, saved, options, needs, upstream)
 
     def products_for(
@@ -91,7 +92,7 @@ class Head(AutogradOp[InputsT, OptionsT, SavedT]):
     def forward_flops(
         self, backend: Backend, inputs: InputsT, options: OptionsT, needs: Needs
     ) -> int:
-        with internals.ProductCounter() as counter:
+        with ProductCounter() as counter:
             self.forward(backend, inputs, options, needs)
         return int(counter.flops)
 
@@ -103,7 +104,7 @@ class Head(AutogradOp[InputsT, OptionsT, SavedT]):
         needs: Needs,
         upstream: Sequence[Tensor],
     ) -> int:
-        with internals.ProductCounter() as counter:
+        with ProductCounter() as counter:
             self.backward(backend, saved, options, needs, upstream, may_overwrite=False)
         return int(counter.flops)
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastctc._core import internals
 from fastctc._core.op import InputsT, Needs, OptionsT, SavedT, Tensors
 from fastctc._linear import copies, methods
 from fastctc._linear.arguments import GradientDtypes
 from fastctc._linear.head import Head, empty_gradients
 from fastctc._linear.products import Products
 from fastctc._primitives import result_dtype
+from fastctc._torch.autocast import no_autocast
+from fastctc._torch.private import backward_may_repeat
 from fastctc.backends.base import Backend
 
 _FLOAT16_PEAK = 12  # as an exponent of two
@@ -68,7 +69,7 @@ class LossHead(Head[InputsT, OptionsT, SavedT]):
         first: Any = self.differentiable_tensors(inputs)[0]
         products = self.products_for(backend, first, options, needs)
         dtypes = self._saved_dtypes(first, options, needs)
-        with internals.no_autocast(first):
+        with no_autocast(first):
             found = self.compute_loss_and_gradients(products, inputs, options, dtypes)
         return found.results, self._saved(found.gradients, found.gradient_scale)
 
@@ -86,7 +87,7 @@ class LossHead(Head[InputsT, OptionsT, SavedT]):
         copies.end_autocast_regions()
         gradient_scale = saved[len(needs)]
         factor = upstream[0] if gradient_scale is None else upstream[0] / gradient_scale
-        is_last_use = may_overwrite and not internals.backward_may_repeat()
+        is_last_use = may_overwrite and not backward_may_repeat()
         gradients: list[Tensor | None] = []
         for unscaled, dtype in zip(saved, self.argument_dtypes(options), strict=False):
             if unscaled is None:

@@ -10,8 +10,8 @@ from torch import nn
 
 import fastctc
 from devtools import simulated_gpu
-from fastctc._core import internals, watching
 from fastctc._torch import private
+from fastctc._torch.hooks import BACKWARD_HOOKS, FORWARD_HOOKS, has_only_fsdp_hooks, is_unhooked
 from hidden_names import refusals_without
 
 FEATURES = [
@@ -93,14 +93,14 @@ def test_this_torch_has_the_name(path):
     assert private.find(path) is not None
 
 
-@pytest.mark.parametrize("kind", internals.FORWARD_HOOKS + internals.BACKWARD_HOOKS)
+@pytest.mark.parametrize("kind", FORWARD_HOOKS + BACKWARD_HOOKS)
 def test_a_module_whose_hooks_cannot_be_found_counts_as_hooked(kind):
     layer = nn.Linear(2, 2)
-    assert internals.is_unhooked(layer)
-    assert watching.has_only_fsdp_hooks(layer)
+    assert is_unhooked(layer)
+    assert has_only_fsdp_hooks(layer)
     del vars(layer)[kind]
-    assert not internals.is_unhooked(layer)
-    assert not watching.has_only_fsdp_hooks(layer)
+    assert not is_unhooked(layer)
+    assert not has_only_fsdp_hooks(layer)
 
 
 def names_of_torch(source):

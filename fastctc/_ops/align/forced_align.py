@@ -9,12 +9,13 @@ from torch.compiler import is_dynamo_compiling
 from fastctc._core import checks
 from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES
 from fastctc._core.examples import Maker
-from fastctc._core.internals import is_jit_tracing, is_readable
 from fastctc._core.op import Arguments, Op, add_to_table
 from fastctc._ops.ctc.labels import Lengths, example_labels
 from fastctc._primitives import result_dtype
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._torch.devices import check_lengths, is_capturing, to_device
+from fastctc._torch.private import is_jit_tracing
+from fastctc._torch.watchers import is_readable
 from fastctc.backends import current
 
 MAX_LABELS = 1 << 20

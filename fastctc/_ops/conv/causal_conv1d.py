@@ -10,12 +10,12 @@ from torch import Tensor
 from fastctc._core.checks import as_flag, require_floats
 from fastctc._core.entry import entry
 from fastctc._core.examples import Maker
-from fastctc._core.internals import is_jit_tracing
 from fastctc._core.op import Arguments, Op, add_to_table
 from fastctc._core.routes import Call
 from fastctc._ops.conv import depthwise_conv1d as depthwise
 from fastctc._ops.conv.arguments import as_choice, check_kernel_size, require_shape
 from fastctc._ops.conv.convolution import keeps_frames_adjacent
+from fastctc._torch.private import is_jit_tracing
 
 _check_depthwise = inspect.unwrap(depthwise.depthwise_conv1d)
 

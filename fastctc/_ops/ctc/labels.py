@@ -9,10 +9,10 @@ from torch import Tensor
 from fastctc._core import checks
 from fastctc._core.checks import MAX_CLASSES, MAX_FRAMES
 from fastctc._core.examples import Maker
-from fastctc._core.internals import is_readable
 from fastctc._core.op import Arguments
 from fastctc._primitives.lattice import CtcLabels, CtcOptions
 from fastctc._torch.devices import is_capturing
+from fastctc._torch.watchers import is_readable
 
 Lengths: TypeAlias = Tensor | Sequence[int] | int
 

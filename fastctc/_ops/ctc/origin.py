@@ -9,8 +9,10 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core import internals
+from fastctc._core.deferred import Deferred
 from fastctc._torch import private
+from fastctc._torch.private import is_jit_tracing
+from fastctc._torch.watchers import is_making_fx
 
 Origin: TypeAlias = Literal["log_softmax", "unknown", "other"]
 _Shape: TypeAlias = Sequence[int]
@@ -82,10 +84,10 @@ _LEAF = _node_type("AccumulateGrad")
 def origin_of_rows(x: Tensor) -> Origin:
     """Follows the casts and views that keep whole rows, to a log-softmax over those rows or to some
     other op. It is unknown behind a leaf, and in a trace, which is run on other tensors later."""
-    if is_dynamo_compiling() or isinstance(x, internals.PutOff):
+    if is_dynamo_compiling() or isinstance(x, Deferred):
         return "unknown"
     node = x.grad_fn
-    if node is None or internals.is_jit_tracing() or internals.is_making_fx():
+    if node is None or is_jit_tracing() or is_making_fx():
         return "unknown"
     try:
         return _origin(node, x.shape)

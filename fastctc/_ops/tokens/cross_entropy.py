@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastctc._core import checks, internals
+from fastctc._core import checks
 from fastctc._core.checks import MAX_CLASSES, as_flag, require_floats, require_tensor
 from fastctc._core.entry import entry
 from fastctc._core.examples import Maker
@@ -28,7 +28,9 @@ from fastctc._ops.tokens.soft_targets import soft_cross_entropy
 from fastctc._ops.tokens.statistics import empty_stats, plain_stats, tensors_of
 from fastctc._primitives import empty_gradient, result_dtype
 from fastctc._primitives.tokens import TokenGradient, TokenOptions, TokenProblem, Tokens, TokenStats
+from fastctc._torch.autograd import has_version_check
 from fastctc._torch.devices import to_device
+from fastctc._torch.tensors import is_parameter
 from fastctc.backends.base import Backend
 
 _DIM_HINT = ": if the classes come last, pass dim=-1"
@@ -395,7 +397,7 @@ def _may_overwrite(input: Tensor) -> bool:
     """False where writing the gradient over `input` is known to do harm that nothing reports."""
     if torch.compiler.is_compiling():  # the compiler plans its own buffers
         return False
-    if internals.is_parameter(input) or not internals.has_version_check():
+    if is_parameter(input) or not has_version_check():
         return False
     reach = 1
     for stride, size in sorted(zip(input.stride(), input.shape, strict=True)):

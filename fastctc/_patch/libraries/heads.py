@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core import watching
 from fastctc._linear.arguments import Layer
 from fastctc._patch.libraries.torch.convolution import is_pointwise
 from fastctc._patch.logits.logits import deferred
@@ -22,6 +21,8 @@ from fastctc._patch.swap.review import review_after
 from fastctc._patch.swap.sharing import shared
 from fastctc._patch.swap.swapped import Swapped
 from fastctc._patch.swap.usage import NO_LOSS, Usage, count_with, note, note_in_graph, usage_of
+from fastctc._torch.compiler import must_be_one_graph, never_compiled
+from fastctc._torch.hooks import has_only_fsdp_hooks, is_under_fsdp
 
 OutputLayer = nn.Linear | nn.Conv1d
 _Layer = TypeVar("_Layer", bound=OutputLayer)
@@ -163,7 +164,7 @@ def _why_not_pointwise(conv: nn.Conv1d) -> str | None:
 
 
 def _why_hooked(head: nn.Module) -> str | None:
-    if watching.has_only_fsdp_hooks(head) or isinstance(head, Swapped):
+    if has_only_fsdp_hooks(head) or isinstance(head, Swapped):
         return None
     return "it has hooks, which may need its logits: remove them, and patch again"
 
@@ -177,7 +178,7 @@ def _why_not_put_off(head: nn.Module, layer: Layer) -> str | None:
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
     if not (head.training and needs_gradient) and not _is_only_loss_wanted():
         return "it was in eval mode, or needed no gradient"
-    if "forward" in head.__dict__ or not watching.has_only_fsdp_hooks(head):
+    if "forward" in head.__dict__ or not has_only_fsdp_hooks(head):
         return "it has hooks, which may need its logits"
     if getattr(head, "_is_replica", False):
         return "DataParallel gathers its logits"
@@ -186,7 +187,7 @@ def _why_not_put_off(head: nn.Module, layer: Layer) -> str | None:
         return "its input was empty, had one dimension or did not match its weight"
     if len(weight) <= 1:
         return "it has one class"
-    if is_dynamo_compiling() and watching.must_be_one_graph() and not _may_return_stand_in(head):
+    if is_dynamo_compiling() and must_be_one_graph() and not _may_return_stand_in(head):
         return "it was compiled with fullgraph=True"
     return None
 
@@ -210,7 +211,7 @@ def _may_return_stand_in(head: nn.Module) -> bool:
     """Under torch.compile. A model whose loss takes a stand-in shares its call with its head."""
     if shared(head) is None:
         return False
-    return watching.must_be_one_graph() or not watching.is_under_fsdp(head)
+    return must_be_one_graph() or not is_under_fsdp(head)
 
 
 def _logits(head: nn.Module, layer: Layer) -> Tensor | StandIn:
@@ -221,9 +222,9 @@ def _logits(head: nn.Module, layer: Layer) -> Tensor | StandIn:
     return _put_off(head, layer, between_graphs=is_dynamo_compiling())
 
 
-@watching.never_compiled
+@never_compiled
 def _put_off(head: nn.Module, layer: Layer, between_graphs: bool) -> Tensor:
-    is_sharded = watching.is_under_fsdp(head)
+    is_sharded = is_under_fsdp(head)
     projection = Projection(*layer, borrowed=is_sharded)
     if not is_sharded:  # or a rank that reads its logits would take another path than the others
         projection.source.pause = _pauses.get(head) or _pauses.setdefault(head, Pause())

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._core import internals, watching
 from fastctc._core.op import TABLE, Arguments, Tensors
 from fastctc._core.refusals import refuse_second_derivative
 from fastctc._linear.adapted import adapted
@@ -17,6 +16,9 @@ from fastctc._patch.logits.plans import Loss, Plan, plan_for
 from fastctc._patch.logits.snapshot import nan_unless
 from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.usage import NO_LABELS, NO_LOSS
+from fastctc._torch.autocast import no_autocast
+from fastctc._torch.autograd import saved_tensor_hooks
+from fastctc._torch.private import backward_may_repeat
 
 _Result = TypeVar("_Result")
 INSIDE_GRAPH = (
@@ -58,7 +60,7 @@ def run(loss: Loss, plan: Plan, logits: Tensor, formula: Formula) -> Any:
     """What the loss's op would return."""
     first = formula.first
     verdicts = [snapshot.check(wait=False) for snapshot in formula.parameters()]
-    with internals.no_autocast(first.input):
+    with no_autocast(first.input):
         input, weights, bias = formula.as_layer(plan.scale)
     is_half = first.dtype.itemsize == 2
     dtype = first.dtype if is_half else None
@@ -100,7 +102,7 @@ class _Route(torch.autograd.Function):
         if ctx.fusion is None:  # a pass too many, of which the fused op will complain
             return to_fused_loss
         formula, loss = ctx.fusion
-        if not internals.backward_may_repeat():
+        if not backward_may_repeat():
             ctx.fusion = None
         logits_node, _ = ctx.next_functions[1]
         if not gradients.is_visible(formula.projections(), logits_node):
@@ -115,7 +117,7 @@ def _gradient_by_logits(loss: Loss, formula: Formula, upstream: Tensor) -> Tenso
         refuse_second_derivative(f"linear_{loss.name}")
     for projection in formula.projections():
         projection.source.note_use("differentiated")
-    with internals.no_autocast(upstream):
+    with no_autocast(upstream):
         logits = formula.evaluate().detach().requires_grad_()
     with torch.enable_grad():
         result = _nll_loss(logits, **loss.arguments) if formula.for_nll else unfused(loss, logits)
@@ -143,14 +145,14 @@ def _why_not_fused(logits: Tensor, formula: Formula) -> str | None:
     if not all(snapshot.has_same_history() for snapshot in formula.parameters()):
         return "a weight or bias was frozen, unfrozen or changed between the head and its loss"
     # A checkpoint runs the loss again, by when the logits may have values.
-    if not formula.first.has_same_hooks(watching.saved_tensor_hooks()):
+    if not formula.first.has_same_hooks(saved_tensor_hooks()):
         return "its loss was checkpointed without it"
     return why_not_plain_call(logits)
 
 
 def _is_paused(formula: Formula) -> bool:
     # A checkpoint's second run must do what its first did, however many steps lie between them.
-    if watching.saved_tensor_hooks() is not None or not torch.is_grad_enabled():
+    if saved_tensor_hooks() is not None or not torch.is_grad_enabled():
         return False
     pauses = [projection.source.pause for projection in formula.projections()]
     # Asking a pause may end its step, so every one is asked.

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from torch.autograd.graph import Node
 
-from fastctc._core import watching
 from fastctc._patch.logits.projection import Projection
+from fastctc._torch.private import is_whole_backward_pass, no_subclass_functions
 
 
 def is_asked_for(projections: Sequence[Projection]) -> bool:
@@ -13,7 +13,7 @@ def is_asked_for(projections: Sequence[Projection]) -> bool:
     if any(projection.gradient_is_wanted for projection in projections):
         return True
     held = [logits for projection in projections for logits in projection.held.values()]
-    with watching.no_subclass_functions():
+    with no_subclass_functions():
         return any(logits.retains_grad for logits in held)
 
 
@@ -27,7 +27,7 @@ def is_visible(projections: Sequence[Projection], last: Node | None) -> bool:
         return True
     if not any(projection.node_was_read for projection in projections):
         return False
-    if not watching.is_whole_backward_pass():
+    if not is_whole_backward_pass():
         return True
     return any(map(_has_hooks, _nodes_since(projections, last)))
 

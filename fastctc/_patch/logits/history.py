@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core import internals, watching
 from fastctc._core.op import Tensors
 from fastctc._patch.logits.projection import Projection, copy_before_update
+from fastctc._torch.autocast import no_autocast
+from fastctc._torch.tensors import base_of
 
 
 class LinearHistory(torch.autograd.Function):
@@ -32,7 +33,7 @@ class LinearHistory(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.source = projection.source
         ctx.dtype = projection.dtype
-        ctx.weight = weakref.ref(watching.base_of(weight))
+        ctx.weight = weakref.ref(base_of(weight))
         projection.node = weakref.ref(ctx)
         _, _, needs_input, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(input if needs_weight else None, weight if needs_input else None)
@@ -53,7 +54,7 @@ class LinearHistory(torch.autograd.Function):
         input, weight = ctx.saved_tensors
         by_row = upstream.reshape(-1, upstream.shape[-1])
         of_input = of_weight = of_bias = None
-        with internals.no_autocast(upstream):
+        with no_autocast(upstream):
             if needs_input:
                 of_input = upstream @ weight.to(ctx.dtype).t()
             if needs_weight:

@@ -16,9 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from fastctc._core import internals, watching
+from fastctc._core.deferred import Deferred
 from fastctc._core.op import Arguments
-from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch.logits import fused, losses
 from fastctc._patch.logits.formula import Formula
 from fastctc._patch.logits.history import LinearHistory
@@ -27,6 +26,21 @@ from fastctc._patch.logits.projection import Projection, Source
 from fastctc._patch.logits.steps import RULES, Operator, aten
 from fastctc._patch.logits.value import Value, value_after, value_of
 from fastctc._patch.swap.usage import Usage
+from fastctc._torch import private
+from fastctc._torch.autocast import no_autocast
+from fastctc._torch.autograd import not_for_inference
+from fastctc._torch.compiler import never_compiled
+from fastctc._torch.hooks import is_copy_by_ddp
+from fastctc._torch.private import (
+    backward_number,
+    beneath_autograd,
+    is_fsdp_hook,
+    no_fake_tensors,
+    no_subclass_dispatch,
+    no_subclass_functions,
+    tree_map_only,
+)
+from fastctc._torch.tensors import as_views, without_memory
 
 # These would read the memory, or keep the class, without calling an operator.
 _NEED_VALUES = {
@@ -50,12 +64,12 @@ _OPS: dict[Callable[..., Tensor], str] = {
 }
 
 
-class Logits(internals.PutOff):
+class Logits(Deferred):
     _value: Value | None  # None once it has memory of its own
     _sources: list[Source]
 
     @never_compiled
-    def run_loss(self, name: str, arguments: Arguments) -> Any:
+    def run_op(self, name: str, arguments: Arguments) -> Any:
         """One of our ops has been given this as its first argument."""
         loss = Loss(name, arguments)
 
@@ -81,11 +95,11 @@ class Logits(internals.PutOff):
             return NotImplemented
         name = _name_of(func)
         if name in _NEED_VALUES or not {Logits, TraceableLogits, Tensor}.issuperset(types):
-            with watching.no_fake_tensors():  # the compiler looks at its inputs' storage
+            with no_fake_tensors():  # the compiler looks at its inputs' storage
                 plain_args, plain_kwargs = tree_map_only(Logits, _with_values, (args, kwargs))
             return func(*plain_args, **plain_kwargs)
 
-        with watching.no_subclass_functions():
+        with no_subclass_functions():
             formula = _pending_formula(args[0]) if func in _OPS else None
             if formula is not None and _can_fuse(func, args[0], formula):
                 return _fuse(func, formula, args, kwargs)
@@ -111,8 +125,8 @@ class Logits(internals.PutOff):
     ) -> Any:
         """Beneath autograd. It notes the operator as a step, or else runs it on the values."""
         kwargs = kwargs or {}
-        with watching.no_subclass_functions():
-            view = watching.as_views(operator, args, kwargs)
+        with no_subclass_functions():
+            view = as_views(operator, args, kwargs)
             if view is not NotImplemented:
                 return view
             value = _as_step(operator, args, kwargs)
@@ -134,24 +148,24 @@ class Logits(internals.PutOff):
     def _plain(self) -> Tensor:
         """Beneath autograd: an ordinary tensor on its memory, which it gets now if it had none."""
         if self._value is not None:
-            with internals.no_autocast(self), watching.not_for_inference():
+            with no_autocast(self), not_for_inference():
                 self._value.settle()
                 values = self._value.tensor()
             self._take_memory(values)
-        with watching.not_for_inference():
+        with not_for_inference():
             plain = torch.empty(0, dtype=self.dtype, device=self.device)
             offset = self.storage_offset()
             return plain.set_(self.untyped_storage(), offset, self.shape, self.stride())
 
     def _take_memory(self, values: Tensor) -> None:
         # Autograd detaches what it has saved while it is still on, and would count this as an edit.
-        with watching.no_subclass_dispatch(), watching.beneath_autograd():
+        with no_subclass_dispatch(), beneath_autograd():
             self.set_(values.untyped_storage(), values.storage_offset(), self.shape, self.stride())
         self._value = None
 
     def _followed_by(self, result: Tensor) -> "Logits":
         """Beneath autograd: the computed result of a step, as logits of the same sources."""
-        logits: Logits = watching.without_memory(type(self), result, result.device)
+        logits: Logits = without_memory(type(self), result, result.device)
         logits._take_memory(result)
         logits._sources = self._sources
         return logits
@@ -167,7 +181,7 @@ class TraceableLogits(Logits):
     def wrapped(self) -> Tensor:
         if self._traced is not None:
             return self._traced
-        with torch.no_grad(), watching.no_fake_tensors():
+        with torch.no_grad(), no_fake_tensors():
             return _with_values(self).detach()
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -176,7 +190,7 @@ class TraceableLogits(Logits):
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], *_: object) -> "TraceableLogits":
         traced = parts["wrapped"]
-        logits: TraceableLogits = watching.without_memory(TraceableLogits, traced, traced.device)
+        logits: TraceableLogits = without_memory(TraceableLogits, traced, traced.device)
         logits._value = None
         logits._sources = []
         logits._traced = traced
@@ -188,7 +202,7 @@ class TraceableLogits(Logits):
     ) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return super().__torch_function__(func, types, args, kwargs)
-        with watching.no_subclass_functions():
+        with no_subclass_functions():
             return func(*args, **kwargs or {})
 
     def _plain(self) -> Tensor:
@@ -223,7 +237,7 @@ def usages_counted_for(logits: object) -> list[Usage]:
 def _logits_of(value: Value) -> Logits:
     first = value.projections()[0]
     cls = Logits if first.between_graphs else TraceableLogits
-    logits: Logits = watching.without_memory(cls, value.like, first.input.device)
+    logits: Logits = without_memory(cls, value.like, first.input.device)
     logits._value = value
     logits._sources = [projection.source for projection in value.projections()]
     return logits
@@ -231,7 +245,7 @@ def _logits_of(value: Value) -> Logits:
 
 def _with_values(logits: Logits) -> Tensor:
     """An ordinary tensor with its memory and its history."""
-    with watching.no_subclass_functions():
+    with no_subclass_functions():
         result: Tensor = aten.alias(logits)
     return result
 
@@ -247,11 +261,11 @@ def _pending_formula(logits: object) -> Formula | None:
     value = logits._value
     if value is None or value.formula is None:
         return None
-    with watching.no_subclass_functions():
-        if not value.is_pending() or watching.version(logits):
+    with no_subclass_functions():
+        if not value.is_pending() or private.version(logits):
             return None
         node = logits.grad_fn
-    if watching.is_copy_by_ddp(node):
+    if is_copy_by_ddp(node):
         value.formula = value.formula._replace(detached=False)
     elif isinstance(node, BackwardCFunction) and node is not value.formula.first.node():
         return None
@@ -277,7 +291,7 @@ def _can_fuse(func: Callable[..., Tensor], logits: Logits, formula: Formula) -> 
 
 
 def _fuse(func: Callable[..., Tensor], formula: Formula, args: Any, kwargs: Arguments) -> Tensor:
-    """Calls our op in the place of torch's loss. That comes back to `Logits.run_loss`."""
+    """Calls our op in the place of torch's loss. That comes back to `Logits.run_op`."""
 
     def ours() -> Tensor:
         if func is not F.nll_loss:
@@ -301,7 +315,7 @@ def _compute_for(name: str, logits: Logits) -> None:
 
 def _asks_for_gradient(func: object, args: Sequence[object], kwargs: Arguments) -> bool:
     if func is Tensor.register_hook:
-        return not watching.is_fsdp_hook(kwargs.get("hook", args[-1]))
+        return not is_fsdp_hook(kwargs.get("hook", args[-1]))
     return func in _ASK_FOR_GRADIENT
 
 
@@ -335,7 +349,7 @@ def _run_on_values(operator: Operator, args: Any, kwargs: Arguments) -> Any:
     _note_use(operator, (args[1:] if is_step else args, kwargs))
     plain_args, plain_kwargs = tree_map_only(Logits, lambda each: each._plain(), (args, kwargs))
     if torch.Tag.inplace_view in operator.tags:
-        with watching.no_subclass_dispatch():  # it changes this very tensor's shape
+        with no_subclass_dispatch():  # it changes this very tensor's shape
             return operator(*args, **kwargs)
     result = operator(*plain_args, **plain_kwargs)
     if args and result is plain_args[0]:  # as from a cast that has nothing to do
@@ -353,7 +367,7 @@ def _is_paused(logits: object) -> bool:
 
 
 def _is_in_backward() -> bool:
-    return bool(internals.backward_number() != -1)
+    return bool(backward_number() != -1)
 
 
 def _note_use(user: object, arguments: object) -> None:

@@ -10,15 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._core import internals, watching
 from fastctc._core.checks import product_dtype
 from fastctc._patch.logits.pausing import Pause
 from fastctc._patch.logits.snapshot import Snapshot, nan_unless
 from fastctc._patch.swap.usage import Usage, users_line
+from fastctc._torch.autocast import no_autocast
+from fastctc._torch.autograd import saved_tensor_hooks
+from fastctc._torch.tensors import base_of
 
 
 def linear_in(dtype: torch.dtype, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with internals.no_autocast(input):
+    with no_autocast(input):
         return F.linear(input.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
@@ -58,7 +60,7 @@ class Projection:
         self.dtype = product_dtype("input", input)
         self.autocast = torch.is_autocast_enabled(input.device.type)
         self.with_grad = torch.is_grad_enabled()
-        self._hooks = watching.saved_tensor_hooks()
+        self._hooks = saved_tensor_hooks()
         self.between_graphs = False  # whether torch.compile has stopped for it
 
         # What has become of it.
@@ -121,5 +123,5 @@ def copy_before_update(weight: Tensor | None) -> None:
     with _living_lock:
         waiting = [each for each in _living if each.logits is None and each.held]
     for projection in waiting:
-        if watching.base_of(projection.weight.original) is weight:
+        if base_of(projection.weight.original) is weight:
             projection.weight.copy()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastctc._core import watching
+from fastctc._torch import private
 
 STALE = (
     "these logits were never computed, and the head's weight has changed since: use them before "
@@ -38,7 +38,7 @@ class _Values(torch.autograd.Function):
 
 def _history(tensor: Tensor) -> tuple[bool, int | None]:
     """What changes when a new use of it would send its gradient elsewhere."""
-    return tensor.requires_grad, None if tensor.is_leaf else watching.version(tensor)
+    return tensor.requires_grad, None if tensor.is_leaf else private.version(tensor)
 
 
 def nan_unless(is_unchanged: Tensor | None, tensor: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Snapshot:
     def __init__(self, original: Tensor, copy: bool) -> None:
         self.original = original
         self._history = _history(original)
-        self._version = watching.version(original)
+        self._version = private.version(original)
         self.values = original.detach()  # which keeps its memory if `.data` is rebound
         self._fingerprint = None if copy else fingerprint(original)
         self._copied = False
@@ -72,7 +72,7 @@ class Snapshot:
         and may not, this returns it as a tensor on the device, which is true if they have not."""
         if self._fingerprint is None:
             return None
-        if not self._copied and watching.version(self.original) != self._version:
+        if not self._copied and private.version(self.original) != self._version:
             raise RuntimeError(STALE)
         same = (fingerprint(self.values) == self._fingerprint).all()
         if not (wait or same.is_cpu):

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from fastctc._core.checks import product_dtype
-from fastctc._core.watching import not_for_inference
 from fastctc._linear.arguments import Layer
 from fastctc._patch.logits.formula import Curve
 from fastctc._patch.logits.fused import INSIDE_GRAPH
@@ -21,6 +20,7 @@ from fastctc._patch.logits.logits import deferred, tied_to_graph
 from fastctc._patch.logits.projection import Projection, linear_in
 from fastctc._patch.logits.snapshot import STALE, fingerprint
 from fastctc._patch.swap.usage import note_in_graph
+from fastctc._torch.autograd import not_for_inference
 
 _ASK_FOR_GRADIENT = ("register_hook", "retain_grad")
 

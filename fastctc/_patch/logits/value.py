@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fastctc._core.op import Arguments
-from fastctc._core.watching import saved_tensor_hooks, tree_map_only
 from fastctc._patch.logits.formula import Formula, Term
 from fastctc._patch.logits.projection import Projection
 from fastctc._patch.logits.steps import RULES, Operator, Pending, aten
+from fastctc._torch.autograd import saved_tensor_hooks
+from fastctc._torch.private import tree_map_only
 
 
 class _Step(NamedTuple):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 import fastctc
-from fastctc._core.watching import while_compiling
+from fastctc._torch.compiler import while_compiling
 
 # What a head reports until its first loss, which may be computed anywhere.
 NO_LOSS = "its logits did not reach cross_entropy, or log_softmax and ctc_loss"

@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._core.internals import is_readable, is_unhooked
-from fastctc._core.watching import has_global_hooks
 from fastctc._patch.libraries.conformer.parts import (
     call_channels_first,
     only_pads_and_convolves,
@@ -28,6 +26,8 @@ from fastctc._patch.swap.base import Swap
 from fastctc._patch.swap.checks import why_not_plain_call, why_not_plain_weights, why_not_stock
 from fastctc._patch.swap.signature import Signature, is_absent
 from fastctc._patch.swap.usage import note
+from fastctc._torch.hooks import has_global_hooks, is_unhooked
+from fastctc._torch.watchers import is_readable
 
 _LIBRARIES = ("torch.nn.modules.", "transformers.")  # which have all the parts that are bypassed
 

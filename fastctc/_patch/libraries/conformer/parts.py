@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from fastctc._core.internals import is_unhooked
 from fastctc._patch.libraries.torch.convolution import is_pointwise
 from fastctc._patch.swap.checks import why_not_plain_call
+from fastctc._torch.hooks import is_unhooked
 
 _NEMOS_CONVOLUTIONS = "nemo.collections.asr.parts.submodules.causal_convs"
 # On AMD's AVX-512 cores (only AMD has SSE4a), torch's float32 matrix products can be half as fast

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._core.internals import is_unhooked
 from fastctc._patch.libraries.espnet.classes import SmoothedLoss
 from fastctc._patch.logits.losses import as_torch_returns
 from fastctc._patch.swap.base import Swap
 from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.miniature import miniature
 from fastctc._patch.swap.proof import Trial, why_unproven
+from fastctc._torch.hooks import is_unhooked
 
 
 class LabelSmoothingLoss(Swap[SmoothedLoss]):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastctc._core.watching import saved_tensor_hooks
 from fastctc._patch.libraries.espnet.classes import CtcModule
+from fastctc._torch.autograd import saved_tensor_hooks
 
 
 class Softmax(NamedTuple):

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._core.internals import is_unhooked
 from fastctc._patch.libraries.espnet.call import Call, HeadLoss, Softmax, Text
 from fastctc._patch.libraries.espnet.classes import (
     ASR_MODEL,
@@ -29,6 +28,7 @@ from fastctc._patch.swap.sharing import shared, sharing
 from fastctc._patch.swap.signature import Signature
 from fastctc._patch.swap.swapped import Swapped, own_method
 from fastctc._patch.swap.usage import note
+from fastctc._torch.hooks import is_unhooked
 
 _NOT_FUSED = "it was not training, its encoder was checkpointed, or a head has been changed"
 

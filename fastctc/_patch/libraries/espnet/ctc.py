@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._core.internals import is_unhooked
 from fastctc._linear.arguments import is_plain_linear
 from fastctc._patch.libraries.espnet.call import Call, Softmax
 from fastctc._patch.libraries.espnet.classes import CTC, CtcModule
@@ -17,6 +16,7 @@ from fastctc._patch.swap.miniature import miniature
 from fastctc._patch.swap.proof import Trial, why_unproven
 from fastctc._patch.swap.sharing import shared
 from fastctc._patch.swap.swapped import Swapped
+from fastctc._torch.hooks import is_unhooked
 
 
 class _LeavesSoftmax(Swapped):

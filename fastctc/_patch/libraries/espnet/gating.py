@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import fastctc
-from fastctc._core.internals import is_readable, is_unhooked
 from fastctc._patch.libraries.espnet.classes import MLP, UNIT, Mlp, Unit
 from fastctc._patch.libraries.torch.convolution import why_not_depthwise, why_not_same
 from fastctc._patch.swap.base import Swap
@@ -19,6 +18,8 @@ from fastctc._patch.swap.sharing import shared, sharing
 from fastctc._patch.swap.signature import Signature
 from fastctc._patch.swap.swapped import own_method
 from fastctc._patch.swap.usage import note
+from fastctc._torch.hooks import is_unhooked
+from fastctc._torch.watchers import is_readable
 
 _MASK = "mask_pad"  # releases with this argument keep padding out of the convolution
 _CHANGED = "its parts have been changed, wrapped or hooked"

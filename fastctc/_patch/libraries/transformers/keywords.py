@@ -6,12 +6,12 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from fastctc._core.watching import while_compiling
 from fastctc._patch.libraries.transformers.inspection import Model, forwards_reached
 from fastctc._patch.libraries.transformers.weights.weights import COLUMNS
 from fastctc._patch.libraries.trl import forward as trl_forward
 from fastctc._patch.swap.base import Swap
 from fastctc._patch.swap.swapped import Swapped
+from fastctc._torch.compiler import while_compiling
 
 KEYWORDS = (*COLUMNS, "label_smoothing", "z_loss")
 

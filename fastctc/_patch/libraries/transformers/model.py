@@ -11,7 +11,6 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from fastctc._core import watching
 from fastctc._patch.libraries.transformers import call
 from fastctc._patch.libraries.transformers.call import Mode
 from fastctc._patch.libraries.transformers.causal_loss import WithOurCausalLoss
@@ -24,6 +23,8 @@ from fastctc._patch.libraries.transformers.weights.weights import COLUMNS
 from fastctc._patch.libraries.trl import forward as trl_forward
 from fastctc._patch.logits.stand_in import StandIn
 from fastctc._patch.swap.sharing import shared, sharing
+from fastctc._torch.compiler import must_be_one_graph, never_compiled
+from fastctc._torch.watchers import transforming_tool
 
 
 class _SharesWithReplicas(WithOurCausalLoss):
@@ -53,9 +54,9 @@ class ModelWithLoss(TakesKeywords):
         return why_no_keywords(type(model))
 
     def run(self, model: Model, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() and not watching.must_be_one_graph():
+        if is_dynamo_compiling() and not must_be_one_graph():
             return _around_graph(self, model, args, kwargs)
-        is_traced = is_dynamo_compiling() or watching.transform() is not None
+        is_traced = is_dynamo_compiling() or transforming_tool() is not None
         mode = Mode.ALL_TRACED if is_traced else Mode.EAGER
         args, request = call.begin(model, self.traits, mode, args, kwargs)
         if request is None:
@@ -86,10 +87,10 @@ def _with_columns(signature: inspect.Signature) -> inspect.Signature:
     return signature.replace(parameters=sorted(parameters, key=lambda each: each.kind))
 
 
-_begin_eagerly = watching.never_compiled(call.begin)
+_begin_eagerly = never_compiled(call.begin)
 
 
-@functools.partial(watching.never_compiled, recursive=False)
+@functools.partial(never_compiled, recursive=False)
 def _around_graph(
     swap: ModelWithLoss, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -102,7 +103,7 @@ def _around_graph(
         return _end_eagerly(request, forward(model, *args, **kwargs))
 
 
-@watching.never_compiled
+@never_compiled
 def _end_eagerly(request: Request, outputs: Any) -> Any:
     """Gives the outputs a tensor in place of a stand-in for the logits."""
     if isinstance(outputs, dict) and isinstance(outputs.get("logits"), StandIn):

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from fastctc._core.watching import never_compiled
 from fastctc._patch.libraries.transformers.inspection import Model
 from fastctc._patch.libraries.transformers.refusing import Refusing
 from fastctc._patch.libraries.transformers.weights.share import Share
@@ -29,6 +28,7 @@ from fastctc._patch.swap.functions import copy_of
 from fastctc._patch.swap.proof import why_failed
 from fastctc._patch.swap.review import review_after
 from fastctc._patch.swap.sharing import shared, sharing
+from fastctc._torch.compiler import never_compiled
 
 # The two global names.
 _FUNCTION = "_ChunkedLogProbFunction"

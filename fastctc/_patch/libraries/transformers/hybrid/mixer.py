@@ -10,7 +10,6 @@ from torch.compiler import is_dynamo_compiling
 from transformers import Cache
 
 import fastctc
-from fastctc._core import watching
 from fastctc._ops.conv.arguments import MAX_KERNEL_SIZE
 from fastctc._patch.libraries.transformers.hybrid.redirection import (
     FUNCTION,
@@ -25,6 +24,7 @@ from fastctc._patch.swap.proof import Trial, why_unproven
 from fastctc._patch.swap.sharing import shared, sharing
 from fastctc._patch.swap.swapped import class_method, own_class
 from fastctc._patch.swap.usage import note, note_compiled, usage_of
+from fastctc._torch.watchers import transforming_tool
 
 _NOT_CALLED = "it did not call causal_conv1d_fn, as when mamba-ssm's kernel has the convolution"
 _STATES = ("initial_states", "final_states_out", "return_final_states")  # as the package has them
@@ -65,7 +65,7 @@ class Mixer(Swap[nn.Module]):
         return why_unproven(_OursInTrial, lambda: Trial(_TrialMixer(stock), torch.randn(2, 3, 7)))
 
     def why_declined(self, mixer: nn.Module, /, *args: Any, **kwargs: Any) -> str | None:
-        if tool := watching.transform():
+        if tool := transforming_tool():
             return f"it ran under {tool}"
         if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
             if not mixer.training:

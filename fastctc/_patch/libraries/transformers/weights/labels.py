@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._core import watching
 from fastctc._core.op import Arguments
-from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch.libraries.transformers.weights.request import Request
 from fastctc._patch.libraries.transformers.weights.weights import Places
 from fastctc._patch.logits import losses
+from fastctc._torch.compiler import never_compiled
+from fastctc._torch.private import no_subclass_functions, tree_map_only
 
 # What keeps each label in its place, and what moves labels as it would any other values.
 _IN_PLACE = {"to", "cpu", "cuda", "long", "int", "clone", "contiguous", "detach", "masked_fill"}
@@ -38,7 +38,7 @@ class Labels(losses.Targets):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("__get__", "__set__"):
-            with watching.no_subclass_functions():
+            with no_subclass_functions():
                 return func(*args)
         plain_args, plain_kwargs = tree_map_only(cls, plain, (args, kwargs or {}))
         if func in losses.TORCHS and (request := request_of(args[1])):

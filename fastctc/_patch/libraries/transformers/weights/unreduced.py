@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastctc._core import watching
 from fastctc._core.op import Arguments
-from fastctc._core.watching import never_compiled, tree_map_only
 from fastctc._patch.libraries.transformers.weights.share import Share
+from fastctc._torch.compiler import never_compiled
+from fastctc._torch.private import no_subclass_functions, tree_map_only
 
 _DIVISIONS = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__"}
 _PRODUCTS = {"mul", "__mul__", "__rmul__"}
@@ -84,7 +84,7 @@ class Unreduced(Tensor):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _ABOUT_THE_TENSOR:
-            with watching.no_subclass_functions():
+            with no_subclass_functions():
                 return func(*args, **kwargs or {})
 
         sources: list[Pending] = []

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fastctc._core import watching
 from fastctc._core.op import Arguments
-from fastctc._core.watching import never_compiled, tree_map_only
+from fastctc._torch.compiler import never_compiled
+from fastctc._torch.private import no_subclass_functions, tree_map_only
 
 # What code does to every tensor of a batch, whether or not it knows them.
 _COPIES = {"to", "cpu", "cuda", "clone", "contiguous", "detach", "pin_memory", "__deepcopy__"}
@@ -31,7 +31,7 @@ class Watched(Tensor):
     ) -> Any:
         name = getattr(func, "__name__", "")
         if name in _QUESTIONS:
-            with watching.no_subclass_functions():
+            with no_subclass_functions():
                 return func(*args, **kwargs or {})
         plain_args, plain_kwargs = tree_map_only(cls, plain, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
