@@ -21,6 +21,7 @@ from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale
 from fastctc._linear.products import Products
 from fastctc._linear.selection import is_worth_a_wait, select_rows
 from fastctc._primitives import result_dtype
+from fastctc._torch.devices import to_device
 
 
 @entry(Tensor)
@@ -32,7 +33,7 @@ def linear_logsumexp(
     dtypes = check_layer("input", layer)
     if require_tensor("mask", mask).shape != input.shape[:-1]:
         raise ValueError(f"mask must have shape {tuple(input.shape[:-1])}, not {tuple(mask.shape)}")
-    return _ROUTES.call_with(Inputs(layer, mask.to(input.device, torch.bool)), Options(dtypes))
+    return _ROUTES.call_with(Inputs(layer, mask.bool()), Options(dtypes))
 
 
 def plain_linear_logsumexp(
@@ -89,7 +90,8 @@ class LinearLogsumexpOp(LossHead[Inputs, Options, Saved]):
     def compute_loss_and_gradients(
         self, products: Products, inputs: Inputs, options: Options, dtypes: GradientDtypes
     ) -> LossAndGradients:
-        selection = select_rows(inputs.mask, is_worth_a_wait(products, inputs.layer, dtypes))
+        mask = to_device("mask", inputs.mask, inputs.layer.input.device)
+        selection = select_rows(mask, is_worth_a_wait(products, inputs.layer, dtypes))
         layer = output_layer(products, inputs.layer, dtypes, selection)
         loss = inputs.layer.input.new_zeros((), dtype=products.sum_dtype)
         scale = None
