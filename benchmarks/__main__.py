@@ -16,15 +16,26 @@ HERE = Path(__file__).parent
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    add = parser.add_argument
-    add("workloads", nargs="*", help="names, or patterns such as 'ctc-*' (default: all)")
-    add("--without", nargs="+", default=[], metavar="WORKLOAD", help="names or patterns to omit")
-    add("--out", type=Path, help="the folder that results are added to (default: build/benchmarks)")
-    add("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
-    add("--tiny", choices=["cpu", "gpu"], help="only try the code of that device's rows, shrunk")
-    add("--redraw", action="store_true", help="run nothing: redraw the folder's table and plots")
-    add("--no-plots", action="store_true", help="write only the JSON and the table")
-    add("-k", metavar="EXPRESSION", default="", help="only the rows that match, as in pytest")
+    parser.add_argument(
+        "workloads", nargs="*", help="names, or patterns such as 'ctc-*' (default: all)"
+    )
+    parser.add_argument(
+        "--without", nargs="+", default=[], metavar="WORKLOAD", help="names or patterns to omit"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="the folder that results are added to (default: build/benchmarks)"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
+    parser.add_argument(
+        "--tiny", choices=["cpu", "gpu"], help="only try the code of that device's rows, shrunk"
+    )
+    parser.add_argument(
+        "--redraw", action="store_true", help="run nothing: redraw the folder's table and plots"
+    )
+    parser.add_argument("--no-plots", action="store_true", help="write only the JSON and the table")
+    parser.add_argument(
+        "-k", metavar="EXPRESSION", default="", help="only the rows that match, as in pytest"
+    )
     return parser
 
 
@@ -48,7 +59,10 @@ def main() -> int:
     default = "benchmarks" + (f"-tiny-{args.tiny}" if args.tiny else "")
     folder = args.out or HERE.parent / "build" / default
     options = [f"--out={folder}", "-k", args.k]
-    options += [f"--{name}={value}" for name in ("device", "tiny") if (value := vars(args)[name])]
+    if args.device:
+        options.append(f"--device={args.device}")
+    if args.tiny:
+        options.append(f"--tiny={args.tiny}")
     options += [f"--workload={pattern}" for pattern in args.workloads]
     options += [f"--except-workload={pattern}" for pattern in args.without]
     if args.redraw and not (folder / results.FILE).exists():

@@ -40,12 +40,14 @@ def draw(
 ) -> None:
     from matplotlib.figure import Figure
 
-    spans, text = fastctc.merge_tokens(labels[0], scores[0]), "|".join(words) + "|"
+    spans = fastctc.merge_tokens(labels[0], scores[0])
+    text = "|".join(words) + "|"
     figure = Figure((7.6, 4.2), layout="constrained")
     wave, path = figure.subplots(2, sharex=True, height_ratios=(1, 3))
     wave.plot([i / rate for i in range(len(audio))], audio, c="#8a8f98", lw=0.4)
     for word in re.finditer(r"\w+", text):
-        start, end = 0.02 * spans[word.start()].start, 0.02 * spans[word.end() - 1].end
+        start = 0.02 * spans[word.start()].start
+        end = 0.02 * spans[word.end() - 1].end
         for axes in (wave, path):
             axes.axvspan(start, end, color="#c3dcef", lw=0, zorder=0)
         wave.text((start + end) / 2, 1.1 * audio.max(), word[0], ha="center", va="bottom")

@@ -59,10 +59,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     chosen = set(matching(option.workload or ["*"])) - set(matching(option.except_workload))
 
     def wanted(item: pytest.Item) -> bool:
+        if _workload(item) not in chosen:
+            return False
+        if row := _row(item):
+            return row.for_gpu == for_gpu
         # A benchmark with no row has one size, and runs on the best device.
-        row, named = _row(item), _workload(item) in chosen
-        usual = not option.tiny and for_gpu == torch.cuda.is_available()
-        return named and (row.for_gpu == for_gpu if row else usual)
+        return not option.tiny and for_gpu == torch.cuda.is_available()
 
     items.sort(key=lambda item: turn_of(_workload(item)))
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -93,7 +95,8 @@ def row(request: pytest.FixtureRequest) -> Row:
 def report(request: pytest.FixtureRequest) -> Iterator[Record]:
     item = request.node
     torch.manual_seed(0)
-    item.stash[_RECORD] = Record(_workload(item), _row(item) and request.getfixturevalue("row"))
+    row = request.getfixturevalue("row") if _row(item) else None
+    item.stash[_RECORD] = Record(_workload(item), row)
     yield item.stash[_RECORD]
     if not request.config.option.tiny:
         torch.compiler.reset()
@@ -114,7 +117,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     if call.when != "call":
         return
-    record, config = item.stash[_RECORD], item.config
+    record = item.stash[_RECORD]
+    config = item.config
     if call.excinfo and not call.excinfo.errisinstance(pytest.fail.Exception):
         reason = str(call.excinfo.value).strip().partition("\n")[0][:200]
         if call.excinfo.errisinstance(pytest.skip.Exception):

@@ -64,7 +64,7 @@ def gradient_step(
     """A step that gives `gradients`."""
     if upstream is None:
         return rotating(lambda *inputs: gradients(loss_of, inputs), inputs)
-    return rotating(lambda up, *inputs: gradients(loss_of, inputs, up), [upstream, *inputs])
+    return rotating(lambda given, *inputs: gradients(loss_of, inputs, given), [upstream, *inputs])
 
 
 def compiled(row: Row, function: Op) -> Op:
@@ -110,14 +110,17 @@ def products_ceiling(hidden: Tensor, weight: Tensor, count: int = 3) -> Step:
     """Products of the whole batch, into preallocated outputs whose rows are aligned: with an odd
     stride they would be slower, and easier to beat. Every operand is random, since a GPU
     multiplies zeros faster."""
-    x, classes = hidden.flatten(0, -2), len(weight)
+    x = hidden.flatten(0, -2)
+    classes = len(weight)
     logits = x.new_zeros(len(x), classes + -classes % 32)[:, :classes]
-    dx, dw = torch.zeros_like(x), torch.zeros_like(weight)
-    products = [(x, weight.t(), logits), (logits, weight, dx), (logits.t(), x, dw)]
+    grad_x = torch.zeros_like(x)
+    grad_weight = torch.zeros_like(weight)
+    products = [(x, weight.t(), logits), (logits, weight, grad_x), (logits.t(), x, grad_weight)]
+    in_turn = list(itertools.islice(itertools.cycle(products), count))
 
     def step() -> None:
-        for a, b, out in (3 * products)[:count]:
-            torch.mm(a, b, out=out)
+        for left, right, out in in_turn:
+            torch.mm(left, right, out=out)
 
     vars(step)["work"] = (2 * count * len(x) * weight.numel() / 1e9, "GFLOP/s")
     return step

@@ -30,10 +30,12 @@ def synchronises(step: Step) -> bool:
 def capture(steps: Mapping[str, Step]) -> dict[str, tuple[Step, int]]:
     """For each step, a graph's replay and the number of steps in it: one for each copy of the
     inputs, or more. The graphs share their memory, as no result is read."""
-    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
     graphs: dict[str, tuple[Step, int]] = {}
     for name, step in steps.items():
-        count, graph = max(getattr(step, "copies", 1), _MIN_STEPS), torch.cuda.CUDAGraph()
+        count = max(getattr(step, "copies", 1), _MIN_STEPS)
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()  # libraries set up a workspace for each stream

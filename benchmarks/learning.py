@@ -29,7 +29,8 @@ def main() -> None:
         for ops, style in STYLES.items():
             with (args.runs / f"{task}-{ops}" / f"{log}.jsonl").open() as file:
                 lines = [json.loads(line) for line in file]
-            steps, values = ([line[name] for line in lines] for name in ("step", field))
+            steps = [line["step"] for line in lines]
+            values = [line[field] for line in lines]
             axes.plot(steps, values, label=f"--ops {ops}", **style)
         axes.set(title=title, xlabel="step")
     figure.axes[0].legend()

@@ -11,8 +11,17 @@ import torch
 
 import fastctc
 
-_PACKAGES = ["triton", "liger-kernel", "cut-cross-entropy", "causal-conv1d", "transformers"]
-_PACKAGES += ["trl", "espnet", "optax", "jax"]
+_PACKAGES = [
+    "triton",
+    "liger-kernel",
+    "cut-cross-entropy",
+    "causal-conv1d",
+    "transformers",
+    "trl",
+    "espnet",
+    "optax",
+    "jax",
+]
 
 
 def _output(*command: str) -> str | None:

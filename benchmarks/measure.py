@@ -4,7 +4,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -22,8 +23,10 @@ MIB = 1 << 20
 ONCE = 0  # in `few_rounds`: timed only in the step that gives its peak memory
 _SECONDS = {"cpu": 3, "cuda": 0.5}  # quick steps get as many rounds as fit in this
 _SLOW_ROUND = 2  # seconds; a shorter round is run at least `_MIN_ROUNDS` times
-_MIN_ROUNDS, _MAX_ROUNDS = 7, 3000
-_BURST_SECONDS, _MAX_BURST = 0.02, 100
+_MIN_ROUNDS = 7
+_MAX_ROUNDS = 3000
+_BURST_SECONDS = 0.02
+_MAX_BURST = 100
 
 
 class Figures(dict[str, float]):
@@ -68,11 +71,16 @@ def race(
     There are at least `rounds` rounds, and `limits` has the most for some of the steps. On a GPU
     a turn is a burst of calls, so that the host runs ahead of the device as it does in training.
     """
-    limits, budget = limits or {}, _SECONDS[device.type] if budget is None else budget
+    limits = limits or {}
+    if budget is None:
+        budget = _SECONDS[device.type]
     times = {name: [_seconds(step, device)] for name, step in steps.items()}
     calls = dict.fromkeys(steps, 1)
     if device.type == "cuda":
-        calls = {n: min(math.ceil(_BURST_SECONDS / t), _MAX_BURST) for n, (t,) in times.items()}
+        calls = {
+            name: min(math.ceil(_BURST_SECONDS / seconds), _MAX_BURST)
+            for name, (seconds,) in times.items()
+        }
         times = {name: [_seconds(step, device, calls[name])] for name, step in steps.items()}
     one_round = sum(calls[name] * times[name][0] for name in steps if name not in limits)
     if one_round < _SLOW_ROUND and budget:
@@ -93,35 +101,56 @@ def race(
     return times
 
 
-def watch(step: Callable[[], T], device: torch.device) -> tuple[T, float, int, int]:
-    """The result of `step`, its seconds, the most bytes that torch's allocator holds at once for
-    it, and those that it still holds at the end."""
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        before, start = torch.cuda.memory_allocated(), time.perf_counter()
-        result = step()
-        torch.cuda.synchronize()
-        seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated()
-        return result, seconds, peak - before, torch.cuda.memory_allocated() - before
+@dataclass
+class Watched(Generic[T]):
+    """One run of a step. The bytes are those that torch's allocator holds for it."""
+
+    result: T
+    seconds: float
+    peak_bytes: int
+    kept_bytes: int  # at its end
+
+
+def watch(step: Callable[[], T], device: torch.device) -> Watched[T]:
+    return _watch_on_gpu(step) if device.type == "cuda" else _watch_on_cpu(step)
+
+
+def _watch_on_gpu(step: Callable[[], T]) -> Watched[T]:
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    start = time.perf_counter()
+    result = step()
+    torch.cuda.synchronize()
+    return Watched(
+        result,
+        seconds=time.perf_counter() - start,
+        peak_bytes=torch.cuda.max_memory_allocated() - before,
+        kept_bytes=torch.cuda.memory_allocated() - before,
+    )
+
+
+def _watch_on_cpu(step: Callable[[], T]) -> Watched[T]:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         start = time.perf_counter()
         result = step()
         seconds = time.perf_counter() - start
     assert profiler.profiler
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
+    events = profiler.profiler.kineto_results.events()
+    changes = [event for event in events if event.name() == "[memory]"]
+    held = 0
+    peak = 0
+    for change in sorted(changes, key=lambda event: event.start_ns()):
+        held += change.nbytes()
         peak = max(peak, held)
-    return result, seconds, peak, held
+    return Watched(result, seconds, peak_bytes=peak, kept_bytes=held)
 
 
 def peak_bytes(step: Step, device: torch.device) -> int:
     """With the step's results."""
     if device.type == "cuda":
         step()  # libraries keep the workspaces of their first call
-    return watch(step, device)[2]
+    return watch(step, device).peak_bytes
 
 
 def _summary(times: list[float], steps: int = 1) -> Entry:
@@ -132,8 +161,9 @@ def _summary(times: list[float], steps: int = 1) -> Entry:
 
 
 def _kind(name: str, first: str) -> str:
-    ours = name == first or name.startswith("fastctc")
-    return "ours" if ours else "ceiling" if name in CEILINGS else "peer"
+    if name == first or name.startswith("fastctc"):
+        return "ours"
+    return "ceiling" if name in CEILINGS else "peer"
 
 
 def _warm_up(
@@ -141,18 +171,21 @@ def _warm_up(
 ) -> dict[str, float]:
     """Notes each contender's peak memory and checks its result, or notes why it is missing.
     Returns the seconds that each took, or NaN for a ceiling."""
-    first, seconds = next(iter(contenders)), {}
+    first = next(iter(contenders))
+    seconds = {}
     for name, step in contenders.items():
-        entry = report.contenders[name] = Entry(kind=_kind(name, first))
+        entry = Entry(kind=_kind(name, first))
+        report.contenders[name] = entry
         if entry["kind"] == "ceiling":
-            entry["work"], seconds[name] = vars(step)["work"], math.nan
+            entry["work"] = vars(step)["work"]
+            seconds[name] = math.nan
             if device.type == "cuda":
                 step()
             continue
         try:
             if device.type == "cuda" or name == "compile":
                 step()  # compiles
-            result, seconds[name], entry["peak_bytes"], _ = watch(step, device)
+            watched = watch(step, device)
         except Exception as error:
             if name == first:
                 raise
@@ -163,14 +196,16 @@ def _warm_up(
                 report.fail(f"{name} raised {entry['missing']}")
             continue
         try:
-            entry |= check(name, result) or {}
+            entry["peak_bytes"] = watched.peak_bytes
+            entry |= check(name, watched.result) or {}
+            seconds[name] = watched.seconds
         except AssertionError as error:
             if name == first:
                 raise
-            del seconds[name], entry["peak_bytes"]
+            del entry["peak_bytes"]
             entry["missing"] = "its result is wrong"
             report.fail(f"the result of {name} is wrong: {error}")
-        del result
+        del watched  # the next contender needs the memory
     return seconds
 
 
@@ -224,20 +259,29 @@ def compare(
     """
     report.title = title
     warm_up = _warm_up(report, contenders, device, check)
-    limits = {REFERENCE: 3} | ((few_rounds or {}) if device.type == "cpu" else {})
+    limits = {REFERENCE: 3}
+    if few_rounds and device.type == "cpu":
+        limits |= few_rounds
     steps = {name: contenders[name] for name in warm_up if limits.get(name) != ONCE}
-    budget = 0 if report.tiny else 1 if report.scaled and device.type == "cpu" else None
+    budget = None
+    if report.tiny:
+        budget = 0
+    elif report.scaled and device.type == "cpu":
+        budget = 1
     times = race(steps, device, benchmark=benchmark, rounds=rounds, limits=limits, budget=budget)
     entries = report.contenders
     for name in warm_up:
         entries[name] |= _summary(times.get(name, [warm_up[name]]))
     seconds = Figures({name: entries[name]["seconds"] for name in warm_up})
-    peaks = Figures({name: e["peak_bytes"] for name, e in entries.items() if "peak_bytes" in e})
+    peaks = Figures(
+        {name: entry["peak_bytes"] for name, entry in entries.items() if "peak_bytes" in entry}
+    )
     benchmark.extra_info["contenders"] = entries
 
     report.judge(*verdict(seconds))
     if graph and device.type == "cuda":
         replayed = Figures(seconds | _race_graphs(report, steps, device))
-        targets = [target for target in verdict(replayed) if target.in_graphs]
-        report.judge(*(t._replace(label=f"{t.label}, as graphs") for t in targets))
+        for target in verdict(replayed):
+            if target.in_graphs:
+                report.judge(target._replace(label=f"{target.label}, as graphs"))
     return seconds, peaks

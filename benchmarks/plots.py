@@ -1,5 +1,6 @@
 """The plots of a run: a headline, every contender of every workload, and the scaling curves."""
 
+import itertools
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -10,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from benchmarks import results
 from benchmarks.contenders import REFERENCE
-from benchmarks.record import Result
+from benchmarks.record import Entry, Result
 from benchmarks.results import Saved
 from benchmarks.table import TINY, number
 
@@ -56,15 +57,24 @@ def headline(saved: Saved) -> Figure | None:
     rows = [first[name] for name in _HEADLINE if name in first]
     figure = Figure((7.6, 0.9 + 0.25 * len(rows)), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    pairs = [(r["contenders"]["fastctc"], r["contenders"]["eager"]) for r in rows]
+    pairs = [(row["contenders"]["fastctc"], row["contenders"]["eager"]) for row in rows]
     ratios = [eager["seconds"] / ours["seconds"] for ours, eager in pairs]
     shares = [ours["peak_bytes"] / eager["peak_bytes"] for ours, eager in pairs]
-    _bars(speed, ratios, _COLOURS["ours"], [f"{r:.1f}\N{MULTIPLICATION SIGN}" for r in ratios])
+    _bars(
+        speed, ratios, _COLOURS["ours"], [f"{ratio:.1f}\N{MULTIPLICATION SIGN}" for ratio in ratios]
+    )
     _bars(memory, shares, _COLOURS["ours"], [f"{share:.0%}" for share in shares])
     speed.set_yticks(range(len(rows)), [_HEADLINE[record["workload"]] for record in rows])
     speed.set_title("Speed-up over eager PyTorch", loc="left", weight="bold", size=10)
     memory.set_title("Peak memory, of eager's", loc="left", weight="bold", size=10)
     return figure
+
+
+def _bar_label(entry: Entry, key: _Measure) -> str:
+    unit, scale = _MEASURES[key]
+    if key in entry:
+        return f"{number(scale * entry[key])} {unit.split()[-1]}"
+    return "missing" if "missing" in entry else ""
 
 
 def workloads(saved: Saved) -> Figure | None:
@@ -76,17 +86,17 @@ def workloads(saved: Saved) -> Figure | None:
     grid = figure.subplots(len(records), 2, sharey="row", height_ratios=heights, squeeze=False)
     for record, pair in zip(records, grid, strict=True):
         entries = record["contenders"].values()
-        for axes, (key, (unit, scale)) in zip(pair, _MEASURES.items(), strict=True):
+        for axes, (key, (_, scale)) in zip(pair, _MEASURES.items(), strict=True):
             values = [scale * entry.get(key, 0) for entry in entries]
-            labels = [
-                f"{number(value)} {unit.split()[-1]}" if key in e else "missing" * ("missing" in e)
-                for value, e in zip(values, entries, strict=True)
-            ]
+            labels = [_bar_label(entry, key) for entry in entries]
             # The reference's bar is pale, and cut off where it would dwarf the others.
             named = dict(zip(record["contenders"], values, strict=True))
             end = 1.05 * max(value for name, value in named.items() if name != REFERENCE)
-            kinds = [n if n == REFERENCE else e["kind"] for n, e in record["contenders"].items()]
-            _bars(axes, [min(v, end) for v in values], [_COLOURS[k] for k in kinds], labels)
+            colours = [
+                _COLOURS[name if name == REFERENCE else entry["kind"]]
+                for name, entry in record["contenders"].items()
+            ]
+            _bars(axes, [min(value, end) for value in values], colours, labels)
         pair[0].set_yticks(range(len(entries)), list(record["contenders"]))
         title = ": ".join(filter(None, [record["title"], record.get("shape")]))
         pair[0].set_title(title, loc="left", weight="bold", size=9)
@@ -96,7 +106,7 @@ def workloads(saved: Saved) -> Figure | None:
 def _curve(axes: Axes, axis: str, records: list[Result], key: _Measure) -> None:
     unit, scale = _MEASURES[key]
     for name in dict.fromkeys(name for record in records for name in results.timed(record)):
-        found = [(r["sizes"][axis], r["contenders"].get(name, {})) for r in records]
+        found = [(each["sizes"][axis], each["contenders"].get(name, {})) for each in records]
         if points := [(size, scale * entry[key]) for size, entry in found if key in entry]:
             kind = records[0]["contenders"][name]["kind"]
             style = "o-" if name in ("fastctc", "eager") else "s--"
@@ -121,7 +131,7 @@ def scaling(saved: Saved) -> Figure | None:
     for name, panel in zip(names, panels, strict=True):
         own = {axis: records for (workload, axis), records in curves.items() if workload == name}
         grid = panel.subplots(1, 2 * len(own))
-        for axes, (key, axis) in zip(grid, [(k, a) for k in _MEASURES for a in own], strict=True):
+        for axes, (key, axis) in zip(grid, itertools.product(_MEASURES, own), strict=True):
             _curve(axes, axis, own[axis], key)
         lines = grid[0].get_lines()
         panel.legend(handles=lines, loc="upper right", ncols=len(lines), frameon=False, fontsize=8)

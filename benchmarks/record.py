@@ -1,7 +1,7 @@
 """What one benchmark found, and whether that meets its targets."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict
 
 if TYPE_CHECKING:
     from benchmarks.workloads import Row
@@ -78,8 +78,11 @@ class Record:
     """The fixture `report`. Calling it adds a line of text."""
 
     def __init__(self, workload: str, row: "Row | None" = None) -> None:
-        self.workload = self.title = workload
-        self.row, self.tiny, self.scaled = row, bool(row and row.tiny), row.scaled if row else None
+        self.workload = workload
+        self.title = workload
+        self.row = row
+        self.tiny = bool(row and row.tiny)
+        self.scaled = row.scaled if row else None
         self.contenders: dict[str, Entry] = {}
         self.targets: list[Judged] = []
         self.notes: list[str] = []
@@ -97,12 +100,31 @@ class Record:
         for target in targets:
             status = "not judged" if self.tiny else target.status()
             value = None if math.isnan(target.value) else target.value
-            self.targets.append(cast(Judged, target._asdict() | {"value": value, "status": status}))
+            judged = Judged(
+                label=target.label,
+                value=value,
+                must=target.must,
+                aim=target.aim,
+                at_most=target.at_most,
+                in_graphs=target.in_graphs,
+                status=status,
+            )
+            self.targets.append(judged)
             if status == "MISSED":
                 bound = f"at {'most' if target.at_most else 'least'} {target.must:.4g}"
                 self.fail(f"{target.label} is {target.value:.4g}, and must be {bound}")
 
     def as_json(self) -> Result:
-        fields = ("workload", "title", "contenders", "targets", "notes", "failures", "scaled")
-        shape = dict(shape=self.row.describe(), sizes=self.row.sizes) if self.row else {}
-        return cast(Result, {name: getattr(self, name) for name in fields} | shape)
+        result = Result(
+            workload=self.workload,
+            title=self.title,
+            contenders=self.contenders,
+            targets=self.targets,
+            notes=self.notes,
+            failures=self.failures,
+            scaled=self.scaled,
+        )
+        if self.row:
+            result["shape"] = self.row.describe()
+            result["sizes"] = self.row.sizes
+        return result

@@ -27,7 +27,8 @@ def resume(folder: Path, machine: dict[str, str | int], tiny: str | None) -> Sav
     if not (folder / FILE).exists():
         return fresh
     saved = load(folder)
-    before, now = ({"tiny": r["tiny"], **r["machine"]} for r in (saved, fresh))
+    before = {"tiny": saved["tiny"], **saved["machine"]}
+    now = {"tiny": tiny, **machine}
     if changed := sorted(name for name in before | now if before.get(name) != now.get(name)):
         raise ValueError(
             f"{folder / FILE} is from another setting (it differs in {', '.join(changed)}): "
@@ -38,8 +39,9 @@ def resume(folder: Path, machine: dict[str, str | int], tiny: str | None) -> Sav
 
 def add(folder: Path, saved: Saved, record: Result) -> None:
     """A benchmark that runs again replaces its record."""
-    records = {r["id"]: r for r in [*saved["records"], record]}.values()
-    saved["records"] = sorted(records, key=lambda r: turn_of(r["workload"]))
+    by_id = {each["id"]: each for each in saved["records"]}
+    by_id[record["id"]] = record
+    saved["records"] = sorted(by_id.values(), key=lambda each: turn_of(each["workload"]))
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f"{FILE}.new"
     partial.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
@@ -53,17 +55,20 @@ def timed(record: Result) -> dict[str, Entry]:
 
 def races(saved: Saved) -> list[Result]:
     """The records that are rows of the tables, not points of the curves."""
-    return [r for r in saved["records"] if r["contenders"] and not r["scaled"]]
+    return [record for record in saved["records"] if record["contenders"] and not record["scaled"]]
 
 
 def curves(saved: Saved) -> dict[tuple[str, str], list[Result]]:
     """For each scaling workload and each size that it varies, the records by growing size."""
-    points = [(*r["scaled"], r) for r in saved["records"] if r["scaled"] and timed(r)]
+    points = [record for record in saved["records"] if record["scaled"] and timed(record)]
     found: dict[tuple[str, str], list[Result]] = {}
-    for axis, factor, record in points:
-        if factor > 1:
-            usual = [r for _, n, r in points if (r["workload"], n) == (record["workload"], 1)]
-            found.setdefault((record["workload"], axis), usual).append(record)
+    for record in points:
+        if record["scaled"] and _factor(record) > 1:
+            axis, _ = record["scaled"]
+            workload = record["workload"]
+            # Each of a workload's curves starts at its usual sizes.
+            usual = [each for each in points if each["workload"] == workload and _factor(each) == 1]
+            found.setdefault((workload, axis), usual).append(record)
     return {key: sorted(records, key=_factor) for key, records in found.items()}
 
 

@@ -26,11 +26,13 @@ from devtools.simulated_gpu import driver
 from fastctc._torch import memory
 from fastctc.backends import availability, choice
 
-CPU, HALF = torch.device("cpu"), torch.bfloat16
+CPU = torch.device("cpu")
+HALF = torch.bfloat16
 
 
 def ctc_steps() -> tuple[Step, Step, Sequence[Tensor]]:
-    x, targets = torch.randn(4, 2, 8, dtype=HALF), torch.tensor([[1, 2], [3, 4]])
+    x = torch.randn(4, 2, 8, dtype=HALF)
+    targets = torch.tensor([[1, 2], [3, 4]])
     lengths = torch.tensor([4, 4]), torch.tensor([2, 2])
     ours = gradient_step(lambda x: fastctc.ctc_loss(x, targets, *lengths, from_logits=True), [x])
     eager = gradient_step(
@@ -42,10 +44,8 @@ def ctc_steps() -> tuple[Step, Step, Sequence[Tensor]]:
 def conv_steps(gated: bool) -> tuple[Step, Step, Sequence[Tensor]]:
     """Eager gets one channel in float32. With more, or in half precision, torch's CPU convolution
     loops over the channels or sets up oneDNN, and a GPU has neither cost."""
-    ours, eager = (
-        Layer(gated, (2, 4, 16, 3), CPU, HALF),
-        Layer(gated, (1, 4, 1, 3), CPU, torch.float),
-    )
+    ours = Layer(gated, (2, 4, 16, 3), CPU, HALF)
+    eager = Layer(gated, (1, 4, 1, 3), CPU, torch.float)
     if gated:
         op = functools.partial(fastctc.conv_gate, activation="gelu", dropout_p=DROPOUT_P)
     else:
@@ -68,9 +68,11 @@ def pretend(on_host: Sequence[Tensor]) -> driver.Stub:
     vars(memory).update(current_device=int)
     vars(torch._C).update(_cuda_getCurrentRawStream=abs)
     torch.Tensor.get_device = torch.Tensor.storage_offset  # type: ignore[assignment,method-assign]
-    torch.Tensor.is_cpu, torch.Tensor.is_cuda = False, True
+    torch.Tensor.is_cpu = False
+    torch.Tensor.is_cuda = True
     for x in on_host:
-        x.is_cpu, x.is_cuda = True, False
+        x.is_cpu = True
+        x.is_cuda = False
     vars(memory).update(empty_on_cuda=vars(memory)["empty_on_cpu"])
     vars(availability).update(why_unavailable=lambda name, device: None)
     choice._PREFERRED["cpu"] = choice._PREFERRED["cuda"]
@@ -81,7 +83,8 @@ def main(op: str, seconds: str) -> None:
     torch.set_num_threads(1)
     ours, eager, on_host = ctc_steps() if op == "ctc_loss" else conv_steps(op == "conv_gate")
     stub = pretend(on_host)
-    ours(), eager()
+    ours()
+    eager()
     before = stub.launches
     ours()
     launches = stub.launches - before

@@ -13,8 +13,10 @@ TINY = "A trial of the code on tiny shapes: these are not benchmark results"
 
 def number(value: float | None) -> str:
     """Three digits, or all those before the point."""
-    if value is None or isinstance(value, int):
-        return "" if value is None else f"{value:,}"
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return f"{value:,}"
     places = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{min(max(places, 0), 4)}f}"
 
@@ -34,14 +36,18 @@ def targets(records: list[Result]) -> list[str]:
     rows = []
     for record in records:
         lines = []
-        for t in record["targets"]:
-            sign = "≤" if t["at_most"] else "≥"
-            bounds = ["" if n is None else f"{sign} {n:,.4g}" for n in (t["must"], t["aim"])]
-            status = t["status"].replace("MISSED", "**MISSED**")
-            lines.append([t["label"], number(t["value"]), *bounds, status])
+        for target in record["targets"]:
+            sign = "≤" if target["at_most"] else "≥"
+            bounds = [
+                "" if bound is None else f"{sign} {bound:,.4g}"
+                for bound in (target["must"], target["aim"])
+            ]
+            status = target["status"].replace("MISSED", "**MISSED**")
+            lines.append([target["label"], number(target["value"]), *bounds, status])
         lines += [[note, "", "", "", ""] for note in record["notes"]]
         for failure in record["failures"]:
-            if not any(failure.startswith(f"{t['label']} is ") for t in record["targets"]):
+            labels = [target["label"] for target in record["targets"]]
+            if not any(failure.startswith(f"{label} is ") for label in labels):
                 lines.append([failure, "", "", "", "**FAILED**"])
         head = [f"`{record['title']}`", record.get("shape", "")]
         rows += [(head if i == 0 else ["", ""]) + line for i, line in enumerate(lines)]
@@ -56,34 +62,55 @@ def _mebibytes(entry: Entry) -> str:
     return number(entry["peak_bytes"] / 2**20) if entry and "peak_bytes" in entry else ""
 
 
-def _race(record: Result) -> list[str]:
-    ours, rows = next(iter(record["contenders"].values())), []
-    for name, entry in record["contenders"].items():
-        if "seconds" not in entry:
-            rows.append([name, *[""] * 7, f"missing: {entry.get('missing', 'it was not timed')}"])
-            continue
-        notes = []
-        if "work" in entry:
-            notes.append(
-                f"ceiling, {number(entry['work'][0] / entry['seconds'])} {entry['work'][1]}"
-            )
-        if entry["kind"] == "peer" and entry.get("peak_bytes", math.inf) < ours["peak_bytes"]:
-            notes.append("less memory than ours")
-        if entry["kind"] == "peer" and "graph" in ours and "graph" not in entry:
-            notes.append("makes the host wait, so it has no graph")
-        spread = " to ".join(number(1e3 * end) for end in (entry["fastest"], entry["slowest"]))
-        times = [_milliseconds(entry), spread * (entry["rounds"] > 1), number(entry["rounds"])]
-        times += [number(entry["seconds"] / ours["seconds"]), _milliseconds(entry.get("graph"))]
-        error = f"{entry['error']:.1e}" if "error" in entry else ""
-        rows.append([name, *times, _mebibytes(entry), error, "; ".join(notes)])
-    header = ["contender", "ms:", "range:", "rounds:", "time / ours:", "graph ms:", "peak MiB:"]
-    shape = [record["shape"], ""] if "shape" in record else []
+_RACE_HEADER = [
+    "contender",
+    "ms:",
+    "range:",
+    "rounds:",
+    "time / ours:",
+    "graph ms:",
+    "peak MiB:",
+    "gradient error:",
+    "note",
+]
+
+
+def _notes(entry: Entry, ours: Entry) -> str:
+    notes = []
+    if "work" in entry:
+        amount, unit = entry["work"]
+        notes.append(f"ceiling, {number(amount / entry['seconds'])} {unit}")
+    if entry["kind"] == "peer" and entry.get("peak_bytes", math.inf) < ours["peak_bytes"]:
+        notes.append("less memory than ours")
+    if entry["kind"] == "peer" and "graph" in ours and "graph" not in entry:
+        notes.append("makes the host wait, so it has no graph")
+    return "; ".join(notes)
+
+
+def _contender(name: str, entry: Entry, ours: Entry) -> list[str]:
+    """Its cells, under `_RACE_HEADER`."""
+    if "seconds" not in entry:
+        no_figures = [""] * (len(_RACE_HEADER) - 2)
+        return [name, *no_figures, f"missing: {entry.get('missing', 'it was not timed')}"]
+    spread = f"{number(1e3 * entry['fastest'])} to {number(1e3 * entry['slowest'])}"
     return [
-        f"### `{record['title']}`",
-        "",
-        *shape,
-        *_table([*header, "gradient error:", "note"], rows),
+        name,
+        _milliseconds(entry),
+        spread if entry["rounds"] > 1 else "",
+        number(entry["rounds"]),
+        number(entry["seconds"] / ours["seconds"]),
+        _milliseconds(entry.get("graph")),
+        _mebibytes(entry),
+        f"{entry['error']:.1e}" if "error" in entry else "",
+        _notes(entry, ours),
     ]
+
+
+def _race(record: Result) -> list[str]:
+    ours = next(iter(record["contenders"].values()))
+    rows = [_contender(name, entry, ours) for name, entry in record["contenders"].items()]
+    shape = [record["shape"], ""] if "shape" in record else []
+    return [f"### `{record['title']}`", "", *shape, *_table(_RACE_HEADER, rows)]
 
 
 def _curve(workload: str, records: list[Result]) -> list[str]:
@@ -95,10 +122,16 @@ def _curve(workload: str, records: list[Result]) -> list[str]:
         return " / ".join(filter(None, figures))
 
     rows = []
-    for r in records:
-        rounds = number(next((entry["rounds"] for entry in results.timed(r).values()), None))
-        rows.append([r["shape"], *(cell(r["contenders"].get(name, {})) for name in names), rounds])
-    return [f"### `{workload}`", "", *_table(["shape", *(f"{n}:" for n in names), "rounds:"], rows)]
+    for point in records:
+        rounds = number(next((entry["rounds"] for entry in results.timed(point).values()), None))
+        rows.append(
+            [point["shape"], *(cell(point["contenders"].get(name, {})) for name in names), rounds]
+        )
+    return [
+        f"### `{workload}`",
+        "",
+        *_table(["shape", *(f"{name}:" for name in names), "rounds:"], rows),
+    ]
 
 
 def write(folder: Path, saved: Saved) -> None:

@@ -12,7 +12,8 @@ from benchmarks.contenders import Missing, Step, missing, rotating
 from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows
-from devtools.cases.align import assert_best, collapse, load_peer, random_case, spoken_case
+from devtools.cases.align import assert_best, load_peer, random_case, spoken_case
+from devtools.cases.ctc import collapse
 
 CHAR = dict(T=750, V=32, L=200)
 Aligner: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -45,9 +46,8 @@ def sample_by_sample(align: Aligner | None, x: Tensor, targets: Tensor) -> Step:
 )
 def test_align(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     x, targets = (part.to(row.device) for part in random_case(*row.shape, dtype=row.dtype))
-    peer, align = (
-        ("torchaudio", by_torchaudio) if row.for_gpu else ("ctc-forced-aligner", load_peer())
-    )
+    peer = "torchaudio" if row.for_gpu else "ctc-forced-aligner"
+    align = by_torchaudio if row.for_gpu else load_peer()
     steps: dict[str, Step] = {"fastctc": rotating(lambda x: fastctc.forced_align(x, targets), [x])}
     steps[peer] = sample_by_sample(align, x, targets)
 
@@ -56,9 +56,9 @@ def test_align(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
             assert_best(result, x, targets)
         assert list(map(collapse, result[0].tolist())) == targets.tolist()
 
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         bounds = (20,) if row.for_gpu else (15, 40)
-        return [Target(f"speed-up over {peer}", s[peer] / s["fastctc"], *bounds)]
+        return [Target(f"speed-up over {peer}", seconds[peer] / seconds["fastctc"], *bounds)]
 
     compare(benchmark, report, row.workload, steps, row.device, verdict, check=check)
     report.contenders[peer].pop("peak_bytes", None)  # its table is not in torch's allocator

@@ -80,16 +80,16 @@ def run(benchmark: BenchmarkFixture, report: Record, row: Row, verdict: Verdict)
     gpu("ce-llama", tokens=8_192, V=50_257),
 )
 def test_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         if row.for_gpu:
-            peer = s.least("eager", "compile", "Liger")
+            peer = seconds.least("eager", "compile", "Liger")
             return [
-                Target("speed-up over the peer", peer / s["fastctc"], 1),
-                Target("share of copy bandwidth", s["copy"] / s["fastctc"], 0.85),
+                Target("speed-up over the peer", peer / seconds["fastctc"], 1),
+                Target("share of copy bandwidth", seconds["copy"] / seconds["fastctc"], 0.85),
             ]
         return [
-            Target("speed-up over eager", s["eager"] / s["fastctc"], 3, 8),
-            Target("speed-up over compile", s["compile"] / s["fastctc"], 1.5),
+            Target("speed-up over eager", seconds["eager"] / seconds["fastctc"], 3, 8),
+            Target("speed-up over compile", seconds["compile"] / seconds["fastctc"], 1.5),
         ]
 
     run(benchmark, report, row, verdict)
@@ -109,13 +109,17 @@ def test_ce_allocates_nothing_vocabulary_wide(report: Record, row: Row, in_place
     """Ten times the vocabulary adds only the gradient, and with `inplace_backward` nothing."""
     report.title = "memory of cross_entropy"
     extra: dict[str, list[float]] = {}
-    (tokens, classes), loss = row.shape, fastctc.CrossEntropyLoss(inplace_backward=in_place)
+    tokens, classes = row.shape
+    loss = fastctc.CrossEntropyLoss(inplace_backward=in_place)
     for width in (classes // 10, classes):
         x, target, weight = make_inputs(tokens, width, row.device)
-        step = gradient_step(lambda x, y=target, w=weight: loss(x, y, token_weight=w), [x])
+        step = gradient_step(
+            lambda x, target=target, weight=weight: loss(x, target, token_weight=weight), [x]
+        )
         for backend in usable_backends(row.device):
             peak = peak_bytes(on_backend(backend, step), row.device)
-            extra.setdefault(backend, []).append((peak - (not in_place) * x.nbytes) / MIB)
+            gradient_bytes = 0 if in_place else x.nbytes
+            extra.setdefault(backend, []).append((peak - gradient_bytes) / MIB)
     label = "MiB in all with `inplace_backward`" if in_place else "MiB beyond the gradient"
     for backend, (narrow, wide) in extra.items():
         report.judge(Target(f"{label}, {backend}", wide, narrow + 2, at_most=True))

@@ -18,7 +18,9 @@ from devtools.cases.tokens import assert_all_close
 
 transformers = pytest.importorskip("transformers")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-B, T, D = 4, 375, 512
+B = 4
+T = 375
+D = 512
 ROUNDS = 75  # the products are most of both steps, and their time varies by more than the gain
 Built: TypeAlias = tuple[nn.Module, Tensor, tuple[float, float]]  # with its mask, must and aim
 
@@ -41,7 +43,8 @@ def test_step(
 ) -> None:
     lengths = torch.linspace(T, 0.8 * T, B, device=DEVICE)
     stock, mask, speed_ups = build(torch.arange(T, device=DEVICE) < lengths[:, None])
-    fastctc.patch(patched := copy.deepcopy(stock.to(DEVICE)))
+    patched = copy.deepcopy(stock.to(DEVICE))
+    fastctc.patch(patched)
     x, upstream = torch.randn(2, B, T, D, device=DEVICE).unbind()
 
     def step(module: nn.Module) -> tuple[Tensor, ...]:

@@ -3,6 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import pytest
 import torch
@@ -49,7 +50,8 @@ def padded_by_hand(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def channels_last(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    image, padding = x[:, None].permute(0, 3, 1, 2), (0, (weight.shape[2] - 1) // 2)
+    image = x[:, None].permute(0, 3, 1, 2)
+    padding = (0, (weight.shape[2] - 1) // 2)
     return F.conv2d(image, weight[:, None], bias, padding=padding, groups=len(weight))[:, :, 0].mT
 
 
@@ -59,16 +61,17 @@ class Layer:
     def __init__(
         self, gated: bool, shape: Sequence[int], device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.gated, self.device = gated, device
-        self.case = (gate_case if gated else depthwise_case)(*shape, dtype=dtype)
-        self.options = {"activation": "gelu"} if gated else {"residual": True}
+        self.gated = gated
+        self.device = device
+        make_case = gate_case if gated else depthwise_case
+        self.case = make_case(*shape, dtype=dtype)
+        self.options: dict[str, Any] = {"activation": "gelu"} if gated else {"residual": True}
         self.inputs = [tensor.to(device) for tensor in self.case.values()]
         self.upstream = upstream_for(self.case).to(device)
 
     def fused(self, *inputs: Tensor) -> Tensor:
         dropout = {"dropout_p": DROPOUT_P} if self.gated else {}
-        out: Tensor = ours(**dict(zip(self.case, inputs, strict=True)), **self.options, **dropout)
-        return out
+        return ours(**dict(zip(self.case, inputs, strict=True)), **self.options, **dropout)
 
     def plain(self, conv: Op) -> Op:
         def merge(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -77,9 +80,9 @@ class Layer:
         def gate(
             x: Tensor, norm_weight: Tensor, norm_bias: Tensor, weight: Tensor, bias: Tensor
         ) -> Tensor:
-            a, g = F.gelu(x).chunk(2, -1)
-            n = F.layer_norm(g, norm_weight.shape, norm_weight, norm_bias)
-            return F.dropout(a * conv(n, weight, bias), DROPOUT_P)
+            first, second = F.gelu(x).chunk(2, -1)
+            normalised = F.layer_norm(second, norm_weight.shape, norm_weight, norm_bias)
+            return F.dropout(first * conv(normalised, weight, bias), DROPOUT_P)
 
         return gate if self.gated else merge
 
@@ -119,14 +122,14 @@ def race_layer(benchmark: BenchmarkFixture, report: Record, row: Row, verdict: V
     *(gpu(name, B=batch, **OWSM) for name in CPU_SPEED_UPS for batch in (4, 32)),
 )
 def test_conv(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
-    def verdict(s: Figures) -> list[Target]:
-        fastest = s.least("eager", "compile", "padded by hand", "conv2d") / s["fastctc"]
+    def verdict(seconds: Figures) -> list[Target]:
+        fastest = seconds.least("eager", "compile", "padded by hand", "conv2d") / seconds["fastctc"]
         if row.for_gpu:
             return [
-                Target("speed-up over eager", s["eager"] / s["fastctc"], 3),
+                Target("speed-up over eager", seconds["eager"] / seconds["fastctc"], 3),
                 Target("speed-up over the peer", fastest, 1.5),
             ]
-        speed_up = s.least("eager", "compile") / s["fastctc"]
+        speed_up = seconds.least("eager", "compile") / seconds["fastctc"]
         return [
             Target("speed-up over eager and compile", speed_up, *CPU_SPEED_UPS[row.workload]),
             Target("speed-up over the fastest plain form", fastest),
@@ -144,9 +147,10 @@ def test_conv_scaling(benchmark: BenchmarkFixture, report: Record, row: Row) -> 
 
 
 @pytest.mark.parametrize("op", ["conv-merge", "conv-gate"])
-@on_rows(*(cpu("conv-shapes", B=b, T=t) for b, t in [(1, 50), (1, 376), (8, 200)]))
+@on_rows(*(cpu("conv-shapes", B=batch, T=time) for batch, time in [(1, 50), (1, 376), (8, 200)]))
 def test_no_common_shape_is_slower_than_eager(report: Record, row: Row, op: str) -> None:
-    report.title, ratios = f"{op} at other shapes", {}
+    report.title = f"{op} at other shapes"
+    ratios = {}
     widths = [8] if row.tiny else [256, 512, 2_048]
     for channels, size in itertools.product(widths, (3, 7, 15, 31)):
         layer = Layer(op == "conv-gate", (*row.shape, channels, size), row.device, row.dtype)
@@ -157,7 +161,8 @@ def test_no_common_shape_is_slower_than_eager(report: Record, row: Row, op: str)
         times = race(steps, row.device, budget=0 if row.tiny else 0.1)
         fused, eager = map(statistics.median, times.values())
         ratios[f"C {channels:,}, K {size}"] = eager / fused
-    worst, best = min(ratios, key=ratios.__getitem__), max(ratios, key=ratios.__getitem__)
+    worst = min(ratios, key=ratios.__getitem__)
+    best = max(ratios, key=ratios.__getitem__)
     report.judge(
         Target(f"least speed-up over eager, at {worst}", ratios[worst], 1),
         Target(f"greatest, at {best}", ratios[best]),
@@ -181,7 +186,8 @@ def kept_mebibytes(op: Op, inputs: Sequence[Tensor]) -> float:
 
 @on_rows(both("memory", B=4, **OWSM))
 def test_conv_gate_keeps_only_its_input_and_statistics(report: Record, row: Row) -> None:
-    report.title, layer = "memory of conv_gate", Layer(True, row.shape, row.device, row.dtype)
+    report.title = "memory of conv_gate"
+    layer = Layer(True, row.shape, row.device, row.dtype)
     must = (8 * row.sizes["B"] * row.sizes["T"] + 8) / MIB  # the statistics and a seed
     for backend in usable_backends(row.device):
         with fastctc.use_backend(backend):

@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,8 +33,11 @@ DOCUMENTS = 16  # in a packed row
 class Layer:
     """One of our ops on a case, with its options."""
 
-    def __init__(self, row: Row, op: Op, case: dict[str, Tensor], **options: str | Tensor) -> None:
-        self.row, self.op, self.case, self.options = row, op, case, options
+    def __init__(self, row: Row, op: Op, case: dict[str, Tensor], **options: Any) -> None:
+        self.row = row
+        self.op = op
+        self.case = case
+        self.options = options
         self.inputs = [tensor.to(row.device) for tensor in case.values()]
         self.upstream = upstream_for(case).to(row.device)
 
@@ -42,7 +46,9 @@ class Layer:
         return gradient_step(op, self.inputs, self.upstream)
 
     def checker(self) -> Step:
-        case, device, options = self.case, self.row.device, self.options
+        case = self.case
+        device = self.row.device
+        options = self.options
         exact = expected(case, device=device, **options)
         return lambda: assert_matches(run(case, device, **options), exact, tolerance=1e-5)
 
@@ -50,7 +56,8 @@ class Layer:
         self, benchmark: BenchmarkFixture, report: Record, peers: Mapping[str, Op], verdict: Verdict
     ) -> None:
         row = self.row
-        steps, checks = on_each_backend(row, self.step()), on_each_backend(row, self.checker())
+        steps = on_each_backend(row, self.step())
+        checks = on_each_backend(row, self.checker())
         steps |= {name: self.step(op) for name, op in peers.items()}
         # Each pass reads x. Forward writes the result. Backward reads its gradient and writes x's.
         traffic = 3 * self.inputs[0].nbytes + 2 * self.upstream.nbytes
@@ -76,11 +83,11 @@ def test_glu_conv(benchmark: BenchmarkFixture, report: Record, row: Row) -> None
     peers = {name: behind_glu(conv) for name, conv in forms.items()}
     peers["compile"] = compiled(row, peers["eager"])
 
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         eager = GLU_SPEED_UPS[row.sizes["K"]] if not row.for_gpu else (3,)
-        fastest = s.least(*peers) / s["fastctc"]
+        fastest = seconds.least(*peers) / seconds["fastctc"]
         return [
-            Target("speed-up over eager", s["eager"] / s["fastctc"], *eager),
+            Target("speed-up over eager", seconds["eager"] / seconds["fastctc"], *eager),
             Target("speed-up over the fastest plain form", fastest, 1.5 if row.for_gpu else None),
         ]
 
@@ -95,7 +102,8 @@ def padded_and_cut(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def shifted_slices(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    time, size = x.shape[1], weight.shape[2]
+    time = x.shape[1]
+    size = weight.shape[2]
     padded = F.pad(x, (0, 0, size - 1, 0))
     return F.silu(sum((padded[:, k : k + time] * weight[:, 0, k] for k in range(size)), bias))
 
@@ -118,17 +126,22 @@ def random_documents(batch: int, time: int) -> Tensor:
 )
 def test_causal_conv(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     peers = {"eager": padded_and_cut, "compile": compiled(row, shifted_slices)}
-    peers |= {"causal-conv1d": package} if row.for_gpu else {}
+    if row.for_gpu:
+        peers["causal-conv1d"] = package
 
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         if row.for_gpu:
             return [
-                Target("speed-up over the peer", s.least(*peers) / s["fastctc"], 1),
-                Target("share of copy bandwidth", s["copy"] / s["fastctc"], 0.8),
+                Target("speed-up over the peer", seconds.least(*peers) / seconds["fastctc"], 1),
+                Target("share of copy bandwidth", seconds["copy"] / seconds["fastctc"], 0.8),
             ]
         return [
-            Target("speed-up over eager", s["eager"] / s["fastctc"], 10, 18),
-            Target("speed-up over compiled shifted slices", s["compile"] / s["fastctc"], 1.2),
+            Target("speed-up over eager", seconds["eager"] / seconds["fastctc"], 10, 18),
+            Target(
+                "speed-up over compiled shifted slices",
+                seconds["compile"] / seconds["fastctc"],
+                1.2,
+            ),
         ]
 
     case = depthwise_case(*row.shape, dtype=row.dtype)

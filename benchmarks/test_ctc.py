@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +29,9 @@ from benchmarks.record import Entry, Record, Target
 from benchmarks.workloads import Row, both, cpu, gpu, on_rows, scaling
 from devtools.cases.ctc import Case, assert_matches, make_case, relative_error, torch_ctc
 
-CHAR, BPE, OWSM = dict(T=750, V=32, L=200), dict(T=400, V=500, L=80), dict(T=376, V=50_002, L=100)
+CHAR = dict(T=750, V=32, L=200)
+BPE = dict(T=400, V=500, L=80)
+OWSM = dict(T=376, V=50_002, L=100)
 CPU_SPEED_UPS = {  # must, aim
     "ctc-char": (12, 30),
     "ctc-drop-in": (8, 20),
@@ -42,7 +45,8 @@ CPU_SPEED_UPS = {  # must, aim
 def through_cudnn(case: Case) -> Op:
     """torch takes that path for concatenated int32 targets on the host."""
     _, targets, frames, sizes = case.concatenated()
-    labels = (targets.int(), frames.tolist(), sizes.tolist())
+    # torch's annotations do not allow for the lists that it takes.
+    labels: tuple[Tensor, Any, Any] = (targets.int(), frames.tolist(), sizes.tolist())
     checked = False
 
     def loss_of(x: Tensor) -> Tensor:
@@ -71,7 +75,8 @@ def by_optax(case: Case) -> Step:
             losses = optax.ctc_loss(x, paddings[0], targets, paddings[1])
             return losses.mean() / targets.shape[1]
 
-        x, targets = case.x.transpose(0, 1), case.targets.int()
+        x = case.x.transpose(0, 1)
+        targets = case.targets.int()
         tensors = (x, targets, torch.zeros(x.shape[:2]), torch.zeros(targets.shape))
         arrays = [jax.numpy.array(tensor.contiguous().numpy()) for tensor in tensors]
         both_passes = jax.jit(jax.value_and_grad(loss_of))
@@ -94,7 +99,8 @@ def run(
     benchmark: BenchmarkFixture, report: Record, row: Row, verdict: Verdict
 ) -> tuple[Figures, Figures]:
     case = make_case(*row.shape, ragged=False, dtype=row.dtype)
-    x, *labels = case.to(row.device)
+    x, targets, frames, sizes = case.to(row.device)
+    labels = (targets, frames, sizes)
     lengths = (case.input_lengths, case.target_lengths)  # on the host, where torch wants them
 
     def ours(x: Tensor) -> Tensor:
@@ -103,7 +109,7 @@ def run(
         return fastctc.ctc_loss(x, *labels, from_logits=True)
 
     def eager(x: Tensor) -> Tensor:
-        return F.ctc_loss(x.log_softmax(-1, torch.float32), labels[0], *lengths)
+        return F.ctc_loss(x.log_softmax(-1, torch.float32), targets, *lengths)
 
     exact = gradients(lambda x: torch_ctc(x, *labels, from_logits=True), [x.double()])
 
@@ -145,14 +151,16 @@ def run(
     gpu("ctc-owsm", B=32, **OWSM),
 )
 def test_ctc(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         if not row.for_gpu:
-            speed_up = s["eager"] / s["fastctc"]
+            speed_up = seconds["eager"] / seconds["fastctc"]
             return [Target("speed-up over eager", speed_up, *CPU_SPEED_UPS[row.workload])]
         must = 0.8 if (row.workload, row.sizes["B"]) == ("ctc-owsm", 32) else None
         return [
-            Target("speed-up over the peer", s.least("eager", "cuDNN") / s["fastctc"], 4),
-            Target("share of copy bandwidth", s["copy"] / s["fastctc"], must),
+            Target(
+                "speed-up over the peer", seconds.least("eager", "cuDNN") / seconds["fastctc"], 4
+            ),
+            Target("share of copy bandwidth", seconds["copy"] / seconds["fastctc"], must),
         ]
 
     _, peaks = run(benchmark, report, row, verdict)
@@ -177,7 +185,9 @@ def test_ctc_allocates_nothing_vocabulary_wide(report: Record, row: Row) -> None
     batch, time, classes, size = row.shape
     for width in (classes // 10, classes):
         x, *labels = make_case(batch, time, width, size, ragged=False).to(row.device)
-        step = gradient_step(lambda x, y=labels: fastctc.ctc_loss(x, *y, from_logits=True), [x])
+        step = gradient_step(
+            lambda x, labels=labels: fastctc.ctc_loss(x, *labels, from_logits=True), [x]
+        )
         for backend in usable_backends(row.device):
             peak = peak_bytes(on_backend(backend, step), row.device)
             extra.setdefault(backend, []).append((peak - x.nbytes) / MIB)

@@ -1,5 +1,6 @@
 """The fused output layers beside their peers and their bare matrix products."""
 
+import math
 from collections.abc import Sequence
 
 import pytest
@@ -51,24 +52,26 @@ def loss_scale(row: Row) -> int:
 
 
 def linear_ce_peers(row: Row, inputs: Sequence[Tensor], target: Tensor) -> dict[str, Step]:
-    def chunked(x: Tensor, w: Tensor) -> Tensor:
-        return F.linear_cross_entropy(x, w, target, options=torch.nn.LinearCrossEntropyOptions())
+    def chunked(x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear_cross_entropy(
+            x, weight, target, options=torch.nn.LinearCrossEntropyOptions()
+        )
 
-    def liger(x: Tensor, w: Tensor, **options: int) -> Tensor:
+    def liger(x: Tensor, weight: Tensor, **options: int) -> Tensor:
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-        loss: Tensor = liger_fused_linear_cross_entropy(x, w, target, **options)
+        loss: Tensor = liger_fused_linear_cross_entropy(x, weight, target, **options)
         return loss
 
-    def liger_large(
-        x: Tensor, w: Tensor
-    ) -> Tensor:  # a chunk has about `chunk_mem_const * D / V` of the rows
-        return liger(x, w, chunk_mem_const=-(-len(w) // (2 * w.shape[1])))
+    def liger_large(x: Tensor, weight: Tensor) -> Tensor:
+        """A chunk has about `chunk_mem_const * D / V` of the rows."""
+        classes, width = weight.shape
+        return liger(x, weight, chunk_mem_const=math.ceil(classes / (2 * width)))
 
-    def cut(x: Tensor, w: Tensor) -> Tensor:
+    def cut(x: Tensor, weight: Tensor) -> Tensor:
         from cut_cross_entropy import linear_cross_entropy
 
-        loss: Tensor = linear_cross_entropy(x, w, target)
+        loss: Tensor = linear_cross_entropy(x, weight, target)
         return loss
 
     peers = {"torch chunked": chunked}
@@ -86,7 +89,9 @@ def linear_ce_peers(row: Row, inputs: Sequence[Tensor], target: Tensor) -> dict[
 )
 def test_linear_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     """With the row `linear-ce-masked`, whose target is a share of this one's time."""
-    (tokens, width, classes), device, scale = row.shape, row.device, loss_scale(row)
+    tokens, width, classes = row.shape
+    device = row.device
+    scale = loss_scale(row)
     inputs = [x.to(device) for x in make_layer((tokens,), width, classes, row.dtype)[:2]]
     target = torch.randint(classes, (tokens,), device=device)
     kept = torch.randperm(tokens, device=device) % 2 == 0
@@ -100,7 +105,9 @@ def test_linear_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
 
     # The mean over all tokens is that of the two halves' means.
     exact_half, rest = (
-        gradients(lambda x, w, rows=rows: eager(x[rows], w, target[rows]), widened(inputs))
+        gradients(
+            lambda x, weight, rows=rows: eager(x[rows], weight, target[rows]), widened(inputs)
+        )
         for rows in (kept, ~kept)
     )
     exact = [a.add_(b).div_(2) for a, b in zip(rest, exact_half, strict=True)]
@@ -111,7 +118,7 @@ def test_linear_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
             assert_all_close(result, exact_half if "masked" in name else exact, tolerance)
 
     steps = on_each_backend(row, gradient_step(ours, inputs))
-    steps["fastctc, half masked"] = gradient_step(lambda x, w: ours(x, w, half), inputs)
+    steps["fastctc, half masked"] = gradient_step(lambda x, weight: ours(x, weight, half), inputs)
     if not row.for_gpu:
         steps["fastctc, bfloat16"] = gradient_step(ours, [x.bfloat16() for x in inputs])
     peers: dict[str, Step] = {
@@ -119,20 +126,23 @@ def test_linear_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
         "compile": gradient_step(compiled(row, eager), inputs),
     }
     peers |= linear_ce_peers(row, inputs, target)
-    steps |= peers | {"products": products_ceiling(*inputs)}
+    steps |= peers | {"products": products_ceiling(inputs[0], inputs[1])}
 
-    def verdict(s: Figures) -> list[Target]:
-        products, masked = s["fastctc"] / s["products"], s["fastctc, half masked"]
+    def verdict(seconds: Figures) -> list[Target]:
+        products = seconds["fastctc"] / seconds["products"]
+        masked = seconds["fastctc, half masked"]
         if row.for_gpu:  # a graph cannot skip rows
-            speed_up = s.least(*peers) / masked
+            speed_up = seconds.least(*peers) / masked
             return [
                 Target("time / the products'", products, 1.10, at_most=True),
                 Target("half masked, speed-up over the peer", speed_up, 1.6, in_graphs=False),
             ]
-        narrow = s["fastctc, bfloat16"] / s["fastctc"]
+        narrow = seconds["fastctc, bfloat16"] / seconds["fastctc"]
         return [
             Target("time / the products'", products, 1.15, 1.03, at_most=True),
-            Target("time half masked / unmasked", masked / s["fastctc"], 0.65, 0.52, at_most=True),
+            Target(
+                "time half masked / unmasked", masked / seconds["fastctc"], 0.65, 0.52, at_most=True
+            ),
             Target("time in bfloat16 / float32", narrow, 1.5, at_most=True),
         ]
 
@@ -159,14 +169,22 @@ def test_linear_ce_with_amx(benchmark: BenchmarkFixture, report: Record, row: Ro
         if name == "fastctc":
             assert_all_close(result, exact, HALF_TOLERANCE)
 
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         return [
-            Target("time / the products'", s["fastctc"] / s["products"], 1.2, 1.08, at_most=True),
-            Target("speed-up over eager", s["eager"] / s["fastctc"]),
+            Target(
+                "time / the products'",
+                seconds["fastctc"] / seconds["products"],
+                1.2,
+                1.08,
+                at_most=True,
+            ),
+            Target("speed-up over eager", seconds["eager"] / seconds["fastctc"]),
         ]
 
     steps = {
-        "fastctc": gradient_step(lambda x, w: fastctc.linear_cross_entropy(x, w, target), inputs),
+        "fastctc": gradient_step(
+            lambda x, weight: fastctc.linear_cross_entropy(x, weight, target), inputs
+        ),
         "eager": gradient_step(eager, inputs),
         "products": products_ceiling(*inputs),
     }
@@ -177,7 +195,8 @@ def test_linear_ce_with_amx(benchmark: BenchmarkFixture, report: Record, row: Ro
 def race_head(
     benchmark: BenchmarkFixture, report: Record, row: Row, verdict: Verdict, options: Options
 ) -> None:
-    conditioned, scale = row.workload == "self-conditioned", loss_scale(row)
+    conditioned = row.workload == "self-conditioned"
+    scale = loss_scale(row)
     batch, time, width, classes, size = row.shape
     out = width if conditioned else None
     head, on_host = make_head(batch, time, width, classes, size, out, dtype=row.dtype, ragged=False)
@@ -186,7 +205,7 @@ def race_head(
     on_host["targets"] = labels["targets"]  # torch wants only the lengths there
     probe = torch.randn(batch, time, width, device=row.device, dtype=row.dtype)
 
-    def total(results: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+    def total(results: Tensor | tuple[Tensor, ...]) -> Tensor:
         """The probe stands for the layers above."""
         if isinstance(results, tuple):
             return scale * results[0] + upcast(results[1] * probe).sum()
@@ -212,39 +231,42 @@ def race_head(
     if not row.scaled:
         steps["compile"] = gradient_step(compiled(row, eager), inputs)
     steps["products"] = products_ceiling(inputs[0], inputs[1], 7 if conditioned else 3)
-    compare(
-        benchmark,
-        report,
-        row.workload,
-        steps,
-        row.device,
-        verdict,
-        **options | Options(check=check),
-    )
+    options = options | Options(check=check)
+    compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
 
 
 @on_rows(
     *(cpu(name, B=4, **OWSM) for name in ("linear-ctc", "self-conditioned")),
-    *(gpu(name, B=b, **OWSM) for name in ("linear-ctc", "self-conditioned") for b in (4, 32)),
+    *(
+        gpu(name, B=batch, **OWSM)
+        for name in ("linear-ctc", "self-conditioned")
+        for batch in (4, 32)
+    ),
 )
 def test_ctc_head(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
-    over_eager: Bounds
-    of_products: Bounds
+    over_eager: Bounds = (None, None)
+    of_products: Bounds = (None, None)
+    rounds = 5
+    few = {REFERENCE: ONCE, "compile": ONCE}
     if row.for_gpu:
-        over_eager, of_products, rounds, few = (2, None), (1.25, None), 5, {}
+        over_eager = (2, None)
+        of_products = (1.25, None)
     elif row.workload == "linear-ctc":
-        over_eager, of_products, rounds, few = (None, None), (1.15, 1.03), 5, {"eager": 3}
+        of_products = (1.15, 1.03)
+        few["eager"] = 3
     else:
-        over_eager, of_products, rounds, few = (1.35, 1.7), (None, None), 3, {"products": 1}
+        over_eager = (1.35, 1.7)
+        rounds = 3
+        few["products"] = 1
 
-    def verdict(s: Figures) -> list[Target]:
-        products, (must, aim) = s["fastctc"] / s["products"], of_products
+    def verdict(seconds: Figures) -> list[Target]:
+        products = seconds["fastctc"] / seconds["products"]
+        must, aim = of_products
         return [
-            Target("speed-up over eager", s["eager"] / s["fastctc"], *over_eager),
+            Target("speed-up over eager", seconds["eager"] / seconds["fastctc"], *over_eager),
             Target("time / the products'", products, must, aim, at_most=True),
         ]
 
-    few |= {REFERENCE: ONCE, "compile": ONCE}
     race_head(benchmark, report, row, verdict, Options(rounds=rounds, few_rounds=few, graph=True))
 
 
@@ -264,13 +286,14 @@ def narrow_loss(op: str, batch: int, time: int, row: Row) -> tuple[Op, list[Tens
     target = torch.randint(classes, (batch, time), device=row.device)
 
     def loss_of(*head: Tensor) -> Tensor:
-        loss: Tensor
         if op == "linear_cross_entropy":
-            loss = fastctc.linear_cross_entropy(head[0], head[1], target, linear_bias=head[2])
-        else:
-            results = fused(*head, **labels)
-            loss = results if out is None else results[0] + results[1].sum()
-        return loss
+            hidden, weight, bias = head
+            return fastctc.linear_cross_entropy(hidden, weight, target, linear_bias=bias)
+        results = fused(*head, **labels)
+        if isinstance(results, Tensor):
+            return results
+        loss, conditioning = results
+        return loss + conditioning.sum()
 
     return loss_of, [x.to(row.device) for x in head]
 
@@ -283,8 +306,11 @@ def narrow_loss(op: str, batch: int, time: int, row: Row) -> tuple[Op, list[Tens
 def test_ten_times_the_rows_add_nothing_vocabulary_wide(report: Record, row: Row, op: str) -> None:
     """From the rows of two chunks to those of twenty."""
     report.title = f"memory of {op}"
-    rows = 16 if row.tiny else plan.GPU_ROWS if row.for_gpu else plan.CPU_ROWS
-    chunk, chunks = 4 * rows * row.sizes["V"] / MIB, 2 if op == "self_conditioned_ctc" else 1
+    rows = plan.GPU_ROWS if row.for_gpu else plan.CPU_ROWS
+    if row.tiny:
+        rows = 16
+    chunk = 4 * rows * row.sizes["V"] / MIB
+    chunks = 2 if op == "self_conditioned_ctc" else 1
     for backend in usable_backends(row.device):
         extra = []
         for batch in (4, 40):
@@ -309,4 +335,5 @@ def test_self_conditioning_keeps_no_logits(report: Record, row: Row) -> None:
         forward = on_backend(backend, lambda: loss_of(*leaves))
         forward()
         label = f"MiB kept for backward at B {batch}, T {time}, {backend}"
-        report.judge(Target(label, watch(forward, row.device)[3] / MIB, logits / 10, at_most=True))
+        kept = watch(forward, row.device).kept_bytes / MIB
+        report.judge(Target(label, kept, logits / 10, at_most=True))

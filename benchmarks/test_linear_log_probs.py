@@ -20,7 +20,8 @@ from benchmarks.test_linear import loss_scale, tolerance_of, upcast, widened
 from benchmarks.workloads import Row, cpu, gpu, on_rows
 from devtools.cases.tokens import assert_all_close, make_layer
 
-CPU, GPU = dict(tokens=2_048, D=768, V=50_257), dict(tokens=4_096, D=4_096, V=128_256)
+CPU = dict(tokens=2_048, D=768, V=50_257)
+GPU = dict(tokens=4_096, D=4_096, V=128_256)
 ALL = slice(None)
 ENTROPY_BONUS = 0.1
 TRL_CLASSES = 32_768  # in a tile, as its trainers have it
@@ -59,7 +60,8 @@ def test_log_probs(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
 
     halves = (slice(len(target) // 2), slice(len(target) // 2, None))
     parts = (
-        gradients(lambda x, w, rows=rows: eager(x, w, rows), widened(inputs)) for rows in halves
+        gradients(lambda x, weight, rows=rows: eager(x, weight, rows), widened(inputs))
+        for rows in halves
     )
     exact = [a.add_(b) for a, b in zip(*parts, strict=True)]
 
@@ -67,11 +69,17 @@ def test_log_probs(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
         if name.startswith("fastctc"):
             assert_all_close(result, exact, tolerance_of(row))
 
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         must, aim = (1.10, None) if row.for_gpu else (1.15, 1.05)
         return [
-            Target("time / four products'", s["fastctc"] / s["products"], must, aim, at_most=True),
-            Target("speed-up over TRL's head", s["TRL"] / s["fastctc"]),
+            Target(
+                "time / four products'",
+                seconds["fastctc"] / seconds["products"],
+                must,
+                aim,
+                at_most=True,
+            ),
+            Target("speed-up over TRL's head", seconds["TRL"] / seconds["fastctc"]),
         ]
 
     peers = {"eager": eager, "compile": compiled(row, eager), "TRL": trl}
@@ -102,8 +110,8 @@ def test_linear_ce_with_stats(benchmark: BenchmarkFixture, report: Record, row: 
     def check(name: str, result: list[Tensor]) -> None:
         assert_all_close(result, plain, tolerance_of(row))
 
-    def verdict(s: Figures) -> list[Target]:
-        ratio = s["fastctc"] / s["fastctc, no statistics"]
+    def verdict(seconds: Figures) -> list[Target]:
+        ratio = seconds["fastctc"] / seconds["fastctc, no statistics"]
         return [Target("time / that without statistics", ratio, 1.08, 1.02, at_most=True)]
 
     ops = {"fastctc": ours, "fastctc, no statistics": without}

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
@@ -11,7 +12,7 @@ from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
 from benchmarks.training import loss_of, random_batch, training_step
 from benchmarks.workloads import Row, cpu, gpu, on_rows
-from devtools.cases.models import assert_same_step
+from devtools.cases.models import StepResult, assert_same_step
 from fastctc.train.owsm import PRESETS, Batch, Config, OwsmCTC
 
 
@@ -31,14 +32,12 @@ def config_of(row: Row) -> Config:
     )
 
 
-def gradients_without_dropout(
-    model: OwsmCTC, batch: Batch
-) -> tuple[Tensor, dict[str, Tensor | None]]:
+def gradients_without_dropout(model: OwsmCTC, batch: Batch) -> StepResult:
     loss = loss_of(model.eval(), batch)
     loss.backward()
     grads = {name: parameter.grad for name, parameter in model.named_parameters()}
     model.train().zero_grad()
-    return loss.detach(), grads
+    return StepResult(loss.detach(), grads)
 
 
 @on_rows(
@@ -63,13 +62,15 @@ def test_owsm_step(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
     del steps[REFERENCE]
     for name in steps:
         with suppress(Missing):
-            assert_same_step(checks[name](), wanted, 2e-2 if row.for_gpu else 5e-3)
+            assert_same_step(
+                cast(StepResult, checks[name]()), wanted, 2e-2 if row.for_gpu else 5e-3
+            )
     del wanted
     steps["eager"] = training_step(eager, batch, row.dtype, lr=1e-6)
 
-    def verdict(s: Figures) -> list[Target]:
+    def verdict(seconds: Figures) -> list[Target]:
         must = 1.4 if row.for_gpu else None
-        return [Target("speed-up over eager", s["eager"] / s["fastctc"], must)]
+        return [Target("speed-up over eager", seconds["eager"] / seconds["fastctc"], must)]
 
     _, peaks = compare(benchmark, report, row.workload, steps, row.device, verdict, check=check)
     saved = (peaks["eager"] - peaks["fastctc"]) / 1e9

@@ -45,7 +45,8 @@ def owsm() -> Built:
 @pytest.mark.parametrize("build", [causal_lm, owsm])
 def test_step(benchmark: BenchmarkFixture, report: Record, build: Callable[[], Built]) -> None:
     stock, batch = build()
-    stock, batch = stock.to(DEVICE), {name: value.to(DEVICE) for name, value in batch.items()}
+    stock = stock.to(DEVICE)
+    batch = {name: value.to(DEVICE) for name, value in batch.items()}
     patched = copy.deepcopy(stock)
     fastctc.patch(patched)
     assert_same_step(step(patched, batch), step(stock, batch), 5e-3)  # stock's own error shows

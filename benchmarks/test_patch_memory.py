@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from benchmarks.contenders import Step
 from benchmarks.measure import MIB, peak_bytes
 from benchmarks.record import Record, Target
 from devtools.cases.models import (
+    StepResult,
     assert_same_step,
     language_model,
     other_model,
@@ -50,22 +52,23 @@ def test_trainer(report: Record, tmp_path: Path) -> None:
         def evaluate() -> object:
             return trainer.prediction_step(model.eval(), batch, prediction_loss_only=True)[0]
 
-        def result() -> object:
-            if "evaluation" in case:
-                return evaluate()
+        def train() -> None:
+            trainer.training_step(model, dict(batch))
+            model.zero_grad()
+
+        def gradients() -> StepResult:
             return step(model, batch, lambda **given: [trainer.compute_loss(model, given)])
 
-        if patched:
-            wanted = result()
+        if patched and "evaluation" in case:
+            stock_loss = evaluate()
             fastctc.patch(trainer)
-            if "evaluation" in case:
-                torch.testing.assert_close(result(), wanted, rtol=1e-4, atol=0)
-            else:
-                assert_same_step(result(), wanted, 5e-3)
-            model.zero_grad()
-        if "evaluation" in case:
-            return evaluate
-        return lambda: (trainer.training_step(model, dict(batch)), model.zero_grad())
+            torch.testing.assert_close(evaluate(), stock_loss, rtol=1e-4, atol=0)
+        elif patched:
+            stock_step = gradients()
+            fastctc.patch(trainer)
+            assert_same_step(gradients(), stock_step, 5e-3)
+        model.zero_grad()
+        return evaluate if "evaluation" in case else train
 
     steps = {
         f"{side}{case}": trainer_step(case, side == "patched")
@@ -82,7 +85,8 @@ def test_trainer(report: Record, tmp_path: Path) -> None:
 def test_ctc_head(report: Record) -> None:
     """wav2vec2's own head and loss on 4 x 375 frames, with D 512 and V 16,384."""
     report.title = "patch-memory ctc"
-    config = other_model("wav2vec2")[0].config
+    small, _ = other_model("wav2vec2")
+    config: Any = small.config
     config.update(dict(vocab_size=16_384, hidden_size=512))
     stock = transformers.Wav2Vec2ForCTC(config).to(DEVICE).train()
     hidden = torch.randn(4, 375, 512, device=DEVICE, requires_grad=True)
@@ -92,11 +96,13 @@ def test_ctc_head(report: Record) -> None:
     stock.wav2vec2.requires_grad_(False).forward = lambda *_, **__: (
         transformers.modeling_outputs.Wav2Vec2BaseModelOutput(last_hidden_state=hidden)
     )
-    fastctc.patch(patched := copy.deepcopy(stock))
+    patched = copy.deepcopy(stock)
+    fastctc.patch(patched)
     assert_same_step(step(patched, batch), step(stock, batch), 5e-3)
 
     def by_hand() -> Tensor:
-        head, lengths = patched.lm_head, ([375] * 4, [60] * 4)
+        head = patched.lm_head
+        lengths = ([375] * 4, [60] * 4)
         options = dict(linear_bias=head.bias, reduction="sum")
         return fastctc.linear_ctc_loss(hidden, head.weight, labels, *lengths, **options)
 

@@ -38,8 +38,14 @@ def race(
         if name == "fastctc":
             assert_all_close(result, exact, 1e-5)
 
-    def verdict(s: Figures) -> list[Target]:
-        return [Target("speed-up over eager", s["eager"] / s["fastctc"], *SPEED_UPS[row.workload])]
+    def verdict(seconds: Figures) -> list[Target]:
+        return [
+            Target(
+                "speed-up over eager",
+                seconds["eager"] / seconds["fastctc"],
+                *SPEED_UPS[row.workload],
+            )
+        ]
 
     steps: dict[str, Step] = {
         "fastctc": gradient_step(ours, inputs),
@@ -57,9 +63,13 @@ def race(
 def test_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     x = torch.randn(row.shape)
     target = torch.randint(row.sizes["V"], x[:, 0].shape)
-    ours, eager = (
-        lambda x, op=op: op(x, target) for op in (fastctc.cross_entropy, F.cross_entropy)
-    )
+
+    def ours(x: Tensor) -> Tensor:
+        return fastctc.cross_entropy(x, target)
+
+    def eager(x: Tensor) -> Tensor:
+        return F.cross_entropy(x, target)
+
     race(benchmark, report, row, ours, eager, [x])
 
 
@@ -74,7 +84,8 @@ def test_linear_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
     def eager(x: Tensor, weight: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(x, weight), target)
 
-    race(benchmark, report, row, ours, eager, [torch.randn(n, width) for n in (tokens, classes)])
+    inputs = [torch.randn(tokens, width), torch.randn(classes, width)]
+    race(benchmark, report, row, ours, eager, inputs)
 
 
 @on_rows(
@@ -83,8 +94,10 @@ def test_linear_ce(benchmark: BenchmarkFixture, report: Record, row: Row) -> Non
 def test_ctc_head(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     batch, time, width, classes, size = row.shape
     shapes = [(batch, time, width), (classes, width), (classes,)]
-    shapes += [(width, classes), (width,)] * (row.workload == "self-conditioned-tiny")
-    frames, sizes = (torch.full((batch,), n) for n in (time, size))
+    if row.workload == "self-conditioned-tiny":
+        shapes += [(width, classes), (width,)]
+    frames = torch.full((batch,), time)
+    sizes = torch.full((batch,), size)
     labels = (torch.randint(1, classes, (batch, size)), frames, sizes)
 
     def ours(

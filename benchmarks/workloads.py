@@ -8,12 +8,33 @@ import torch
 
 # The slow workloads, in the order of a run. All others come before them.
 _LONGEST_LAST = (
-    *("align-long", "align-hour"),
-    *("ctc-bpe", "ctc-long", "ctc-owsm", "ce-gpt", "ce-llama", "conv-merge", "conv-gate"),
-    *("glu-conv", "causal-conv", "conv-shapes", "memory", "scaling-ctc", "scaling-ce"),
-    *("scaling-conv-gate", "scaling-linear-ctc", "linear-ctc", "owsm-step", "linear-ce-bf16"),
-    *("linear-ce", "linear-ce-stats", "log-probs", "self-conditioned", "conformer-module"),
-    *("patch", "patch-memory"),
+    "align-long",
+    "align-hour",
+    "ctc-bpe",
+    "ctc-long",
+    "ctc-owsm",
+    "ce-gpt",
+    "ce-llama",
+    "conv-merge",
+    "conv-gate",
+    "glu-conv",
+    "causal-conv",
+    "conv-shapes",
+    "memory",
+    "scaling-ctc",
+    "scaling-ce",
+    "scaling-conv-gate",
+    "scaling-linear-ctc",
+    "linear-ctc",
+    "owsm-step",
+    "linear-ce-bf16",
+    "linear-ce",
+    "linear-ce-stats",
+    "log-probs",
+    "self-conditioned",
+    "conformer-module",
+    "patch",
+    "patch-memory",
 )
 FACTORS = (3, 10)
 _TINY = dict(B=2, T=12, V=40, L=3, D=8, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)
@@ -32,9 +53,12 @@ class Row(NamedTuple):
 
     def on(self, device: torch.device, tiny: bool) -> "Row":
         """The row as it runs."""
-        sizes = {k: min(v, _TINY.get(k, v)) if tiny else v for k, v in self.sizes.items()}
+        sizes = dict(self.sizes)
+        if tiny:
+            sizes = {name: min(size, _TINY.get(name, size)) for name, size in sizes.items()}
         if self.scaled:
-            sizes[self.scaled[0]] *= self.scaled[1]
+            axis, factor = self.scaled
+            sizes[axis] *= factor
         return self._replace(sizes=sizes, device=device, tiny=tiny)
 
     @property
@@ -46,10 +70,11 @@ class Row(NamedTuple):
         return str(self.dtype).removeprefix("torch.")
 
     def describe(self) -> str:
-        return ", ".join([*(f"{k} {v:,}" for k, v in self.sizes.items()), self.dtype_name])
+        sizes = (f"{name} {size:,}" for name, size in self.sizes.items())
+        return ", ".join([*sizes, self.dtype_name])
 
     def identifier(self) -> str:
-        sizes = (f"{k}{v}" for k, v in self.on(self.device, False).sizes.items())
+        sizes = (f"{name}{size}" for name, size in self.on(self.device, False).sizes.items())
         return "-".join([self.workload, "gpu" if self.for_gpu else "cpu", *sizes, self.dtype_name])
 
 

@@ -10,20 +10,24 @@ import argparse
 import contextlib
 import json
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 import fastctc
 from devtools import recorder
-from devtools.machine_code.machine import execute
+from devtools.machine_code.code import Instruction
+from devtools.machine_code.machine import Execution, Launch, execute
 from devtools.machine_code.observer import observing
 from devtools.machine_code.races import RaceFinder
 from devtools.recorder import GPU, computing, recording
 from fastctc._core.examples import Maker
 from fastctc._core.op import TABLE
+
+Arguments: TypeAlias = dict[str, Any]  # of an op, by name
 
 # The launchers' limits, lowered so that small inputs take several tiles, segments and turns.
 LIMITS = {
@@ -41,20 +45,20 @@ class Case(NamedTuple):
     op: str
     sizes: tuple[int, ...]  # as the op's `example` takes them
     dtype: torch.dtype = torch.bfloat16
-    change: Callable[[dict], dict] = dict  # from the example's arguments to those of the call
+    change: Callable[[Arguments], Arguments] = dict  # from the example's to those of the call
     segment_frames: int | None = None  # of CTC's lattice
     trains: bool = True
 
 
-def given(**options):
+def given(**options: object) -> Callable[[Arguments], Arguments]:
     return lambda arguments: arguments | options
 
 
-def normalised(arguments):
+def normalised(arguments: Arguments) -> Arguments:
     return arguments | dict(log_probs=arguments["log_probs"].log_softmax(-1), from_logits=False)
 
 
-def with_documents(arguments):
+def with_documents(arguments: Arguments) -> Arguments:
     """Two that span tiles, one that is shorter than a halo, and padding."""
     row = [0] * 50 + [1] * 120 + [2] * 3 + [3] * 120 + [-1] * 7
     return arguments | dict(seq_idx=torch.tensor([row, row], device=arguments["x"].device))
@@ -85,7 +89,7 @@ CASES = {
 }
 
 
-def force_segments(frames, backend):
+def force_segments(frames: int | None, backend: str) -> contextlib.AbstractContextManager[object]:
     """CTC's lattice is cut into segments of this many frames, unless that is None."""
     if frames is None:
         return contextlib.nullcontext()
@@ -93,19 +97,20 @@ def force_segments(frames, backend):
     return mock.patch(f"fastctc.{module}.segment_frames", return_value=frames)
 
 
-def along_time(make, batch, time, channels, size):
-    x, weight = make.normal(batch, channels, time), make.normal(channels, size)
-    leaves = [x.requires_grad_(), weight.requires_grad_()]
-    out = fastctc.causal_conv1d_fn(*leaves, activation="silu")
-    return [out, *torch.autograd.grad(out, leaves, make.normal(*out.shape))]
+def along_time(make: Maker, batch: int, time: int, channels: int, size: int) -> Sequence[Tensor]:
+    x = make.normal(batch, channels, time).requires_grad_()
+    weight = make.normal(channels, size).requires_grad_()
+    out = fastctc.causal_conv1d_fn(x, weight, activation="silu")
+    assert isinstance(out, Tensor)
+    return [out, *torch.autograd.grad(out, [x, weight], make.normal(*out.shape))]
 
 
-def alignment(make, batch, time, classes, size):
+def alignment(make: Maker, batch: int, time: int, classes: int, size: int) -> Sequence[Tensor]:
     logits = make.normal(batch, time, classes)
     return fastctc.forced_align(logits, make.labels(classes, batch, size), from_logits=True)
 
 
-def results_of(case, device):
+def results_of(case: Case, device: torch.device | str) -> Sequence[Tensor]:
     """All of the op's results, and the gradients of a number that depends on them."""
     torch.manual_seed(0)
     make = Maker(device, case.dtype)
@@ -123,10 +128,11 @@ def results_of(case, device):
     if not case.trains:
         return results
     loss = sum(x.square().sum() for x in results if x.requires_grad)
+    assert isinstance(loss, Tensor)
     return [*results, *torch.autograd.grad(loss, leaves)]
 
 
-def error_of(results, case):
+def error_of(results: Sequence[Tensor], case: Case) -> float:
     """Beside the CPU's kernels. A small one shows that the machine code took the right paths."""
     with computing():
         errors = [
@@ -136,8 +142,8 @@ def error_of(results, case):
         return torch.stack(errors).max().item()
 
 
-def execute_without_barriers(launch, buffers):
-    def without(instruction):
+def execute_without_barriers(launch: Launch, buffers: dict[int, int]) -> Execution:
+    def without(instruction: Instruction) -> Instruction:
         if instruction.opcode != "BAR":
             return instruction
         return instruction._replace(opcode="NOP", modifiers=(), operands=())
@@ -146,7 +152,7 @@ def execute_without_barriers(launch, buffers):
     return execute(launch._replace(kernel=kernel), buffers)
 
 
-def check(case, backend):
+def check(case: Case, backend: str) -> dict[str, object]:
     finder = RaceFinder()
     with (
         force_segments(case.segment_frames, backend),
@@ -161,7 +167,7 @@ def check(case, backend):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser("devtools.race_check", description=__doc__)
     parser.add_argument("backend", choices=["triton", "cuda"])
     parser.add_argument("cases", nargs="*", help="by default, all")

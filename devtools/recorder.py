@@ -1,9 +1,9 @@
 """Records what a step asks of the simulated GPU: launches, host waits and memory."""
 
 import contextlib
+import inspect
 import itertools
 import re
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,18 +20,36 @@ from devtools import cuda_host
 from devtools.cuda_host import machine_code as cuda_code
 from devtools.machine_code.code import read_kernel
 from devtools.machine_code.machine import Execution, Launch, execute
-from devtools.simulated_gpu.state import Watcher, enqueue, is_gpu, place_of, state, tensors_in
+from devtools.machine_code.memory import Traffic
+from devtools.modules import triton_modules
+from devtools.simulated_gpu.state import (
+    TritonKernel,
+    Watcher,
+    enqueue,
+    is_gpu,
+    place_of,
+    place_of_storage,
+    state,
+    tensors_in,
+)
 from fastctc import backends
 from fastctc._linear import methods
 from fastctc.backends.base import COMPOSITES, KERNELS
 
 GPU = torch.device("cuda", 0)
-OURS, PRODUCT, OTHER, UPLOAD = KINDS = "ours", "products", "other torch ops", "uploads"
+
+# The kinds of launch, as the tables name them.
+OURS = "ours"
+PRODUCT = "products"
+OTHER = "other torch ops"
+UPLOAD = "uploads"
+KINDS = (OURS, PRODUCT, OTHER, UPLOAD)
+
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "mv", "addmv", "addmv_"}
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize_"}
 _FREE |= {"_unsafe_view", "_local_scalar_dense", "set_"}
-_OVERWRITING = {"copy_", "fill_", "zero_"}
-_LARGE = 1 << 16
+_OVERWRITING = {"copy_", "fill_", "zero_"}  # they do not read their first argument
+_LARGE = 1 << 16  # elements
 _STEERING = ("ctc_labels", "ctc_forward")  # the kernels whose results the host may index or read
 
 
@@ -67,6 +85,8 @@ def _is_large(x: Tensor) -> bool:
 def _uncomputed(
     run: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
+    """Results of the right shapes and strides, with no values."""
+
     def like(device: str) -> Callable[[Tensor], Tensor]:
         new = torch.ops.aten.empty_strided
         return lambda x: new(x.shape, x.stride(), dtype=x.dtype, device=device)
@@ -77,20 +97,36 @@ def _uncomputed(
 
 
 def _short(name: str) -> str:
+    """A C++ kernel's name, without its type, namespaces and parameters."""
     return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name).rpartition("(")[0]
+
+
+def _kind_of(name: str, on_device: list[bool]) -> str:
+    """Of one of torch's ops, from its name and from where its arguments are."""
+    if name in _PRODUCTS:
+        return PRODUCT
+    of_an_upload = [True, False] if name == "copy_" else [False]
+    return UPLOAD if on_device == of_an_upload else OTHER
+
+
+def _described(x: Tensor) -> str:
+    return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}"
 
 
 class _Recorder(Watcher):
     def __init__(self) -> None:
-        self.executes, self.found = False, Recording()
+        self.executes = False
+        self.found = Recording()
         self._storages: weakref.WeakValueDictionary[int, UntypedStorage] = (
             weakref.WeakValueDictionary()
         )
-        self._numbers, self._bytes_before = itertools.count(), 0
+        self._numbers = itertools.count()
+        self._bytes_before = 0
         self._unplaced: list[tuple[Event, UntypedStorage]] = []
 
     def begin(self) -> Recording:
-        self.found, self._unplaced = Recording(), []
+        self.found = Recording()
+        self._unplaced = []
         self._bytes_before = self._device_bytes()
         return self.found
 
@@ -98,7 +134,7 @@ class _Recorder(Watcher):
         return {
             number: storage
             for number, storage in self._storages.items()
-            if is_gpu(getattr(storage, "simulated_place", None)) and storage.nbytes()
+            if is_gpu(place_of_storage(storage)) and storage.nbytes()
         }
 
     def _device_bytes(self) -> int:
@@ -107,22 +143,22 @@ class _Recorder(Watcher):
     def _access(self, x: Tensor) -> Access:
         storage = x.untyped_storage()
         if (number := getattr(storage, "number", None)) is None:
-            number = vars(storage)["number"] = next(self._numbers)
+            number = next(self._numbers)
+            vars(storage)["number"] = number
             self._storages[number] = storage
         return Access(number, x.nbytes, x.nbytes, x.numel(), x.is_contiguous())
 
     def settle(self) -> None:
         """An op without a tensor on the device was a launch if its result has been put there."""
         for event, storage in self._unplaced:
-            if is_gpu(getattr(storage, "simulated_place", None)):
+            if is_gpu(place_of_storage(storage)):
                 self.found.launches.append(event)
         self._unplaced = []
 
     def _add(self, event: Event) -> None:
         self.found.launches.append(event)
-        self.found.peak_bytes = max(
-            self.found.peak_bytes, self._device_bytes() - self._bytes_before
-        )
+        in_use = self._device_bytes() - self._bytes_before
+        self.found.peak_bytes = max(self.found.peak_bytes, in_use)
 
     def torch_op(
         self,
@@ -135,26 +171,23 @@ class _Recorder(Watcher):
         name = op.overloadpacket.__name__
         given = tensors_in([*args, *(value for key, value in kwargs.items() if key != "out")])
         free = name in _FREE or torch.Tag.inplace_view in op.tags or op.is_view
-        if (
-            free
-            or self.executes
-            or not any(map(_is_large, [*given, *tensors_in(kwargs.get("out"))]))
-        ):
+        is_large = any(map(_is_large, [*given, *tensors_in(kwargs.get("out"))]))
+        if free or self.executes or not is_large:
             out = run(*args, **kwargs)
         elif "out" in kwargs or name.endswith("_"):
             out = kwargs.get("out", args[0])
         else:
             out = _uncomputed(run, args, kwargs)
         results = tensors_in(out)
-        reads = [self._access(x) for x in given[name in _OVERWRITING :]]
+        read = given[1:] if name in _OVERWRITING else given
+        reads = [self._access(x) for x in read]
         writes = [self._access(x) for x in results]
-        if (free and name != "lift_fresh") or (results and not any(x.numel() for x in results)):
+        is_empty = results and not any(x.numel() for x in results)
+        if (free and name != "lift_fresh") or is_empty:
             return out
         on_device = [is_gpu(place_of(x)) for x in given]
-        uploads = on_device == ([True, False] if name == "copy_" else [False])
-        kind = PRODUCT if name in _PRODUCTS else UPLOAD if uploads else OTHER
-        shapes = " ".join(f"{str(x.dtype)[6:]}{list(x.shape)}" for x in results)
-        event = Event(kind, f"{name} -> {shapes}", reads, writes)
+        shapes = " ".join(map(_described, results))
+        event = Event(_kind_of(name, on_device), f"{name} -> {shapes}", reads, writes)
         if any(on_device):
             self._add(event)
         elif results:
@@ -164,47 +197,70 @@ class _Recorder(Watcher):
     def host_wait(self, cause: str) -> None:
         self.found.waits.append(cause)
 
-    def triton_launch(self, kernel: Any) -> None:
-        def launch() -> Launch:
-            code, made = read_kernel(kernel.asm["cubin"], kernel.name), vars(state)["launch"]
-            return Launch(code, *(made[k] for k in ("grid", "block", "shared_bytes", "arguments")))
+    def triton_launch(self, kernel: TritonKernel) -> None:
+        event = self._add_ours(kernel.name)
+        if not self.executes:
+            return
+        made = state.launch
+        assert made is not None
+        assert isinstance(made["arguments"], bytes)
+        event.cubin = kernel.asm["cubin"]
+        launch = Launch(
+            kernel=read_kernel(event.cubin, kernel.name),
+            grid=tuple(made["grid"]),
+            block=tuple(made["block"]),
+            shared_bytes=made["shared_bytes"],
+            arguments=made["arguments"],
+        )
+        self._execute(event, launch)
 
-        self._launched(kernel.name, launch)
+    def cuda_launch(
+        self,
+        name: str,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
+        shared_bytes: int,
+        arguments: bytes,
+    ) -> None:
+        event = self._add_ours(_short(name))
         if self.executes:
-            self.found.launches[-1].cubin = kernel.asm["cubin"]
+            kernel = cuda_code.kernel_named(name)
+            self._execute(event, Launch(kernel, grid, block, shared_bytes, arguments))
 
-    def cuda_launch(self, name: str, *rest: Any) -> None:
-        self._launched(_short(name), lambda: Launch(cuda_code.kernel_named(name), *rest))
-
-    def _launched(self, name: str, launch: Callable[[], Launch]) -> None:
+    def _add_ours(self, name: str) -> Event:
         self.settle()
-        self._add(event := Event(OURS, name))
-        if self.executes:
-            buffers = self._buffers()
-            numbers = {storage.data_ptr(): number for number, storage in buffers.items()}
-            sizes = {at: buffers[number].nbytes() for at, number in numbers.items()}
-            event.execution = done = execute(launch(), sizes)
-            event.reads, event.writes = (
-                [
-                    Access(numbers[at], n, traffic.distinct(at))
-                    for at, n in traffic.requested.items()
-                ]
-                for traffic in (done.loaded, done.stored)
-            )
+        event = Event(OURS, name)
+        self._add(event)
+        return event
+
+    def _execute(self, event: Event, launch: Launch) -> None:
+        buffers = self._buffers()
+        numbers = {storage.data_ptr(): number for number, storage in buffers.items()}
+        sizes = {address: buffers[number].nbytes() for address, number in numbers.items()}
+
+        def accesses(traffic: Traffic) -> list[Access]:
+            return [
+                Access(numbers[address], size, traffic.distinct(address))
+                for address, size in traffic.requested.items()
+            ]
+
+        event.execution = execute(launch, sizes)
+        event.reads = accesses(event.execution.loaded)
+        event.writes = accesses(event.execution.stored)
 
 
 def triton_caches() -> Iterator[tuple[str, dict[int, Any]]]:
     """Of each Triton kernel, its name and its caches by device."""
-    for name, module in list(sys.modules.items()):
-        for member in vars(module).values() if name.startswith("fastctc.kernels.") else ():
-            if hasattr(member, "device_caches") and member.__module__ == name:
+    for module in triton_modules():
+        for member in vars(module).values():
+            if hasattr(member, "device_caches") and member.__module__ == module.__name__:
                 yield member.__name__, member.device_caches
 
 
 def _start_triton_afresh(mode: str) -> None:
     from fastctc.kernels.common import launch
 
-    vars(state)["triton"] = mode
+    state.triton = mode
     launch._variants.clear()
     for _, caches in triton_caches():
         caches.clear()
@@ -215,8 +271,9 @@ def _kernels_of(name: str, executes: bool) -> dict[str, Callable[..., object]]:
     backend = backends.load(name)
 
     def own(kernel: str) -> Callable[..., object]:
-        function = next(vars(c)[kernel] for c in type(backend).__mro__ if kernel in vars(c))
-        launches = function.__get__(backend)
+        # The simulation wraps the methods on the instance, so the class still has the bare ones.
+        method = inspect.getattr_static(type(backend), kernel)
+        launches: Callable[..., object] = method.__get__(backend)
 
         def with_values(*args: object) -> object:
             out = launches(*args)
@@ -257,4 +314,5 @@ def computing() -> Iterator[None]:
 # What happens once in a process is no part of a step.
 backends.why_unavailable("triton", GPU)
 methods.method_for(GPU, torch.bfloat16)
-state.watcher = _recorder = _Recorder()
+_recorder = _Recorder()
+state.watcher = _recorder

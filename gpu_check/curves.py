@@ -26,13 +26,16 @@ def curve(ops: str, small: bool) -> torch.Tensor:
 
 
 def main(small: bool) -> str | None:
-    wanted, wrong = curve("torch", small), []
+    wanted = curve("torch", small)
+    wrong = []
     print("torch", wanted.tolist())
     for backend in ("triton", "cuda"):
         with fastctc.use_backend(backend):
             losses = curve("fastctc", small)
         print(backend, losses.tolist())
-        if not (losses[-1] < losses[0] and (losses - wanted).abs().max() <= TOLERANCE * wanted[0]):
+        falls = losses[-1] < losses[0]
+        follows_torch = (losses - wanted).abs().max() <= TOLERANCE * wanted[0]
+        if not (falls and follows_torch):
             wrong.append(backend)
     return f"the loss does not fall as torch's does on {' and '.join(wrong)}" if wrong else None
 

@@ -72,10 +72,11 @@ def main() -> int:
     names = sys.stdin.read().split()
     if args.task == "time" and launch._shortcut is None:
         print("There is no direct launch here, so these times include Triton's Python launcher.")
+    task = check if args.task == "check" else time
     has_passed = True
     for name in names:
         workload = workloads()[name]
-        task, case = (check, workload.checked()) if args.task == "check" else (time, workload.full)
+        case = workload.checked() if args.task == "check" else workload.full
         try:
             has_passed &= task(name, case.tiny() if args.tiny else case, args.tiny)
         except Exception:

@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 LOG = "stages.log"
+MAY_SKIP = 0.25  # the share of a stage's tests, unless it says otherwise
 _GRACE_SECONDS = 15
 
 
@@ -40,9 +41,13 @@ class Session:
     def __init__(
         self, folder: Path, scratch: Path, seconds: float, simulation: dict[str, str] | None = None
     ) -> None:
-        self.folder, self.scratch, self.log = folder, scratch, folder / LOG
-        self.dry, self._simulation = simulation is not None, simulation or {}
-        self._deadline, self._start = time.monotonic() + seconds, 0
+        self.folder = folder
+        self.scratch = scratch
+        self.log = folder / LOG
+        self.dry = simulation is not None
+        self._simulation = simulation or {}
+        self._deadline = time.monotonic() + seconds
+        self._start = 0  # where in the log the last command's output begins
 
     def note(self, line: str) -> None:
         with self.log.open("a") as log:
@@ -56,7 +61,8 @@ class Session:
 
     def run(self, command: Sequence[str], **variables: str) -> None:
         """At the time limit, the command is killed with all that it started."""
-        self.note(f"$ {shlex.join([*(f'{k}={v}' for k, v in variables.items()), *command])}")
+        assignments = [f"{name}={value}" for name, value in variables.items()]
+        self.note(f"$ {shlex.join([*assignments, *command])}")
         env = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
         try:
             process = subprocess.Popen(
@@ -103,7 +109,7 @@ class Session:
         arguments: Sequence[str],
         workers: int,
         launcher: Sequence[str] = (),
-        may_skip: float = 0.25,
+        may_skip: float = MAY_SKIP,
         **variables: str,
     ) -> str:
         """Fails unless tests really ran: at most the share `may_skip` of them may be skipped."""
@@ -128,6 +134,7 @@ class Session:
 def _counts(report: Path) -> tuple[int, int, int]:
     """Of the tests that passed, failed and were skipped."""
     counts = next(ElementTree.parse(report).iter("testsuite")).attrib
-    total, skipped = int(counts["tests"]), int(counts["skipped"])
+    total = int(counts["tests"])
+    skipped = int(counts["skipped"])
     failed = int(counts.get("failures", 0)) + int(counts.get("errors", 0))
     return total - failed - skipped, failed, skipped

@@ -5,18 +5,28 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from gpu_check.session import ROOT, Failure, OutOfTime, Session, Unavailable
+from gpu_check.session import MAY_SKIP, ROOT, Failure, OutOfTime, Session, Unavailable
 
 _BACKENDS = {"triton": "triton", "cuda": "cuda-gpu"}  # and their names in the tests
-_GRAPHS = [f"tests/contract/gpu/test_{name}.py" for name in ("graphs", "conv_graphs", "warm_up")]
-_GRAPHS += [f"tests/backends/gpu/test_{name}.py" for name in ("gating_kernels", "wide_products")]
-_GRAPHS += ["tests/backends/gpu/test_align_kernels.py"]
+_GRAPHS = [
+    "tests/contract/gpu/test_graphs.py",
+    "tests/contract/gpu/test_conv_graphs.py",
+    "tests/contract/gpu/test_warm_up.py",
+    "tests/backends/gpu/test_gating_kernels.py",
+    "tests/backends/gpu/test_wide_products.py",
+    "tests/backends/gpu/test_align_kernels.py",
+]
 # These follow the table of ops, so a new op is in every stage that runs them.
 _CONTRACT = ["tests/contract", "--ignore=tests/contract/gpu"]
-CONFORMANCE = [*_CONTRACT, "tests/ops", "tests/backends", "--ignore=tests/backends/gpu"]
-CONFORMANCE += ["--ignore=tests/ops/common/test_distributed.py"]
-CONFORMANCE += ["--ignore=tests/ops/ctc/test_real_speech.py"]
-CONFORMANCE += ["--ignore=tests/ops/align/test_real_alignment.py"]
+CONFORMANCE = [
+    *_CONTRACT,
+    "tests/ops",
+    "tests/backends",
+    "--ignore=tests/backends/gpu",
+    "--ignore=tests/ops/common/test_distributed.py",
+    "--ignore=tests/ops/ctc/test_real_speech.py",
+    "--ignore=tests/ops/align/test_real_alignment.py",
+]
 _SANITIZED = {
     "memcheck": [
         *_CONTRACT,
@@ -58,8 +68,16 @@ _CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY
 _LIBRARY_KERNELS = ("at6native", "at_cuda_detail", "cublas", "cudnn", "cutlass", "gemm", "nvjet")
 _ONE_ROW_EACH = ["-k", "bfloat16 and not (B32-T376 or V50257)", "--no-plots"]
 _CONVOLUTIONS = ["conv-merge", "conv-gate", "glu-conv", "causal-conv"]
-_HEADLINE = ["ctc-char", "ctc-owsm", "ce-llama", *_CONVOLUTIONS, "linear-ctc", "linear-ce"]
-_HEADLINE += ["log-probs", "self-conditioned"]
+_HEADLINE = [
+    "ctc-char",
+    "ctc-owsm",
+    "ce-llama",
+    *_CONVOLUTIONS,
+    "linear-ctc",
+    "linear-ce",
+    "log-probs",
+    "self-conditioned",
+]
 BENCHMARKS = {
     "headline": [*_HEADLINE, "align-batch", *_ONE_ROW_EACH],
     "ctc": ["ctc-*"],
@@ -88,7 +106,7 @@ def build(session: Session) -> str:
 
 def kernels(session: Session) -> str:
     """`fastctc check` runs every kernel beside float64, in each dtype."""
-    failed = []
+    failed: list[str] = []
     for backend in ("cuda", "triton"):  # the second has to compile, and may use up the time
         try:
             session.python("fastctc", "check", FASTCTC_BACKEND=backend)
@@ -133,19 +151,22 @@ def sanitize(tool: str, backend: str, session: Session) -> str:
     launcher = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "86"]
     # Libraries probe the driver with calls that fail, and a failure of ours raises anyway.
     launcher += ["--target-processes", "all", "--report-api-errors", "no"]
-    launcher += ["--padding", "256"] * (tool == "memcheck")
+    variables = {}
+    if tool == "memcheck":
+        launcher += ["--padding", "256"]
+        # With torch's cache, a stray access would land in memory that the process owns.
+        variables["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     for name in _LIBRARY_KERNELS:
         launcher += ["--kernel-name-exclude", f"kns={name}"]
-    # With torch's cache, a stray access would land in memory that the process owns.
-    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if tool == "memcheck" else {}
-    outcome = session.tests(arguments, workers=4, launcher=launcher, **variables)
+    outcome = session.tests(arguments, workers=4, launcher=launcher, may_skip=MAY_SKIP, **variables)
     if _CLEAN[tool] not in session.output():
         raise Failure(f"compute-sanitizer did not say '{_CLEAN[tool]}'")
     return outcome
 
 
 def train(session: Session) -> str:
-    session.python("gpu_check.curves", *["--small"] * session.dry)
+    options = ["--small"] if session.dry else []
+    session.python("gpu_check.curves", *options)
     outcome = "the model's curves follow torch's"
     needed = ("numpy", "tqdm", "av", "soxr", "rapidfuzz")
     if absent := [name for name in needed if importlib.util.find_spec(name) is None]:
@@ -157,7 +178,9 @@ def train(session: Session) -> str:
 def bench(name: str, session: Session) -> str:
     options = ["--device=cuda", f"--out={session.folder}"]
     if session.dry:
-        options += ["--tiny=gpu", *["--no-plots"] * (name != "ctc")]
+        options.append("--tiny=gpu")
+        if name != "ctc":
+            options.append("--no-plots")
     session.python("benchmarks", *BENCHMARKS[name], *options)
     return "on tiny shapes" if session.dry else "every target was met"
 
@@ -170,6 +193,8 @@ STAGES: dict[str, Callable[[Session], str]] = {
     "compile": partial(gpu_tests, ["tests/contract/gpu/test_compile.py"]),
     "nccl": partial(gpu_tests, ["tests/train/gpu/test_nccl.py", "tests/patch/gpu"], may_skip=0.8),
     "train": train,
-    **{f"{t}-{name}": partial(sanitize, t, name) for t in _SANITIZED for name in _BACKENDS},
+    **{
+        f"{tool}-{name}": partial(sanitize, tool, name) for tool in _SANITIZED for name in _BACKENDS
+    },
     **{f"bench-{name}": partial(bench, name) for name in BENCHMARKS},
 }

@@ -17,21 +17,29 @@ from fastctc.train.owsm.config import RATE
 
 def write_clips(folder: Path) -> Path:
     """Each letter is a tone of a fifth of a second."""
-    lines, time = [], torch.arange(RATE // 5) / RATE
-    for text in ("BAD CAB", "FACE", "A DEAF BEE", "FED"):
+    time = torch.arange(RATE // 5) / RATE
+    lines = []
+    for index, text in enumerate(["BAD CAB", "FACE", "A DEAF BEE", "FED"]):
+        name = f"{index}.wav"
         tones = [torch.sin(2 * math.pi * 60 * (ord(letter) % 32) * time) for letter in text]
-        with wave.open(str(folder / f"{len(lines)}.wav"), "wb") as file:
+        with wave.open(str(folder / name), "wb") as file:
             file.setparams((1, 2, RATE, 0, "NONE", ""))
             file.writeframes((10_000 * torch.cat(tones)).short().numpy().tobytes())
-        lines.append(json.dumps({"audio": f"{len(lines)}.wav", "text": text}) + "\n")
+        lines.append(json.dumps({"audio": name, "text": text}) + "\n")
     (folder / "manifest.jsonl").write_text("".join(lines))
     return folder / "manifest.jsonl"
 
 
 def main(folder: Path, steps: int) -> int | str:
-    flags = dict(manifest=write_clips(folder), preset="tiny", steps=steps, precision="bf16")
-    flags |= {"batch-size": 4, "out": folder / "run"}
-    if status := train(["speech", *(f"--{name}={value}" for name, value in flags.items())]):
+    flags = [
+        f"--manifest={write_clips(folder)}",
+        "--preset=tiny",
+        f"--steps={steps}",
+        "--precision=bf16",
+        "--batch-size=4",
+        f"--out={folder / 'run'}",
+    ]
+    if status := train(["speech", *flags]):
         return status
     log = (folder / "run" / "metrics.jsonl").read_text()
     print(log)

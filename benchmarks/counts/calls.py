@@ -12,8 +12,16 @@ from devtools.machine_code.machine import Execution
 from devtools.recorder import GPU, Event, computing, recording
 
 OWSM = dict(B=4, T=376, C=2_048, K=31, V=50_002, D=1_024, L=100)
-OPS = ["ctc_loss", "cross_entropy", "linear_cross_entropy", "linear_ctc_loss"]
-OPS += ["self_conditioned_ctc", "depthwise_conv1d", "conv_gate", "glu_conv1d"]
+OPS = [
+    "ctc_loss",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "linear_ctc_loss",
+    "self_conditioned_ctc",
+    "depthwise_conv1d",
+    "conv_gate",
+    "glu_conv1d",
+]
 _TOLERANCE = 0.02  # of a result's norm; bfloat16 accounts for a quarter of that
 
 
@@ -34,13 +42,15 @@ class Call(NamedTuple):
     def on_host(self) -> "Call":
         """In float32."""
 
-        def moved(x: Any) -> Any:
-            if not isinstance(x, Tensor):
-                return x
+        def moved(x: Tensor) -> Tensor:
             copy = x.detach().cpu()
             return copy.float().requires_grad_(x.requires_grad) if x.is_floating_point() else copy
 
-        leaves, options = ({k: moved(x) for k, x in part.items()} for part in self[1:3])
+        leaves = {name: moved(x) for name, x in self.leaves.items()}
+        options = {
+            name: moved(value) if isinstance(value, Tensor) else value
+            for name, value in self.options.items()
+        }
         return Call(self.op, leaves, options, list(map(moved, self.upstream)))
 
 
@@ -52,9 +62,11 @@ def call_of(
     torch.manual_seed(0)
 
     def floats(*shape: int) -> Tensor:
-        return (torch.randn if values else torch.empty)(shape, device=GPU, dtype=torch.bfloat16)
+        make = torch.randn if values else torch.empty
+        return make(shape, device=GPU, dtype=torch.bfloat16)
 
-    frames, tokens = torch.full((B,), T), dict(target=torch.randint(V, (B, T), device=GPU))
+    frames = torch.full((B,), T)
+    tokens = dict(target=torch.randint(V, (B, T), device=GPU))
     labels = dict(targets=torch.randint(1, V, (B, L), device=GPU), input_lengths=frames)
     labels |= dict(target_lengths=torch.full((B,), L))
     head = dict(hidden=(B, T, D), linear_weight=(V, D), linear_bias=(V,))
@@ -78,7 +90,9 @@ def call_of(
         with computing():
             leaves["linear_weight"] *= D**-0.5
     upstream = [floats(B, T, C) if "conv" in op else torch.ones((), device=GPU)]
-    upstream += [floats(B, T, D)] * (op == "self_conditioned_ctc")
+    of_conditioning = floats(B, T, D)  # drawn for every op, since later draws depend on it
+    if op == "self_conditioned_ctc":
+        upstream.append(of_conditioning)
     leaves = {name: x.requires_grad_() for name, x in leaves.items()}
     return Call(op, leaves, {**rest, **(options or {})}, upstream)
 
@@ -104,4 +118,5 @@ def ours(launches: list[Event]) -> list[tuple[str, Execution]]:
 
 
 def mix_of(opcodes: Counter[str], unit: float) -> str:
-    return "    " + ", ".join(f"{name} {n / unit:.3g}" for name, n in opcodes.most_common(16))
+    shares = (f"{name} {count / unit:.3g}" for name, count in opcodes.most_common(16))
+    return "    " + ", ".join(shares)

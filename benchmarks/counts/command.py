@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from benchmarks.counts.targets import BACKENDS, ROWS
 from benchmarks.record import Target
@@ -18,28 +18,41 @@ ROOT = Path(__file__).parents[2]
 _LINE = "{:<16}{:<8}{:<58}{:>8}{:>7}{:>6}  {}"
 
 
-def measure(rows: Sequence[str], backends: Sequence[str] = BACKENDS) -> Iterator[dict[str, Any]]:
-    """For each row and backend: its `targets` and `details`, or why it was `skipped`."""
+class Counted(TypedDict):
+    """One row on one backend."""
+
+    row: str
+    backend: str
+    targets: list[Target]
+    details: list[str]
+    skipped: str | None  # why it was not counted
+
+
+def measure(rows: Sequence[str], backends: Sequence[str] = BACKENDS) -> Iterator[Counted]:
     command = [sys.executable, str(simulated_gpu.HERE), "-m", "benchmarks.counts.worker"]
     command += [f"{row}:{name}" for row in rows for name in ROWS[row].backends if name in backends]
-    variables = {
-        k: v for k, v in os.environ.items() if k not in ("FASTCTC_BACKEND", "FASTCTC_DEBUG")
-    }
+    variables = dict(os.environ)
+    variables.pop("FASTCTC_BACKEND", None)
+    variables.pop("FASTCTC_DEBUG", None)
     variables["FASTCTC_VERIFY"] = "0"  # what happens once on a machine is no part of a step
     with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE) as worker:
         for line in worker.stdout or ():
-            found = json.loads(line)
-            yield found | {"targets": [Target(*fields) for fields in found["targets"]]}
+            found: Counted = json.loads(line)
+            found["targets"] = [Target(*fields) for fields in found["targets"]]
+            yield found
     if worker.returncode:
         raise RuntimeError("the count failed, with the error above")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks counts", description=__doc__)
-    add = parser.add_argument
-    add("rows", nargs="*", help=f"patterns such as 'sweep*', or names: {', '.join(ROWS)}")
-    add("--backend", choices=BACKENDS, help="default: both")
-    add("-v", "--verbose", action="store_true", help="also each row's definition and its launches")
+    parser.add_argument(
+        "rows", nargs="*", help=f"patterns such as 'sweep*', or names: {', '.join(ROWS)}"
+    )
+    parser.add_argument("--backend", choices=BACKENDS, help="default: both")
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="also each row's definition and its launches"
+    )
     return parser
 
 
@@ -54,7 +67,8 @@ def main(arguments: Sequence[str]) -> int:
     for pattern in args.rows:
         if not fnmatch.filter(ROWS, pattern):
             parser.error(f"no row matches {pattern!r}; the rows are {', '.join(ROWS)}")
-    rows = [row for row in ROWS if any(fnmatch.fnmatch(row, p) for p in args.rows or ["*"])]
+    patterns = args.rows or ["*"]
+    rows = [row for row in ROWS if any(fnmatch.fnmatch(row, pattern) for pattern in patterns)]
     if reason := simulated_gpu.why_unavailable():
         parser.error(reason)
     print(_LINE.format("row", "backend", "count", "found", "must", "aim", "").rstrip())
@@ -62,9 +76,10 @@ def main(arguments: Sequence[str]) -> int:
     for found in measure(rows, [args.backend] if args.backend else BACKENDS):
         where = found["row"], found["backend"]
         if found["skipped"]:
-            print(_LINE.format(*where, f"not counted: {found['skipped']}", *[""] * 4).rstrip())
+            print(_LINE.format(*where, f"not counted: {found['skipped']}", "", "", "", "").rstrip())
         for target in found["targets"]:
-            numbers, status = map(_shown, target[1:4]), target.status()
+            numbers = map(_shown, (target.value, target.must, target.aim))
+            status = target.status()
             print(_LINE.format(*where, target.label, *numbers, status).rstrip(), flush=True)
             missed |= status == "MISSED"
         if args.verbose:

@@ -6,7 +6,8 @@ from benchmarks.counts.targets import Counts
 from devtools.recorder import Event, computing
 
 _SIZES = dict(B=2, T=4_096, C=4_096, K=4)
-_INSTRUCTIONS, _BYTES = "instructions an element", "bytes an element"
+_INSTRUCTIONS = "instructions an element"
+_BYTES = "bytes an element"
 _ACCESS_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 
 
@@ -14,10 +15,12 @@ def _call(contiguous: bool) -> Call:
     """On `(B, C, T)` tensors, which are otherwise views of `(B, T, C)` ones."""
     made = call_of("depthwise_conv1d", True, **_SIZES)
     x, weight, bias = (leaf.detach() for leaf in made.leaves.values())
-    x, upstream = x.mT, made.upstream[0].mT
+    x = x.mT
+    upstream = made.upstream[0].mT
     if contiguous:
         with computing():
-            x, upstream = x.contiguous(), upstream.contiguous()
+            x = x.contiguous()
+            upstream = upstream.contiguous()
     leaves = dict(x=x, weight=weight[:, 0], bias=bias)
     leaves = {name: leaf.requires_grad_() for name, leaf in leaves.items()}
     return Call("causal_conv1d_fn", leaves, dict(activation="silu"), [upstream])
@@ -26,13 +29,15 @@ def _call(contiguous: bool) -> Call:
 def _narrow_share(launches: list[Event], opcode: str) -> float:
     """Of the bytes that these instructions ask for, the percentage in accesses below 16 bytes.
     Lanes that are masked off count too."""
-    narrow = total = 0
+    narrow = 0
+    total = 0
     for _, done in ours(launches):
         for instruction, visits in zip(done.launch.kernel.instructions, done.visits, strict=True):
             if instruction.opcode == opcode:
                 size = max(_ACCESS_BYTES.get(name, 0) for name in instruction.modifiers) or 4
                 total += size * int(visits)
-                narrow += size * int(visits) * (size < 16)
+                if size < 16:
+                    narrow += size * int(visits)
     return round(100 * narrow / total, 1)
 
 

@@ -8,7 +8,8 @@ def host_time(backend: str) -> Counts:
     """The host's time for both passes, with Triton's real launcher on a stub driver, over that of
     eager PyTorch on tiny CPU tensors. benchmarks/stub_host.py has the method.
     It needs an idle core."""
-    values, lines = {}, []
+    values = {}
+    lines = []
     for op in OPS:
         ours, eager, launches = medians(op, seconds=3)
         values[f"time over eager's, {op}"] = round(ours / eager, 2)

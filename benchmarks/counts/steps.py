@@ -5,7 +5,7 @@ from collections import Counter
 from benchmarks.counts.calls import OPS, call_of
 from benchmarks.counts.owsm import owsm_model, owsm_step
 from benchmarks.counts.targets import Counts
-from devtools.recorder import KINDS, OTHER, Recording, recording
+from devtools.recorder import KINDS, OTHER, Access, Recording, recording
 
 
 def _watched(backend: str, op: str, **sizes: int) -> Recording:
@@ -84,15 +84,19 @@ def weight_copies(backend: str) -> Counts:
     with recording(backend) as found:
         owsm_step(model, [30.0] * 4, [100] * 4)
     size = model.ctc.ctc_lo.weight.numel()
-    by_inputs: dict[bool, list[str]] = {True: [], False: []}
+
+    def weight_sized(accesses: list[Access]) -> int:
+        return sum(abs(access.elements / size - 1) < 0.02 for access in accesses)
+
+    copies = []
+    sums = []
     for event in found.launches:
-        reads, writes = (
-            sum(abs(access.elements / size - 1) < 0.02 for access in part)
-            for part in (event.reads, event.writes)
-        )
-        if event.kind == OTHER and reads and writes:
-            by_inputs[reads == 1].append(event.name)
-    copies, sums = by_inputs.values()
+        if event.kind != OTHER or not weight_sized(event.writes):
+            continue
+        if weight_sized(event.reads) == 1:
+            copies.append(event.name)
+        elif weight_sized(event.reads) > 1:
+            sums.append(event.name)
     values: dict[str, float] = {
         "weight-sized copies a step": len(copies),
         "weight-sized sums": len(sums),
@@ -103,7 +107,9 @@ def weight_copies(backend: str) -> Counts:
 def scratch(backend: str) -> Counts:
     """The peak of all that both passes of `ctc_loss` allocate, results included, at B 2, T 6,000,
     V 32, L 1,500. torch's is its float32 log_alpha and log_beta, of B x T x (2 L + 1) each."""
-    batch, time, labels = 2, 6_000, 1_500
+    batch = 2
+    time = 6_000
+    labels = 1_500
     ours = _watched(backend, "ctc_loss", B=batch, T=time, V=32, L=labels).peak_bytes
     theirs = 2 * 4 * batch * time * (2 * labels + 1)
     lines = [f"{ours / 2**20:.1f} MiB, beside {theirs / 2**20:.1f}"]

@@ -25,7 +25,8 @@ class _Loop(NamedTuple):
 
 def _growing_loops(before: Execution, after: Execution) -> list[slice]:
     """The outermost of those that the first warp goes round more often."""
-    more, spans = after.first_visits - before.first_visits, list[slice]()
+    more = after.first_visits - before.first_visits
+    spans: list[slice] = []
     for place, now in enumerate(after.launch.kernel.instructions):
         if now.opcode == "BRA" and more[place] > 0:
             start = int(now.operands[-1], 16) // INSTRUCTION_BYTES
@@ -38,7 +39,8 @@ def _growing_loops(before: Execution, after: Execution) -> list[slice]:
 
 def _loop(name: str, before: Execution, after: Execution, span: slice, frames: float) -> _Loop:
     """It has the same part of what the busiest warp gains as of what the first warp does."""
-    more, mix = after.first_visits - before.first_visits, Counter[str]()
+    more = after.first_visits - before.first_visits
+    mix: Counter[str] = Counter()
     for now, visits in zip(after.launch.kernel.instructions[span], more[span], strict=True):
         mix[now.opcode] += visits
     busiest = after.instructions.max() - before.instructions.max()
@@ -83,6 +85,9 @@ def barriers(backend: str) -> Counts:
     """The worst of the loops at L 256 and L 600, which are found as for the row `sweep`. A load's
     lead is the instructions from its issue until the first warp waits on its scoreboard, in frames.
     Nine in ten of the loads from global memory have at least the lead that is given."""
-    _, counts, leads, lines = zip(*_sweeps(backend, 256), *_sweeps(backend, 600), strict=True)
-    values = {"barriers a frame": max(counts), AHEAD: min(leads)}
-    return Counts(values, [line for part in lines for line in part])
+    loops = _sweeps(backend, 256) + _sweeps(backend, 600)
+    values = {
+        "barriers a frame": max(loop.barriers for loop in loops),
+        AHEAD: min(loop.lead for loop in loops),
+    }
+    return Counts(values, [line for loop in loops for line in loop.lines])

@@ -13,7 +13,8 @@ from devtools.recorder import GPU, recording, triton_caches
 
 def _wav2vec2(random: Random) -> None:
     for _ in range(100):
-        batch, time = random.randint(1, 32), random.randint(50, 1_750)
+        batch = random.randint(1, 32)
+        time = random.randint(50, 1_750)
         frames = [time, *(random.randint(time // 2, time) for _ in range(batch - 1))]
         sizes = [int(count * random.uniform(0.1, 0.35)) for count in frames]
         x = torch.empty(batch, time, 32, device=GPU, requires_grad=True)
@@ -24,7 +25,8 @@ def _wav2vec2(random: Random) -> None:
 def _owsm(random: Random) -> None:
     model = owsm_model(heads=2)
     for _ in range(40):
-        batch, longest = random.randint(1, 16), random.uniform(2, 30)
+        batch = random.randint(1, 16)
+        longest = random.uniform(2, 30)
         least = random.choice([longest, longest / 2])
         seconds = [random.uniform(least, longest) for _ in range(batch)]
         owsm_step(model, seconds, [int(length * random.uniform(1, 6)) for length in seconds])
@@ -33,7 +35,8 @@ def _owsm(random: Random) -> None:
 def _gpt2(random: Random) -> None:
     weight = torch.empty(50_257, 768, device=GPU, requires_grad=True)
     for _ in range(100):
-        batch, time = random.randint(1, 16), random.randint(16, 1_024)
+        batch = random.randint(1, 16)
+        time = random.randint(16, 1_024)
         x = torch.empty(batch, time, 768, device=GPU, requires_grad=True)
         target = torch.randint(len(weight), (batch, time))
         target[torch.rand(batch, time) < random.choice([0, 0.2, 0.7])] = -100

@@ -1,54 +1,82 @@
 """Inputs and float64 oracles of the fused CTC head, and tools for all the fused ops."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastctc
-from devtools.cases.ctc import make_case
-from devtools.cases.tokens import differentiate, make_layer, make_tokens
-from fastctc._check import differentiable
-from fastctc._core.op import TABLE
+from devtools.cases.ctc import Device, make_case, plain_op
+from devtools.cases.tokens import Function, differentiate, make_layer, make_tokens
+from fastctc._check.runs import differentiable
 
 NAMES = ("targets", "input_lengths", "target_lengths")
 
 
-def make_head(batch, time, width, classes, size, out=None, *, dtype=torch.float32, **options):
-    """Hidden states, weight and bias, with `out` the conditioning's two, and the labels by name."""
-    spread = options.pop("spread", 1.0)
-    _, *labels = make_case(batch, time, 1, size, ragged=options.pop("ragged", True))
+def make_head(
+    batch: int,
+    time: int,
+    width: int,
+    classes: int,
+    size: int,
+    out: int | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    spread: float = 1.0,
+    ragged: bool = True,
+    **options: object,
+) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
+    """The hidden states, weight and bias; and by name, the labels and `options`.
+
+    With `out`, the weight and bias of a conditioning layer of that width follow the first three.
+    """
+    case = make_case(batch, time, 1, size, ragged=ragged)
     generator = torch.Generator().manual_seed(1)
-    labels[0] = torch.randint(1, classes, (batch, size), generator=generator)
-    labels[0][:, 1::4] = labels[0][:, :-1:4]  # repeats
-    head = make_layer((batch, time), width, classes, dtype, spread)
+    targets = torch.randint(1, classes, (batch, size), generator=generator)
+    targets[:, 1::4] = targets[:, :-1:4]  # repeats
+    head: tuple[Tensor, ...] = make_layer((batch, time), width, classes, dtype, spread)
     if out is not None:
-        sizes = ((out, classes), out)
-        head += tuple(torch.randn(size, generator=generator).to(dtype) for size in sizes)
-    return head, dict(zip(NAMES, labels, strict=True)) | options
+        cond_weight = torch.randn(out, classes, generator=generator)
+        cond_bias = torch.randn(out, generator=generator)
+        head += (cond_weight.to(dtype), cond_bias.to(dtype))
+    labels = zip(NAMES, (targets, case.input_lengths, case.target_lengths), strict=True)
+    return head, {**dict(labels), **options}
 
 
-def fused(*head, **options):
+def fused(*head: Tensor, **options: Any) -> Tensor | tuple[Tensor, ...]:
     return _apply(lambda name: getattr(fastctc, name), *head, **options)
 
 
-def unfused(*head, **options):
-    return _apply(lambda name: TABLE[name].plain, *head, **options)
+def unfused(*head: Tensor, **options: Any) -> Tensor | tuple[Tensor, ...]:
+    return _apply(plain_op, *head, **options)
 
 
-def _apply(find, hidden, weight, bias, cond_weight=None, cond_bias=None, **options):
+def _apply(
+    op_named: Callable[[str], Function],
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    cond_weight: Tensor | None = None,
+    cond_bias: Tensor | None = None,
+    **options: object,
+) -> Tensor | tuple[Tensor, ...]:
     if cond_weight is None:
-        return find("linear_ctc_loss")(hidden, weight, linear_bias=bias, **options)
-    biases = dict(linear_bias=bias, cond_bias=cond_bias)
-    return find("self_conditioned_ctc")(hidden, weight, cond_weight, **biases, **options)
+        return op_named("linear_ctc_loss")(hidden, weight, linear_bias=bias, **options)
+    op = op_named("self_conditioned_ctc")
+    return op(hidden, weight, cond_weight, linear_bias=bias, cond_bias=cond_bias, **options)
 
 
-def run_head(head, device="cpu", op=fused, **options):
+def run_head(
+    head: Iterable[Tensor], device: Device = "cpu", op: Function = fused, **options: Any
+) -> list[Tensor]:
     return differentiate(op, head, device, **options)
 
 
-def expected_head(head, **options):
+def expected_head(head: Iterable[Tensor], **options: Any) -> list[Tensor]:
     return run_head([tensor.double() for tensor in head], op=unfused, **options)
 
 
@@ -58,22 +86,35 @@ TOKEN_OPTIONS = ["weight", "token_weight", "mask", "label_smoothing", "z_loss", 
 class Call(NamedTuple):
     """An op with its arguments. Calling it gives a number that depends on all its results."""
 
-    op: Any
-    inputs: tuple
-    options: dict
+    op: Function
+    inputs: tuple[Tensor, ...]
+    options: dict[str, object]
 
-    def __call__(self, *inputs):
-        return sum(r.square().sum() for r in differentiable(self.op(*inputs, **self.options)))
+    def __call__(self, *inputs: Tensor) -> Tensor | int:
+        results = differentiable(self.op(*inputs, **self.options))
+        return sum(result.square().sum() for result in results)
 
-    def leaves(self):
+    def leaves(self) -> list[Tensor]:
         return [x.clone().requires_grad_() for x in self.inputs]
 
 
-def linear_ce(x, matrix, bias, **options):
+def linear_ce(x: Tensor, matrix: Tensor, bias: Tensor | None, **options: Any) -> Any:
     return fastctc.linear_cross_entropy(x, matrix, linear_bias=bias, **options)
 
 
-def make_call(kind, batch=2, time=5, dtype=torch.float32):
+# An op and its reduction, as `make_call` takes them.
+KINDS = [
+    "ce-mean",
+    "ce-none",
+    "linear-mean",
+    "linear-none",
+    "ctc-mean",
+    "ctc-none",
+    "conditioned-mean",
+]
+
+
+def make_call(kind: str, batch: int = 2, time: int = 5, dtype: torch.dtype = torch.float32) -> Call:
     name, _, reduction = kind.partition("-")
     if name in ("ctc", "conditioned"):
         out = 3 if name == "conditioned" else None
@@ -87,35 +128,31 @@ def make_call(kind, batch=2, time=5, dtype=torch.float32):
     return Call(linear_ce, make_layer((batch, time), 4, 7, dtype), options | dict(logit_scale=0.5))
 
 
-KINDS = [
-    "ce-mean",
-    "ce-none",
-    "linear-mean",
-    "linear-none",
-    "ctc-mean",
-    "ctc-none",
-    "conditioned-mean",
-]
-
-
 class Watcher(TorchDispatchMode):
     """Counts the multiplications of matrix products, and notes the size of every new tensor, also
     inside fastctc's ops."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
-        self.multiplications, self.tensors = 0, []
+        self.multiplications = 0
+        self.tensors: list[tuple[int, torch.dtype]] = []
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func.namespace == "fastctc":
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
         result = func(*args, **kwargs or {})
         name = func.overloadpacket.__name__.rstrip("_")
         if name in ("mm", "addmm", "bmm", "baddbmm"):
-            a, b = args[-2:]
-            self.multiplications += math.prod(a.shape) * b.shape[-1]
-        has_memory = type(result) is torch.Tensor and not result.is_meta
-        if has_memory and not any(r.alias_info for r in func._schema.returns):
+            left, right = args[-2:]
+            self.multiplications += math.prod(left.shape) * right.shape[-1]
+        has_memory = type(result) is Tensor and not result.is_meta
+        if has_memory and not any(returned.alias_info for returned in func._schema.returns):
             self.tensors.append((result.numel(), result.dtype))
         return result

@@ -1,15 +1,32 @@
 """Small models from the real libraries, and their batches, for the tests and the benchmarks."""
 
 import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor, nn
 
 import fastctc
 
-SMALL = dict(vocab_size=97, hidden_size=32, intermediate_size=48, num_hidden_layers=1)
-SMALL |= dict(num_attention_heads=2, num_key_value_heads=2, initializer_range=0.3)
-SMALL |= dict(bos_token_id=1, eos_token_id=2, pad_token_id=0)
-NEO = dict(vocab_size=97, hidden_size=32, num_layers=1, num_heads=2, bos_token_id=1, eos_token_id=2)
+Batch: TypeAlias = dict[str, Tensor]
+Settings: TypeAlias = dict[str, object]  # of another library's model
+
+SMALL: Settings = dict(
+    vocab_size=97,
+    hidden_size=32,
+    intermediate_size=48,
+    num_hidden_layers=1,
+    num_attention_heads=2,
+    num_key_value_heads=2,
+    initializer_range=0.3,
+    bos_token_id=1,
+    eos_token_id=2,
+    pad_token_id=0,
+)
+NEO: Settings = dict(
+    vocab_size=97, hidden_size=32, num_layers=1, num_heads=2, bos_token_id=1, eos_token_id=2
+)
 LANGUAGE_MODELS = {
     "llama": SMALL,
     "qwen3": SMALL | dict(tie_word_embeddings=True, head_dim=16),
@@ -22,40 +39,53 @@ LANGUAGE_MODELS = {
     "gpt_neo": NEO | dict(attention_types=[[["global"], 1]]),
 }
 
-
-_TWO = SMALL | dict(num_hidden_layers=2)
-HYBRID_MODELS = {
-    "lfm2": _TWO | dict(layer_types=["conv", "full_attention"]),
-    "mamba": SMALL | dict(state_size=4),
-    "mamba2": SMALL | dict(state_size=4, num_heads=4, head_dim=16, n_groups=1, chunk_size=4),
-    "qwen3_next": _TWO
-    | dict(layer_types=["linear_attention", "full_attention"], head_dim=16, mlp_only_layers=[0, 1])
-    | {f"linear_{kind}_head_dim": 8 for kind in ("key", "value")}
-    | {f"linear_num_{kind}_heads": 2 for kind in ("key", "value")},
-    "granitemoehybrid": _TWO
-    | dict(layer_types=["mamba", "attention"], num_local_experts=2, shared_intermediate_size=16)
-    | dict(mamba_n_heads=4, mamba_d_state=4, mamba_chunk_size=4),
+HYBRID_MODELS: dict[str, Settings] = {
+    "lfm2": dict(SMALL, num_hidden_layers=2, layer_types=["conv", "full_attention"]),
+    "mamba": dict(SMALL, state_size=4),
+    "mamba2": dict(SMALL, state_size=4, num_heads=4, head_dim=16, n_groups=1, chunk_size=4),
+    "qwen3_next": dict(
+        SMALL,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        head_dim=16,
+        mlp_only_layers=[0, 1],
+        linear_key_head_dim=8,
+        linear_value_head_dim=8,
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+    ),
+    "granitemoehybrid": dict(
+        SMALL,
+        num_hidden_layers=2,
+        layer_types=["mamba", "attention"],
+        num_local_experts=2,
+        shared_intermediate_size=16,
+        mamba_n_heads=4,
+        mamba_d_state=4,
+        mamba_chunk_size=4,
+    ),
 }
 
 
-def language_model(kind="llama", **changes):
+def language_model(kind: str = "llama", **changes: object) -> nn.Module:
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        kind, **(LANGUAGE_MODELS | HYBRID_MODELS)[kind] | changes
-    )
-    return transformers.AutoModelForCausalLM.from_config(config).train()
+    settings = (LANGUAGE_MODELS | HYBRID_MODELS)[kind] | changes
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model: nn.Module = transformers.AutoModelForCausalLM.from_config(config)
+    return model.train()
 
 
-def other_model(kind):
+def other_model(kind: str) -> tuple[nn.Module, Batch]:
     """An encoder-decoder, a masked language model or a CTC model, and a batch."""
     import transformers
 
     if kind == "wav2vec2":
         return small_wav2vec2()
     torch.manual_seed(0)
-    batch, sizes = text_batch(), dict(vocab_size=97, decoder_start_token_id=1, pad_token_id=0)
+    batch = text_batch()
+    sizes: Settings = dict(vocab_size=97, decoder_start_token_id=1, pad_token_id=0)
     if kind == "bert":
         no_dropout = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
         config = transformers.BertConfig(**SMALL, **no_dropout)
@@ -63,8 +93,8 @@ def other_model(kind):
     if kind == "t5":
         sizes |= dict(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, dropout_rate=0.0)
     else:
-        each = dict(layers=1, attention_heads=2, ffn_dim=16)
-        sizes |= {f"{part}coder_{name}": each[name] for part in ("en", "de") for name in each}
+        sizes |= dict(encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=16)
+        sizes |= dict(decoder_layers=1, decoder_attention_heads=2, decoder_ffn_dim=16)
         sizes |= dict(d_model=16, dropout=0.0, init_std=0.3, bos_token_id=1, eos_token_id=2)
     config = transformers.AutoConfig.for_model(kind, **sizes)
     if kind == "whisper":
@@ -77,34 +107,43 @@ def other_model(kind):
     return model, batch
 
 
-def text_batch(batch=2, time=9, classes=97, seed=0):
+def text_batch(batch: int = 2, time: int = 9, classes: int = 97, seed: int = 0) -> Batch:
     ids = torch.randint(3, classes, (batch, time), generator=torch.Generator().manual_seed(seed))
     labels = ids.clone()
     labels[0, : time // 2] = -100
     return dict(input_ids=ids, labels=labels)
 
 
-def with_lora(model, head=None):
-    """`head` is None, "lora" or "save". All adapters start away from zero."""
+def with_lora(model: nn.Module, head: Literal["lora", "save"] | None = None) -> nn.Module:
+    """The head gets an adapter too, or is trained whole. All adapters start away from zero."""
     import peft
 
     torch.manual_seed(1)
-    targets = ["q_proj", "down_proj", *["lm_head"] * (head == "lora")]
+    targets = ["q_proj", "down_proj"]
+    if head == "lora":
+        targets.append("lm_head")
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         target_modules=targets,
         init_lora_weights=False,
         modules_to_save=["lm_head"] if head == "save" else None,
     )
-    return peft.get_peft_model(model, config)
+    adapted: nn.Module = peft.get_peft_model(model, config)
+    return adapted
 
 
-NO_DROPOUT = dict(layerdrop=0.0, apply_spec_augment=False) | {
-    f"{name}_dropout": 0.0 for name in ("hidden", "activation", "attention", "final", "feat_proj")
-}
+NO_DROPOUT = dict(
+    layerdrop=0.0,
+    apply_spec_augment=False,
+    hidden_dropout=0.0,
+    activation_dropout=0.0,
+    attention_dropout=0.0,
+    final_dropout=0.0,
+    feat_proj_dropout=0.0,
+)
 
 
-def small_wav2vec2():
+def small_wav2vec2() -> tuple[nn.Module, Batch]:
     import transformers
 
     torch.manual_seed(0)
@@ -126,8 +165,16 @@ def small_wav2vec2():
 
 
 def owsm_model(
-    classes=23, width=16, layers=3, heads=(1, 2), ctc=None, encoder=None, bins=20, **options
-):
+    classes: int = 23,
+    width: int = 16,
+    layers: int = 3,
+    heads: Sequence[int] = (1, 2),
+    ctc: Settings | None = None,
+    encoder: Settings | None = None,
+    bins: int = 20,
+    **options: object,
+) -> nn.Module:
+    """ESPnet's OWSM-CTC, with an intermediate CTC head after each of the layers in `heads`."""
     from espnet2.asr.ctc import CTC
     from espnet2.asr.encoder.e_branchformer_ctc_encoder import EBranchformerCTCEncoder
     from espnet2.asr.encoder.transformer_encoder import TransformerEncoder
@@ -151,19 +198,29 @@ def owsm_model(
     )
     tokens = ["<blank>", "<na>", "<sos>", "<eos>", "<sop>", *map(str, range(classes - 5))]
     defaults = dict(interctc_weight=0.6, ctc_asr_only=[i == 0 for i in range(len(heads) + 1)])
-    return ESPnetS2TCTCModel(
+    model: nn.Module = ESPnetS2TCTCModel(
         classes,
         tokens,
-        *(None, None, None),
+        None,  # no frontend,
+        None,  # no SpecAugment,
+        None,  # and no normalisation
         EBranchformerCTCEncoder(bins, width, **shape | no_dropout | (encoder or {})),
         TransformerEncoder(width // 2, width // 2, 2, width, 1, input_layer=None, **no_dropout),
         CTC(classes, width, **ctc or {}),
         **defaults | options,
-    ).train()
+    )
+    return model.train()
 
 
-def owsm_batch(frames=(150, 110, 130), size=4, classes=23, ragged=True, bins=20):
-    generator, batch = torch.Generator().manual_seed(0), len(frames)
+def owsm_batch(
+    frames: Sequence[int] = (150, 110, 130),
+    size: int = 4,
+    classes: int = 23,
+    ragged: bool = True,
+    bins: int = 20,
+) -> Batch:
+    generator = torch.Generator().manual_seed(0)
+    batch = len(frames)
     speech = torch.randn(batch, max(frames), bins, generator=generator)
     fields = dict(speech=speech, speech_lengths=torch.tensor(frames))
     for name, width in (("text", size + 1), ("text_prev", 3), ("text_ctc", size), ("prefix", 2)):
@@ -176,37 +233,57 @@ def owsm_batch(frames=(150, 110, 130), size=4, classes=23, ragged=True, bins=20)
     return fields
 
 
-def step(model, batch, call=None):
-    """The loss, and every parameter's gradient or None."""
+class StepResult(NamedTuple):
+    loss: Tensor
+    grads: dict[str, Tensor | None]  # by the parameter's name
+
+
+def _whole(grad: Tensor | None) -> Tensor | None:
+    """A sharded gradient is gathered."""
+    gather = getattr(grad, "full_tensor", None)
+    return grad if gather is None else gather()
+
+
+def step(
+    model: nn.Module, batch: Mapping[str, object], call: Callable[..., Any] | None = None
+) -> StepResult:
+    """Runs forward and backward, through `call` if there is one."""
     model.zero_grad()
-    loss = (model if call is None else call)(**copy.deepcopy(batch))[0]
+    forward = model if call is None else call
+    loss = forward(**copy.deepcopy(batch))[0]
     loss.sum().backward()
-    grads = {name: p.grad for name, p in model.named_parameters()}
-    whole = {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in grads.items()}
-    return loss.detach(), whole
+    grads = {name: _whole(parameter.grad) for name, parameter in model.named_parameters()}
+    return StepResult(loss.detach(), grads)
 
 
-def assert_same_step(actual, wanted, tolerance=2e-5):
+def assert_same_step(actual: StepResult, wanted: StepResult, tolerance: float = 2e-5) -> None:
     """Some gradients are zero but for rounding, so each may also be off by a share of them all."""
-    torch.testing.assert_close(actual[0], wanted[0], rtol=tolerance, atol=0)
-    unused = [actual[1][name] for name, grad in wanted[1].items() if grad is None]
+    loss, grads = actual
+    true_loss, true_grads = wanted
+    torch.testing.assert_close(loss, true_loss, rtol=tolerance, atol=0)
+    unused = [grads[name] for name, grad in true_grads.items() if grad is None]
     assert all(grad is None or not grad.any() for grad in unused)  # compiled code gives zeros
-    grads = {name: grad for name, grad in wanted[1].items() if grad is not None}
-    largest = max(grad.norm() for grad in grads.values())
+    used = {name: grad for name, grad in true_grads.items() if grad is not None}
+    largest = max(grad.norm() for grad in used.values())
     assert largest > 0
-    for name, grad in grads.items():
-        assert (actual[1][name] - grad).norm() <= tolerance * (grad.norm() + 0.01 * largest), name
+    for name, true_grad in used.items():
+        grad = grads[name]
+        assert grad is not None, name
+        assert (grad - true_grad).norm() <= tolerance * (true_grad.norm() + 0.01 * largest), name
 
 
-def assert_patch_changes_nothing(model, batch, tolerance=2e-5):
+def assert_patch_changes_nothing(
+    model: nn.Module, batch: Mapping[str, object], tolerance: float = 2e-5
+) -> fastctc.PatchReport:
     """Returns the report, and leaves the model patched."""
-    wanted, keys = step(model, batch), list(model.state_dict())
+    wanted = step(model, batch)
+    keys = list(model.state_dict())
     report = fastctc.patch(model)
     assert_same_step(step(model, batch), wanted, tolerance)
     assert list(model.state_dict()) == keys
     return report
 
 
-def ran(calls):
-    """Without the reference's, on which `patch` tries its swaps."""
+def ran(calls: Iterable[tuple[str, str]]) -> list[str]:
+    """The functions that ran, without the reference's, on which `patch` tries its swaps."""
     return [function for backend, function in calls if backend != "reference"]

@@ -4,42 +4,50 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import importlib.util
 import os
 import platform
 import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 from filelock import FileLock
 
+from devtools.modules import load_file
 from fastctc.backends import cpu
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
 KERNELS = sorted(CSRC.glob("cuda/*/*.cu"))
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-g1"]
-OUT_OF_MEMORY, NO_KERNEL_IMAGE, CAPTURE_UNSUPPORTED = 2, 209, 900
+
+# The CUDA runtime's error codes.
+OUT_OF_MEMORY = 2
+NO_KERNEL_IMAGE = 209
+CAPTURE_UNSUPPORTED = 900
 
 
 @functools.cache
-def _require_toolchain():
+def _require_toolchain() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"):
         pytest.skip("the host run needs g++ on x86-64 Linux")
     if int(subprocess.check_output(["g++", "-dumpversion"]).split(b".")[0]) < 12:
         pytest.skip("the host run needs g++ 12 or later, for _Float16")
 
 
-def unique_name(source):
+def unique_name(source: Path) -> str:
     """For what is built from it. Two families may have files of the same name."""
     return f"{source.parent.name}-{source.name}"
 
 
-def _build(name, sources, flags, link_flags=()):
+def _build(
+    name: str, sources: Sequence[Path], flags: Sequence[str], link_flags: Sequence[str] = ()
+) -> Path:
     """Compiles into build/, once for each state of the sources."""
     _require_toolchain()
     digest = hashlib.sha256(repr((name, flags, sys.version)).encode())
@@ -50,7 +58,7 @@ def _build(name, sources, flags, link_flags=()):
     compiler = ["g++", "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none"]
     compiler += ["-fno-strict-aliasing", f"-I{HERE}", f"-I{CSRC}", *flags]
 
-    def compile_one(source):
+    def compile_one(source: Path) -> Path:
         output = folder / f"{unique_name(source)}.o"
         subprocess.run([*compiler, "-x", "c++", "-c", source, "-o", output], check=True)
         return output
@@ -63,7 +71,7 @@ def _build(name, sources, flags, link_flags=()):
     return folder / name
 
 
-def module_path(sanitize):
+def module_path(sanitize: bool) -> Path:
     import pybind11
 
     flags = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
@@ -76,36 +84,40 @@ def module_path(sanitize):
 
 
 @functools.cache
-def module():
+def module() -> ModuleType:
     """What `fastctc._cuda` is, for CPU tensors. Under AddressSanitizer, it is built for that."""
     path = module_path(sanitize="libasan" in os.environ.get("LD_PRELOAD", ""))
-    spec = importlib.util.spec_from_file_location("cuda_host._cuda", path)
-    loaded = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return loaded
+    return load_file("cuda_host._cuda", path)
 
 
-def caller():
+def module_file() -> Path:
+    file = module().__file__
+    assert file is not None
+    return Path(file)
+
+
+def caller() -> Callable[..., None]:
     """A replacement for `Cuda.call`, which runs the kernel on CPU tensors."""
     host = module()
 
-    def call(backend, kernel, like, arguments):
-        device = stream = 0
+    def call(backend: object, kernel: str, like: object, arguments: object) -> None:
+        device = 0
+        stream = 0
         getattr(host, kernel)(device, stream, arguments)
 
     return call
 
 
-def _variable(name):
-    return ctypes.c_int64.in_dll(ctypes.CDLL(module().__file__), f"cuda_host_{name}")
+def _variable(name: str) -> ctypes.c_int64:
+    return ctypes.c_int64.in_dll(ctypes.CDLL(str(module_file())), f"cuda_host_{name}")
 
 
-def unload_kernels():
+def unload_kernels() -> None:
     _variable("unload").value = 1
 
 
 @contextlib.contextmanager
-def refusing_to_load(error):
+def refusing_to_load(error: int) -> Iterator[None]:
     """In the block, a kernel that is not loaded yet gives this error."""
     _variable("load_error").value = error
     try:
@@ -115,10 +127,10 @@ def refusing_to_load(error):
 
 
 @contextlib.contextmanager
-def ignoring_launches():
+def ignoring_launches() -> Iterator[None]:
     """In the block, a launch is only checked against the limits."""
     ignore = ctypes.CFUNCTYPE(None)(lambda: None)
-    _variable("taker").value = ctypes.cast(ignore, ctypes.c_void_p).value
+    _variable("taker").value = ctypes.cast(ignore, ctypes.c_void_p).value or 0
     try:
         yield
     finally:
@@ -126,7 +138,7 @@ def ignoring_launches():
 
 
 @contextlib.contextmanager
-def with_shared_memory(size):
+def with_shared_memory(size: int) -> Iterator[None]:
     """In the block, the device says that a block can have this many bytes."""
     limit = _variable("block_shared")
     before = limit.value
@@ -137,11 +149,11 @@ def with_shared_memory(size):
         limit.value = before
 
 
-def faults_program(sanitize):
+def faults_program(sanitize: bool) -> Path:
     return _build("faults", [HERE / "faults.cu"], SANITIZERS if sanitize else [])
 
 
-def sanitizer_variables():
+def sanitizer_variables() -> dict[str, str]:
     """For a Python process that loads the sanitized module, and has torch's memory checked."""
     _require_toolchain()
     libraries = [

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import pytest
 from filelock import FileLock
@@ -16,6 +17,7 @@ from devtools.machine_code.code import Kernel, kernel_names, read_kernel
 
 _TAKER = "cuda_host_taker"
 _Size = ctypes.POINTER(ctypes.c_uint * 3)
+_SizePointer: TypeAlias = "ctypes._Pointer[ctypes.Array[ctypes.c_uint]]"
 _Taker = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, _Size, _Size, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t
 )
@@ -34,7 +36,7 @@ def kernel_named(name: str) -> Kernel:
     """The cubin is kept in the host build's folder, which is new when the sources change."""
     if not shutil.which("nvcc"):
         pytest.skip("there is no nvcc")
-    folder = Path(cuda_host.module().__file__).parent
+    folder = cuda_host.module_file().parent
 
     def defines_it(source: Path) -> bool:
         symbols = _symbols(folder / f"{cuda_host.unique_name(source)}.o")
@@ -56,7 +58,7 @@ def kernel_named(name: str) -> Kernel:
 @contextlib.contextmanager
 def taking_launches(take: Callable[..., None]) -> Iterator[None]:
     """`take` gets a kernel's name, its grid, block and shared bytes, and its arguments."""
-    path = Path(cuda_host.module().__file__)
+    path = cuda_host.module_file()
     taker = ctypes.c_void_p.in_dll(ctypes.CDLL(str(path)), _TAKER)
     errors: list[BaseException] = []
     base = ctypes.addressof(taker) - next(at for at, name in _symbols(path) if name == _TAKER)
@@ -64,7 +66,7 @@ def taking_launches(take: Callable[..., None]) -> Iterator[None]:
 
     @_Taker
     def callback(
-        kernel: int, grid: _Size, block: _Size, shared: int, params: int, size: int
+        kernel: int, grid: _SizePointer, block: _SizePointer, shared: int, params: int, size: int
     ) -> None:
         if errors:
             return

@@ -1,12 +1,12 @@
 """Makes Triton's interpreter do what a GPU does, where the two differ."""
 
 
-def install():
+def install() -> None:
     _drop_nan_in_maxima_and_minima()
     _accept_scalar_masks()
 
 
-def _drop_nan_in_maxima_and_minima():
+def _drop_nan_in_maxima_and_minima() -> None:
     """On a GPU, `tl.maximum` and `tl.minimum` return the other operand if one is NaN, unless they
     are told to propagate it. Triton 3.7's interpreter returns NaN, so a kernel that loses a NaN on
     a GPU would pass. The reductions `tl.max` and `tl.min` drop NaN in both."""
@@ -17,7 +17,7 @@ def _drop_nan_in_maxima_and_minima():
     InterpreterBuilder.create_minnumf = lambda self, a, b: self.binary_op(a, b, numpy.fmin)
 
 
-def _accept_scalar_masks():
+def _accept_scalar_masks() -> None:
     """The interpreter gives a comparison the type of its operands, so it spreads a scalar one over
     a block as numbers. Triton 3.9's then refuses that block as a mask."""
     from triton.language import int1
@@ -25,7 +25,9 @@ def _accept_scalar_masks():
 
     splat = InterpreterBuilder.create_splat
 
-    def splat_keeping_booleans(self, block_type, scalar):
+    def splat_keeping_booleans(
+        self: InterpreterBuilder, block_type: object, scalar: TensorHandle
+    ) -> TensorHandle:
         if scalar.data.dtype == bool:
             scalar = TensorHandle(scalar.data, int1)
         return splat(self, block_type, scalar)

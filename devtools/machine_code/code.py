@@ -36,21 +36,21 @@ class Kernel(NamedTuple):
 
 def _decode(address: str, guard: str, name: str, rest: str, low: str, high: str) -> Instruction:
     opcode, *modifiers = name.split(".")
-    text = f"{address}: {f'@{guard} ' * bool(guard)}{name}{rest}"
+    prefix = f"@{guard} " if guard else ""
+    text = f"{address}: {prefix}{name}{rest}"
     if opcode == "FSEL":  # it also moves integers, whose bits the text of a NaN does not give
         rest = re.sub(r"[+-][QS]NAN", hex(int(low, 16) >> 32), rest)
     operands = tuple(rest.replace(".reuse", "").replace(",", " ").split())
-    signals, awaits = int(high, 16) >> 46 & 7, int(high, 16) >> 52 & 63
+    signals = int(high, 16) >> 46 & 7
+    awaits = int(high, 16) >> 52 & 63
     scoreboard = None if signals == _NO_SCOREBOARD else signals
     return Instruction(text, guard or None, opcode, tuple(modifiers), operands, scoreboard, awaits)
 
 
 def _sections(cubin: bytes) -> Iterator[tuple[str, int, int]]:
     """The name, offset and size of each."""
-    (table,), (step, count, of_names) = (
-        struct.unpack_from("Q", cubin, 0x28),
-        struct.unpack_from("3H", cubin, 0x3A),
-    )
+    (table,) = struct.unpack_from("Q", cubin, 0x28)
+    step, count, of_names = struct.unpack_from("3H", cubin, 0x3A)
     headers = [struct.unpack_from("I20xQQ", cubin, table + i * step) for i in range(count)]
     for name, offset, size in headers:
         start = headers[of_names][1] + name
@@ -72,7 +72,8 @@ def read_kernel(cubin: bytes, name: str) -> Kernel:
         listing = subprocess.check_output(command, env=folder, text=True)
     assert "code for sm_90" in listing, listing[:500]
     instructions = [_decode(*fields) for fields in _LINE.findall(listing)]
-    constants, sizes = {}, {}
+    constants = {}
+    sizes = {}
     for section, offset, size in _sections(cubin):
         sizes[section] = size
         if bank := re.fullmatch(rf"\.nv\.constant([23])(\.{re.escape(name)})?", section):

@@ -26,7 +26,7 @@ _Formula: TypeAlias = Callable[..., Array]
 _ROUNDING = "FTZ RZ RM RP"
 _SCALES = {"D8": 1 / 8, "D4": 1 / 4, "D2": 1 / 2, "M2": 2, "M4": 4, "M8": 8}
 _TESTS = f"{' '.join(f'{name} {name}U' for name in ORDERS)} NAN NUM MIN MAX AND OR XOR FTZ"
-_INTEGERS = {f"{s}{8 * n}": f"{k}{n}" for s, k in ("Si", "Uu") for n in (1, 2, 4, 8)}
+_INTEGERS = dict(S8="i1", S16="i2", S32="i4", S64="i8", U8="u1", U16="u2", U32="u4", U64="u8")
 _TO_WHOLE = {"TRUNC": np.trunc, "FLOOR": np.floor, "CEIL": np.ceil}
 _SPECIAL: dict[str, _Formula] = {
     "RCP": np.reciprocal,
@@ -44,41 +44,50 @@ _FORMULAS: dict[str, _Formula] = {
 
 
 def _arithmetic(
-    formula: _Formula, kind: Kind, r: Registers, m: Modifiers, to: str, *texts: str
+    formula: _Formula, kind: Kind, threads: Registers, modifiers: Modifiers, to: str, *texts: str
 ) -> None:
-    first, *others = (r.read(text, kind) for text in texts)
-    if len(others) > 1 or m:
+    first, *others = (threads.read(text, kind) for text in texts)
+    if len(others) > 1 or modifiers:
         first = first.astype(WIDER[kind])
-    for name in _SCALES.keys() & m:
+    for name in _SCALES.keys() & modifiers:
         first = first * _SCALES[name]
-    value = rounded(formula(first, *others), m, kind)
-    r.write(to, np.fmin(np.fmax(value, 0), 1) if "SAT" in m else value)
+    value = rounded(formula(first, *others), modifiers, kind)
+    threads.write(to, np.fmin(np.fmax(value, 0), 1) if "SAT" in modifiers else value)
 
 
-def _halves(r: Registers, m: Modifiers, texts: Sequence[str]) -> list[list[Array]]:
+def _halves(threads: Registers, modifiers: Modifiers, texts: Sequence[str]) -> list[list[Array]]:
     """The low halves of the operands, and the high ones. A pair of numbers is one operand."""
-    pairs, rest = [], iter(texts)
+    pairs = []
+    rest = iter(texts)
     for text in rest:
         operand = parse(text)
         if operand.file:
-            bits, part = r.bits(operand), operand.part or "H1_H0"
+            bits = threads.bits(operand)
+            part = operand.part or "H1_H0"
             assert part in ("H1_H0", "H0_H0", "H1_H1"), f"unknown operand {text}"
-            pair = [widen_half(bits >> 16 * int(part[i]), "BF16_V2" in m) for i in (4, 1)]
+            pair = [widen_half(bits >> 16 * int(part[i]), "BF16_V2" in modifiers) for i in (4, 1)]
             pair = [np.abs(x) if operand.absolute else x for x in pair]
             pairs.append([-x if operand.sign else x for x in pair])
         else:
-            pairs.append([r.read(number, float32) for number in (next(rest), text)])
+            pairs.append([threads.read(number, float32) for number in (next(rest), text)])
     return [[pair[i] for pair in pairs] for i in range(2)]
 
 
-def _write_halves(r: Registers, m: Modifiers, to: str, values: Sequence[Array]) -> None:
-    low, high = (half_bits(x, "BF16_V2" in m or "BF16" in m) for x in values)
-    r.write(to, high << 16 | low)
+def _write_halves(
+    threads: Registers, modifiers: Modifiers, to: str, values: Sequence[Array]
+) -> None:
+    low, high = (half_bits(x, "BF16_V2" in modifiers or "BF16" in modifiers) for x in values)
+    threads.write(to, high << 16 | low)
 
 
-def _half_arithmetic(formula: _Formula, r: Registers, m: Modifiers, to: str, *texts: str) -> None:
-    values = [formula(*half) for half in _halves(r, m, texts)]
-    r.write(to, values[0]) if "F32" in m else _write_halves(r, m, to, values)
+def _half_arithmetic(
+    formula: _Formula, threads: Registers, modifiers: Modifiers, to: str, *texts: str
+) -> None:
+    values = [formula(*half) for half in _halves(threads, modifiers, texts)]
+    if "F32" in modifiers:
+        threads.write(to, values[0])
+    else:
+        _write_halves(threads, modifiers, to, values)
 
 
 for _name, _formula in _FORMULAS.items():
@@ -88,26 +97,38 @@ for _name, _formula in _FORMULAS.items():
     opcode(f"H{_name}2", "MMA BF16_V2 F32 FTZ")(functools.partial(_half_arithmetic, _formula))
 
 
-def _bound(r: Registers, m: Modifiers, least: str, x: Array, y: Array) -> Array:
-    low, high = (np.minimum, np.maximum) if "NAN" in m else (np.fmin, np.fmax)
+def _bound(threads: Registers, modifiers: Modifiers, least: str, x: Array, y: Array) -> Array:
+    low, high = (np.minimum, np.maximum) if "NAN" in modifiers else (np.fmin, np.fmax)
     if least in ("PT", "!PT"):
         bound: Array = (low if least == "PT" else high)(x, y)
         return bound
-    return np.where(r.test(least), low(x, y), high(x, y))
+    return np.where(threads.test(least), low(x, y), high(x, y))
 
 
 @opcode("FMNMX", "NAN FTZ")
-def _float_bound(r: Registers, m: Modifiers, to: str, a: str, b: str, least: str) -> None:
-    r.write(to, _bound(r, m, least, r.read(a, float32), r.read(b, float32)))
+def _float_bound(
+    threads: Registers, modifiers: Modifiers, to: str, a: str, b: str, least: str
+) -> None:
+    threads.write(
+        to, _bound(threads, modifiers, least, threads.read(a, float32), threads.read(b, float32))
+    )
 
 
 @opcode("HMNMX2", "NAN BF16_V2")
-def _half_bound(r: Registers, m: Modifiers, to: str, *texts: str) -> None:
-    _write_halves(r, m, to, [_bound(r, m, texts[-1], *x) for x in _halves(r, m, texts[:-1])])
+def _half_bound(threads: Registers, modifiers: Modifiers, to: str, *texts: str) -> None:
+    _write_halves(
+        threads,
+        modifiers,
+        to,
+        [
+            _bound(threads, modifiers, texts[-1], *x)
+            for x in _halves(threads, modifiers, texts[:-1])
+        ],
+    )
 
 
-def _holds(m: Modifiers, x: Array, y: Array) -> Array:
-    test = next(name for name in m if name not in ("BF", "BF16_V2"))
+def _holds(modifiers: Modifiers, x: Array, y: Array) -> Array:
+    test = next(name for name in modifiers if name not in ("BF", "BF16_V2"))
     unordered: Array = np.isnan(x) | np.isnan(y)
     if test in ("NAN", "NUM"):
         return unordered if test == "NAN" else ~unordered
@@ -117,12 +138,13 @@ def _holds(m: Modifiers, x: Array, y: Array) -> Array:
     return holds | unordered if test.endswith("U") else holds & ~unordered
 
 
-def _compare(kind: Kind, r: Registers, m: Modifiers, *operands: str) -> None:
+def _compare(kind: Kind, threads: Registers, modifiers: Modifiers, *operands: str) -> None:
     *to, a, b, other = operands
-    x, y = r.read(a, kind), r.read(b, kind)
-    holds = _holds(m, x, y)
-    second = np.isnan(x) & np.isnan(y) if m[0] in ("MIN", "MAX") else ~holds
-    set_predicates(r, m, to, (holds, second), other)
+    x = threads.read(a, kind)
+    y = threads.read(b, kind)
+    holds = _holds(modifiers, x, y)
+    second = np.isnan(x) & np.isnan(y) if modifiers[0] in ("MIN", "MAX") else ~holds
+    set_predicates(threads, modifiers, to, (holds, second), other)
 
 
 opcode("FSETP", _TESTS)(functools.partial(_compare, float32))
@@ -130,84 +152,98 @@ opcode("DSETP", _TESTS)(functools.partial(_compare, float64))
 
 
 @opcode("HSETP2", f"{_TESTS} BF16_V2")
-def _compare_halves(r: Registers, m: Modifiers, p: str, q: str, *texts: str) -> None:
-    set_predicates(r, m, (p, q), [_holds(m, *x) for x in _halves(r, m, texts[:-1])], texts[-1])
+def _compare_halves(threads: Registers, modifiers: Modifiers, p: str, q: str, *texts: str) -> None:
+    set_predicates(
+        threads,
+        modifiers,
+        (p, q),
+        [_holds(modifiers, *x) for x in _halves(threads, modifiers, texts[:-1])],
+        texts[-1],
+    )
 
 
 @opcode("HSET2", f"{_TESTS} BF BF16_V2")
-def _flag_halves(r: Registers, m: Modifiers, to: str, *texts: str) -> None:
-    low, high = (combined(r, m, _holds(m, *x), texts[-1]) for x in _halves(r, m, texts[:-1]))
-    one = half_bits(np.ones((1, 1), float32), "BF16_V2" in m) if "BF" in m else uint32(0xFFFF)
-    r.write(to, high * one << 16 | low * one)
+def _flag_halves(threads: Registers, modifiers: Modifiers, to: str, *texts: str) -> None:
+    low, high = (
+        combined(threads, modifiers, _holds(modifiers, *x), texts[-1])
+        for x in _halves(threads, modifiers, texts[:-1])
+    )
+    one = (
+        half_bits(np.ones((1, 1), float32), "BF16_V2" in modifiers)
+        if "BF" in modifiers
+        else uint32(0xFFFF)
+    )
+    threads.write(to, high * one << 16 | low * one)
 
 
 @opcode("FSET", f"{_TESTS} BF")
-def _flag(r: Registers, m: Modifiers, to: str, a: str, b: str, other: str) -> None:
-    holds = _holds(m, r.read(a, float32), r.read(b, float32))
-    r.write(to, combined(r, m, holds, other).astype(float32))
+def _flag(threads: Registers, modifiers: Modifiers, to: str, a: str, b: str, other: str) -> None:
+    holds = _holds(modifiers, threads.read(a, float32), threads.read(b, float32))
+    threads.write(to, combined(threads, modifiers, holds, other).astype(float32))
 
 
 @opcode("FCHK")
-def _needs_slow_division(r: Registers, m: Modifiers, to: str, a: str, b: str) -> None:
+def _needs_slow_division(threads: Registers, modifiers: Modifiers, to: str, a: str, b: str) -> None:
     """The hardware's limits are not published. These keep the fast path's steps normal."""
-    x, y = (np.log2(np.abs(r.read(text, float32))) for text in (a, b))
-    r.write(to, ~((np.abs(x) < 102) & (np.abs(y) < 125) & (np.abs(x - y) < 125)))
+    x, y = (np.log2(np.abs(threads.read(text, float32))) for text in (a, b))
+    threads.write(to, ~((np.abs(x) < 102) & (np.abs(y) < 125) & (np.abs(x - y) < 125)))
 
 
 @opcode("MUFU", f"{' '.join(_SPECIAL)} RCP64H RSQ64H")
-def _special_function(r: Registers, m: Modifiers, to: str, a: str) -> None:
-    if not m[0].endswith("64H"):
-        return r.write(to, _SPECIAL[m[0]](r.read(a, float32)))
+def _special_function(threads: Registers, modifiers: Modifiers, to: str, a: str) -> None:
+    if not modifiers[0].endswith("64H"):
+        return threads.write(to, _SPECIAL[modifiers[0]](threads.read(a, float32)))
     x = (
-        join(ZERO, r.read(a, float32).view(uint32)).view(float64)
+        join(ZERO, threads.read(a, float32).view(uint32)).view(float64)
         if parse(a).file
-        else r.read(a, float64)
+        else threads.read(a, float64)
     )
-    r.write(to, (_SPECIAL[m[0][:3]](x).view(np.uint64) >> 32).astype(uint32))
+    threads.write(to, (_SPECIAL[modifiers[0][:3]](x).view(np.uint64) >> 32).astype(uint32))
 
 
 @opcode("F2FP", "BF16 F16 F32 PACK_AB")
-def _pack(r: Registers, m: Modifiers, to: str, high: str, low: str) -> None:
-    _write_halves(r, m, to, [r.read(text, float32) for text in (low, high)])
+def _pack(threads: Registers, modifiers: Modifiers, to: str, high: str, low: str) -> None:
+    _write_halves(threads, modifiers, to, [threads.read(text, float32) for text in (low, high)])
 
 
 @opcode("F2F", f"{_ROUNDING} F64 F32 F16 BF16")
-def _convert(r: Registers, m: Modifiers, to: str, a: str) -> None:
-    sink, source = (name for name in m if name[-1].isdigit())
+def _convert(threads: Registers, modifiers: Modifiers, to: str, a: str) -> None:
+    sink, source = (name for name in modifiers if name[-1].isdigit())
     if source.endswith("16"):
-        x = widen_half(r.bits(parse(a)) >> 16 * (parse(a).part == "H1"), source == "BF16")
+        x = widen_half(threads.bits(parse(a)) >> 16 * (parse(a).part == "H1"), source == "BF16")
         assert not any([parse(a).sign, parse(a).absolute]), f"unknown operand {a}"
     else:
-        x = r.read(a, float64 if source == "F64" else float32)
+        x = threads.read(a, float64 if source == "F64" else float32)
     if sink.endswith("16"):
-        return r.write(to, half_bits(x, sink == "BF16"))
-    r.write(to, rounded(x, m, float64 if sink == "F64" else float32))
+        return threads.write(to, half_bits(x, sink == "BF16"))
+    threads.write(to, rounded(x, modifiers, float64 if sink == "F64" else float32))
 
 
-def _integer_kind(m: Modifiers) -> np.dtype[Any]:
-    return np.dtype(next((_INTEGERS[name] for name in m if name in _INTEGERS), "i4"))
+def _integer_kind(modifiers: Modifiers) -> np.dtype[Any]:
+    return np.dtype(next((_INTEGERS[name] for name in modifiers if name in _INTEGERS), "i4"))
 
 
 @opcode("I2F I2FP", f"{_ROUNDING} F64 F32 {' '.join(_INTEGERS)}")
-def _from_integer(r: Registers, m: Modifiers, to: str, a: str) -> None:
-    kind = _integer_kind(m)
-    x = r.read(a, kind.type) if kind.itemsize >= 4 else r.read(a).astype(kind)
+def _from_integer(threads: Registers, modifiers: Modifiers, to: str, a: str) -> None:
+    kind = _integer_kind(modifiers)
+    x = threads.read(a, kind.type) if kind.itemsize >= 4 else threads.read(a).astype(kind)
     exact = x.astype(np.longdouble if kind.itemsize == 8 else float64)
-    r.write(to, rounded(exact, m, float64 if "F64" in m else float32))
+    threads.write(to, rounded(exact, modifiers, float64 if "F64" in modifiers else float32))
 
 
 @opcode("FRND", f"FTZ F64 {' '.join(_TO_WHOLE)}")
-def _round(r: Registers, m: Modifiers, to: str, a: str) -> None:
-    r.write(to, _whole(r, m, a))
+def _round(threads: Registers, modifiers: Modifiers, to: str, a: str) -> None:
+    threads.write(to, _whole(threads, modifiers, a))
 
 
-def _whole(r: Registers, m: Modifiers, a: str) -> Array:
-    how = next((_TO_WHOLE[name] for name in m if name in _TO_WHOLE), np.rint)
-    return how(r.read(a, float64 if "F64" in m else float32))
+def _whole(threads: Registers, modifiers: Modifiers, a: str) -> Array:
+    how = next((_TO_WHOLE[name] for name in modifiers if name in _TO_WHOLE), np.rint)
+    return how(threads.read(a, float64 if "F64" in modifiers else float32))
 
 
 @opcode("F2I", f"FTZ NTZ F64 U32 S64 U64 {' '.join(_TO_WHOLE)}")
-def _to_integer(r: Registers, m: Modifiers, to: str, a: str) -> None:
-    kind, x = _integer_kind(m), _whole(r, m, a)
+def _to_integer(threads: Registers, modifiers: Modifiers, to: str, a: str) -> None:
+    kind = _integer_kind(modifiers)
+    x = _whole(threads, modifiers, a)
     x = np.where(np.isnan(x), 0, x).astype(np.longdouble if kind.itemsize == 8 else float64)
-    r.write(to, np.clip(x, np.iinfo(kind).min, np.iinfo(kind).max).astype(kind))
+    threads.write(to, np.clip(x, np.iinfo(kind).min, np.iinfo(kind).max).astype(kind))

@@ -11,14 +11,16 @@ from numpy import uint32
 
 from devtools.machine_code import floats  # noqa: F401 (it fills the table)
 from devtools.machine_code.code import INSTRUCTION_BYTES, Instruction, Kernel
-from devtools.machine_code.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic, _size
+from devtools.machine_code.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic, access_size
 from devtools.machine_code.observer import Observer, current_observer
 from devtools.machine_code.registers import LANES, PREDICATE, WARP, ZERO, Array
 from devtools.machine_code.table import OPCODES
 
 _WARPS_AT_ONCE = 1024
 _RESERVED_SHARED_BYTES = 1024
-_STACK_POINTER, _ARGUMENTS = 0x28, 0x210  # in the first bank of constants
+# Offsets in the first bank of constants.
+_STACK_POINTER = 0x28
+_ARGUMENTS = 0x210
 _MEETINGS = {"BAR", "BSYNC", "WARPSYNC"}
 _JUMPS = {"BRA", "BRX", "BRXU", "CALL", "RET", "EXIT", "BSSY", "BREAK"}
 _OF_CONTROL = {"SYNC", "DEFER_BLOCKING", "ALL", "DIV", "REL", "NOINC", "NODEC", "U"}
@@ -60,7 +62,8 @@ class _Scoreboards:
     """Follows the first warp's global loads. A wait on a scoreboard is for all that it counts."""
 
     def __init__(self, found: Execution) -> None:
-        self._leads, self._clock = found.leads, 0
+        self._leads = found.leads
+        self._clock = 0
         self._flights = found.flights
         self._in_flight = 0  # bytes, of the loads since the last stall
         self._last_stall = 0
@@ -77,7 +80,7 @@ class _Scoreboards:
                 self._in_flight = 0
                 self._last_stall = self._clock
 
-    def step(self, place: int, now: Instruction, r: Threads) -> None:
+    def step(self, place: int, now: Instruction, threads: Threads) -> None:
         self._clock += 1
         for board in range(now.awaits.bit_length()):
             if now.awaits >> board & 1:
@@ -85,9 +88,9 @@ class _Scoreboards:
         if now.opcode == "DEPBAR":
             self._wait(int(now.operands[0][2:]), int(now.operands[1], 16))
         elif now.opcode in ("LD", "LDG", "LDGSTS", "LDGDEPBAR"):
-            if now.opcode != "LDGDEPBAR" and r.active()[0].any():
+            if now.opcode != "LDGDEPBAR" and threads.active()[0].any():
                 self._latest.append((place, self._clock))
-                self._in_flight += _size(now.modifiers) * int(r.active()[0].sum())
+                self._in_flight += access_size(now.modifiers) * int(threads.active()[0].sum())
             if now.signals is not None and now.opcode != "LDGSTS":
                 self._open[now.signals].append(self._latest)
                 self._latest = []
@@ -100,13 +103,15 @@ class _Blocks:
         self, found: Execution, memory: GlobalMemory, observer: Observer, first: int, count: int
     ) -> None:
         kernel, grid, block, dynamic, arguments = found.launch
-        self._each = each = -(-math.prod(block) // WARP)
+        each = math.ceil(math.prod(block) / WARP)
+        self._each = each  # warps in a block
         warps = np.arange(first * each, (first + count) * each)[:, None]
         thread = np.tile(np.arange(each * WARP).reshape(each, WARP), (count, 1))
         special = {"SR_LANEID": LANES, "SR_CgaCtaId": ZERO, "SR_LTMASK": (1 << LANES) - 1}
         for name, index, sizes in (("TID", thread, block), ("CTAID", warps // each, grid)):
             for axis, size in zip("XYZ", sizes, strict=True):
-                special[f"SR_{name}.{axis}"], index = (index % size).astype(uint32), index // size
+                special[f"SR_{name}.{axis}"] = (index % size).astype(uint32)
+                index = index // size
         header = struct.pack("6I", *block, *grid).ljust(_STACK_POINTER, b"\0")
         header += struct.pack("2I", LOCAL_BYTES, dynamic)
         shared = max(kernel.static_shared_bytes, _RESERVED_SHARED_BYTES) + dynamic
@@ -118,9 +123,12 @@ class _Blocks:
             shared_bytes=shared + -shared % 16,
             observer=observer,
         )
-        self._found, self._warps = found, slice(first * each, (first + count) * each)
+        self._found = found
+        self._warps = slice(first * each, (first + count) * each)
         self._alive = thread < math.prod(block)
-        self._ready, self._waiting = {0: self._alive}, dict[int, Array]()
+        # Groups of threads, by the place of their next instruction.
+        self._ready = {0: self._alive}
+        self._waiting: dict[int, Array] = {}
         # By register, the place of the BSSY that each thread is within, or 0. Two arms of a branch
         # may use the same register.
         self._within: dict[str, Array] = defaultdict(lambda: np.zeros(thread.shape, np.int32))
@@ -135,26 +143,30 @@ class _Blocks:
 
     def _advance(self, place: int, group: Array) -> None:
         """Up to a jump, a meeting, or a place where other threads are."""
-        r, code, start = self._threads, self._found.launch.kernel.instructions, place
-        r.group, r.alone = group, not (self._ready or self._waiting)
+        threads = self._threads
+        code = self._found.launch.kernel.instructions
+        start = place
+        threads.group = group
+        threads.alone = not (self._ready or self._waiting)
         scoreboards = self._scoreboards if group[0].any() else None
         while True:
-            now, place = code[place], place + 1
+            now = code[place]
+            place = place + 1
             try:
-                r.guard = r.test(now.guard) if now.guard else None
-                r.observer.instruction(now, r)
+                threads.guard = threads.test(now.guard) if now.guard else None
+                threads.observer.instruction(now, threads)
                 if scoreboards:
-                    scoreboards.step(place - 1, now, r)
+                    scoreboards.step(place - 1, now, threads)
                 if now.opcode in _JUMPS or now.opcode in _MEETINGS:
                     self._steer(now, place)
                     break
                 effect, modifiers = OPCODES.get(now.opcode, (None, frozenset()))
                 assert effect, "an unknown opcode"
                 assert modifiers.issuperset(now.modifiers), "an unknown modifier"
-                if r.guard is not None and r.guard.all():
-                    r.guard = None
-                if r.guard is None or r.guard.any():
-                    effect(r, now.modifiers, *now.operands)
+                if threads.guard is not None and threads.guard.all():
+                    threads.guard = None
+                if threads.guard is None or threads.guard.any():
+                    effect(threads, now.modifiers, *now.operands)
             except Exception as error:
                 name = self._found.launch.kernel.name
                 raise RuntimeError(f"cannot interpret `{now.text}` in {name}: {error!r}") from error
@@ -164,7 +176,8 @@ class _Blocks:
         self._count(slice(start, place), np.any(group, 1))
 
     def _count(self, passed: slice, warps: Array) -> None:
-        found, seen = self._found, self._found.launch.kernel.instructions[passed]
+        found = self._found
+        seen = self._found.launch.kernel.instructions[passed]
         doubles = sum(i.opcode in _FLOAT64 or not _FLOAT64.isdisjoint(i.modifiers) for i in seen)
         found.instructions[self._warps] += len(seen) * warps
         found.float64[self._warps] += doubles * warps
@@ -172,12 +185,15 @@ class _Blocks:
         found.first_visits[passed] += bool(self._scoreboards and warps[0])
 
     def _steer(self, now: Instruction, following: int) -> None:
-        r, name, operands = self._threads, now.opcode, now.operands
+        threads = self._threads
+        name = now.opcode
+        operands = now.operands
         assert _OF_CONTROL.issuperset(now.modifiers), "an unknown modifier"
-        taken = r.active()
+        taken = threads.active()
         if operands and PREDICATE.fullmatch(operands[0]):
-            taken, operands = taken & r.test(operands[0]), operands[1:]
-        _send(self._ready, following, r.group & ~taken)
+            taken = taken & threads.test(operands[0])
+            operands = operands[1:]
+        _send(self._ready, following, threads.group & ~taken)
         if name in _MEETINGS or "DIV" in now.modifiers:
             assert name != "BAR" or operands == ("0x0",), "a barrier of part of a block"
             _send(self._waiting, following, taken)
@@ -191,7 +207,7 @@ class _Blocks:
             _send(self._ready, int(target, 16) // INSTRUCTION_BYTES, taken)
         else:
             base = int(operands[1], 16) + (0 if name == "RET" else following * INSTRUCTION_BYTES)
-            targets = np.broadcast_to(r.read(operands[0], np.int32) + base, taken.shape)
+            targets = np.broadcast_to(threads.read(operands[0], np.int32) + base, taken.shape)
             for target in np.unique(targets[taken]):
                 _send(self._ready, int(target) // INSTRUCTION_BYTES, taken & (targets == target))
 
@@ -227,8 +243,10 @@ def _send(groups: dict[int, Array], place: int, threads: Array) -> None:
 
 def execute(launch: Launch, buffers: dict[int, int]) -> Execution:
     """Runs it on `buffers`, which are sizes by address."""
-    blocks, warps = math.prod(launch.grid), -(-math.prod(launch.block) // WARP)
-    memory, step = GlobalMemory(buffers), _WARPS_AT_ONCE // warps
+    blocks = math.prod(launch.grid)
+    warps = math.ceil(math.prod(launch.block) / WARP)
+    memory = GlobalMemory(buffers)
+    step = _WARPS_AT_ONCE // warps
     instructions, float64 = np.zeros((2, blocks * warps), np.int64)
     visits, first_visits = np.zeros((2, len(launch.kernel.instructions)), np.int64)
     found = Execution(

@@ -25,8 +25,8 @@ def _items(data: Array, size: int) -> Array:
     return data[: len(data) // size * size].view(f"V{size}")
 
 
-def _size(m: Modifiers) -> int:
-    return next((_SIZES[name] for name in m if name in _SIZES), 4)
+def access_size(modifiers: Modifiers) -> int:
+    return next((_SIZES[name] for name in modifiers if name in _SIZES), 4)
 
 
 def _indices(at: Array, size: int) -> Array:
@@ -61,7 +61,8 @@ class GlobalMemory:
             start: np.frombuffer(memoryview((ctypes.c_ubyte * size).from_address(start)), np.uint8)
             for start, size in buffers.items()
         }
-        self.loaded, self.stored = Traffic(), Traffic()
+        self.loaded = Traffic()
+        self.stored = Traffic()
 
     def locate(self, at: Array, size: int, tally: Traffic) -> Iterator[_Located]:
         """For each buffer: which of the accesses go there, its items, and their indices."""
@@ -71,7 +72,8 @@ class GlobalMemory:
         for owner in [first] if owners is None else np.unique(owners):
             start = int(self._starts[owner])
             which = slice(None) if owners is None else owners == owner
-            items, indices = _items(self._data[start], size), _indices(at[which] - start, size)
+            items = _items(self._data[start], size)
+            indices = _indices(at[which] - start, size)
             assert indices.max() < len(items), "an access outside of every tensor"
             tally.note(start, items, indices)
             yield which, items, indices
@@ -127,7 +129,8 @@ class Threads(Registers):
     def store(self, space: str, at: Array, on: Array, values: Array) -> None:
         self.observer.access(Access(space, at, on, values.itemsize, values))
         if on.any():
-            size, chosen = values.itemsize, _chosen(values, on)
+            size = values.itemsize
+            chosen = _chosen(values, on)
             for which, items, indices in self._locate(space, at, on, size, self.memory.stored):
                 items.put(indices, chosen[which])
 
@@ -140,22 +143,21 @@ def _chosen(values: Array, on: Array) -> Array:
     return values.reshape(-1) if on.all() else values[on]
 
 
-def _load(space: str, r: Threads, m: Modifiers, to: str, address: str) -> None:
-    size = _size(m)
-    items = r.load(space, r.place(address), r.active(), size)
+def _load(space: str, threads: Threads, modifiers: Modifiers, to: str, address: str) -> None:
+    size = access_size(modifiers)
+    items = threads.load(space, threads.place(address), threads.active(), size)
     if size < 4:
-        return r.write(
-            to, items.view(f"{'i' if {'S8', 'S16'} & {*m} else 'u'}{size}").astype(uint32)
-        )
+        kind = "i" if "S8" in modifiers or "S16" in modifiers else "u"
+        return threads.write(to, items.view(f"{kind}{size}").astype(uint32))
     words = items.view(uint32).reshape(*items.shape, -1)
-    r.write(to, *np.ascontiguousarray(words.transpose(2, 0, 1)))
+    threads.write(to, *np.ascontiguousarray(words.transpose(2, 0, 1)))
 
 
-def _store(space: str, r: Threads, m: Modifiers, address: str, source: str) -> None:
-    size = _size(m)
-    words = np.stack(np.broadcast_arrays(*r.words(source, max(size // 4, 1))), -1)
+def _store(space: str, threads: Threads, modifiers: Modifiers, address: str, source: str) -> None:
+    size = access_size(modifiers)
+    words = np.stack(np.broadcast_arrays(*threads.words(source, max(size // 4, 1))), -1)
     items = np.ascontiguousarray(words, f"u{min(size, 4)}").view(f"V{size}")[..., 0]
-    r.store(space, r.place(address), r.active(), items)
+    threads.store(space, threads.place(address), threads.active(), items)
 
 
 for _letter, _space in (("G", "global"), ("", "global"), ("S", "shared"), ("L", "local")):
@@ -164,38 +166,52 @@ for _letter, _space in (("G", "global"), ("", "global"), ("S", "shared"), ("L", 
 
 
 @opcode("LDGSTS", _MODIFIERS)
-def _copy(r: Threads, m: Modifiers, sink: str, source: str, present: str = "PT") -> None:
-    items = r.load("global", r.place(source), r.active() & r.test(present), _size(m))
-    r.store("shared", r.place(sink), r.active(), items)
+def _copy(
+    threads: Threads, modifiers: Modifiers, sink: str, source: str, present: str = "PT"
+) -> None:
+    items = threads.load(
+        "global",
+        threads.place(source),
+        threads.active() & threads.test(present),
+        access_size(modifiers),
+    )
+    threads.store("shared", threads.place(sink), threads.active(), items)
 
 
 @opcode("LDGDEPBAR DEPBAR CCTL", "LE E PF1 PF2 IVALL")
-def _only_timing(r: Threads, m: Modifiers, *operands: str) -> None:
+def _only_timing(threads: Threads, modifiers: Modifiers, *operands: str) -> None:
     pass
 
 
-def _matrix_lanes(r: Threads, m: Modifiers) -> tuple[int, Array]:
+def _matrix_lanes(threads: Threads, modifiers: Modifiers) -> tuple[int, Array]:
     """How many 8 x 8 matrices there are, and the lanes that have a row's address."""
-    count = 4 if "4" in m else 2 if "2" in m else 1
-    return count, r.active() & (8 * count > LANES)
+    count = next((int(name) for name in ("4", "2") if name in modifiers), 1)
+    return count, threads.active() & (8 * count > LANES)
 
 
-def _oriented(m: Modifiers, matrices: Array) -> Array:
+def _oriented(modifiers: Modifiers, matrices: Array) -> Array:
     halves = matrices.view(np.uint16).reshape(len(matrices), 4, 8, 8)
-    return np.ascontiguousarray(halves.swapaxes(2, 3) if "MT88" in m else halves)
+    return np.ascontiguousarray(halves.swapaxes(2, 3) if "MT88" in modifiers else halves)
 
 
 @opcode("LDSM", "16 M88 MT88 2 4")
-def _load_matrices(r: Threads, m: Modifiers, to: str, address: str) -> None:
-    count, on = _matrix_lanes(r, m)
-    words = _oriented(m, r.load("shared", r.place(address), on, 16)).view(uint32)
-    r.write(to, *(words[:, i].reshape(-1, WARP) for i in range(count)))
+def _load_matrices(threads: Threads, modifiers: Modifiers, to: str, address: str) -> None:
+    count, on = _matrix_lanes(threads, modifiers)
+    words = _oriented(modifiers, threads.load("shared", threads.place(address), on, 16)).view(
+        uint32
+    )
+    threads.write(to, *(words[:, i].reshape(-1, WARP) for i in range(count)))
 
 
 @opcode("STSM", "16 M88 MT88 2 4")
-def _store_matrices(r: Threads, m: Modifiers, address: str, source: str) -> None:
-    count, on = _matrix_lanes(r, m)
+def _store_matrices(threads: Threads, modifiers: Modifiers, address: str, source: str) -> None:
+    count, on = _matrix_lanes(threads, modifiers)
     words = np.zeros((len(on), 4, WARP), uint32)
-    for i, word in enumerate(r.words(source, count)):
+    for i, word in enumerate(threads.words(source, count)):
         words[:, i] = word
-    r.store("shared", r.place(address), on, _oriented(m, words).view("V16").reshape(on.shape))
+    threads.store(
+        "shared",
+        threads.place(address),
+        on,
+        _oriented(modifiers, words).view("V16").reshape(on.shape),
+    )

@@ -16,7 +16,8 @@ Array: TypeAlias = np.ndarray[Any, Any]
 Kind: TypeAlias = type  # one of NumPy's scalar types
 WARP = 32
 LANES = np.arange(WARP, dtype=uint32)[None]
-ZERO, TRUE = np.zeros((1, 1), uint32), np.ones((1, 1), bool)
+ZERO = np.zeros((1, 1), uint32)
+TRUE = np.ones((1, 1), bool)
 _OPERAND = re.compile(
     r"([-~!]?)(\|?)(?:(U?[RP])(\d+|Z|T)|c\[(\w+)\]\[([^\]]+)\])(?:\.(\w+))?\|?(?:\.(\w+))?"
 )
@@ -36,8 +37,10 @@ def parse(text: str) -> Operand:
     if not (found := _OPERAND.fullmatch(text)):
         return Operand("", text)
     sign, bars, file, index, bank, address, inner, outer = found.groups()
-    where = (int(bank, 16), address) if bank else int(index) if index.isdigit() else None
-    return Operand(file or "c", where, sign, bool(bars), inner or outer)
+    if bank:
+        return Operand("c", (int(bank, 16), address), sign, bool(bars), inner or outer)
+    number = int(index) if index.isdigit() else None
+    return Operand(file, number, sign, bool(bars), inner or outer)
 
 
 @functools.cache
@@ -105,7 +108,9 @@ class Registers:
         assert operand.part is None, f"unknown operand {text}"
         value = self.bits(operand, kind)
         value = np.abs(value) if operand.absolute else value
-        return -value if operand.sign == "-" else ~value if operand.sign == "~" else value
+        if operand.sign == "-":
+            return -value
+        return ~value if operand.sign == "~" else value
 
     def words(self, text: str, count: int) -> list[Array]:
         file, index = parse(text)[:2]
@@ -124,7 +129,8 @@ class Registers:
         file, index = parse(text)[:2]
         if index is None:
             return
-        on, registers = self.guard if self.alone else self.active(), self._files[file]
+        on = self.guard if self.alone else self.active()
+        registers = self._files[file]
         if on is not None and file[0] == "U":  # a warp has one of these
             on = np.any(self.active(), 1, keepdims=True)
         for value in values:

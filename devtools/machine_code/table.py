@@ -1,10 +1,10 @@
 """The table of opcodes, which the modules beside this one fill."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 Modifiers: TypeAlias = tuple[str, ...]
-Effect: TypeAlias = Callable[..., Any]  # takes the threads, the modifiers and then the operands
+Effect: TypeAlias = Callable[..., None]  # takes the threads, the modifiers and then the operands
 OPCODES: dict[str, tuple[Effect, frozenset[str]]] = {}
 
 

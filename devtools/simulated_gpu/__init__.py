@@ -24,30 +24,32 @@ TRITON_MODES = {
 }
 
 
-def is_active():
+def is_active() -> bool:
     return VARIABLE in os.environ
 
 
-def why_unavailable():
+def why_unavailable() -> str | None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "the simulated GPU needs x86-64 Linux"
     return None if importlib.util.find_spec("triton") else "the simulated GPU needs Triton"
 
 
-def environment(triton="specialise", current=0):
+def environment(triton: str = "specialise", current: int = 0) -> dict[str, str]:
     """The variables of a process whose current device starts as `cuda:{current}`."""
-    paths = [HERE / "startup", *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(HERE / "startup")]
+    if inherited := os.environ.get("PYTHONPATH"):
+        paths.append(inherited)
     return {
         VARIABLE: f"{triton},{current}",
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "TRITON_INTERPRET": str(int(triton == "interpret")),
+        "PYTHONPATH": os.pathsep.join(paths),
+        "TRITON_INTERPRET": "1" if triton == "interpret" else "0",
         "CUDA_VISIBLE_DEVICES": "",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
 
 
-def install():
+def install() -> None:
     """For the rest of the process, whose variables must include `environment()`."""
     from devtools.interpreter import fixes as interpreter_fixes
     from devtools.simulated_gpu import compiler, kernels, rules, runtime, tensors
@@ -55,7 +57,10 @@ def install():
 
     state.triton, current = os.environ[VARIABLE].split(",")
     state.current = int(current)
-    for part in (compiler, tensors, runtime, kernels, rules):
-        part.install()
+    compiler.install()
+    tensors.install()
+    runtime.install()
+    kernels.install()
+    rules.install()
     if state.triton == "interpret":
         interpreter_fixes.install()

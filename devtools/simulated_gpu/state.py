@@ -2,27 +2,55 @@
 
 import contextlib
 import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypedDict, TypeVar
 
 import torch
+from torch import Tensor
 from torch._C import _functorch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
+
+Result = TypeVar("Result")
+Place: TypeAlias = int | None  # a device's index, HOST, or None; see `place_of`
+DeviceLike: TypeAlias = torch.device | str | int
+Tape: TypeAlias = list[Callable[[], object]]  # what a replay of a CUDA graph calls
+TritonKernel: TypeAlias = Any  # a compiled one, or what stands in for that
 
 COUNT = 2
 HOST = -1
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 IN_CAPTURE = "operation not permitted when stream is capturing"
 
 
-class Watcher:
-    """Is told of all that the devices do. benchmarks/counts puts its own in `state`."""
+class TritonLaunch(TypedDict, total=False):
+    """A kernel that was not compiled has no block, shared bytes or attributes."""
 
-    def torch_op(self, op, run, args, kwargs):
+    kernel: object
+    grid: list[int]
+    block: list[int]
+    shared_bytes: int
+    stream: int
+    attributes: int
+    arguments: object  # packed into bytes, if the kernel was compiled
+
+
+class Watcher:
+    """Is told of all that the devices do. devtools/recorder.py puts its own in `state`."""
+
+    def torch_op(
+        self,
+        op: OpOverload,
+        run: Callable[..., object],
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> object:
         return run(*args, **kwargs)
 
-    def triton_launch(self, kernel):
-        """After it, so `state.launch` has the rest."""
+    def triton_launch(self, kernel: TritonKernel) -> None:
+        """Is called after the launch, so `state.launch` has the rest."""
 
-    def host_wait(self, cause):
+    def host_wait(self, cause: str) -> None:
         pass
 
 
@@ -32,16 +60,16 @@ class _Thread(threading.local):
 
 class State:
     thread = _Thread()
-    triton = None  # one of TRITON_MODES
+    triton: str | None = None  # one of TRITON_MODES
     current = 0
-    sync_debug_mode = "default"
-    tape = None  # during a capture, the functions that a replay calls
+    sync_debug_mode: str | int = "default"
+    tape: Tape | None = None  # only during a capture
     graphed = False  # whether torch.compile would capture the next of fastctc's inner ops
-    launch = None  # the last one of a Triton kernel
+    launch: TritonLaunch | None = None  # the latest
     watcher = Watcher()
 
     @property
-    def on(self):
+    def on(self) -> bool:
         """False while this thread runs a kernel."""
         return self.thread.on
 
@@ -49,7 +77,7 @@ class State:
 state = State()
 
 
-def _storage_of(tensor):
+def _storage_of(tensor: Tensor) -> torch.UntypedStorage:
     """torch.func's wrappers have none of their own, and nor have those of a vectorised Jacobian."""
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
@@ -59,33 +87,38 @@ def _storage_of(tensor):
     return tensor.untyped_storage()
 
 
-def place_of(tensor):
+def place_of(tensor: Tensor) -> Place:
     """A device's index, or HOST. The storage has it, so that views and `.data` follow.
 
     It is None for a tensor that torch's C++ made from nothing, such as the zeros in a derivative.
     That would be beside whichever tensors it was made for, so it goes with any.
     """
     if "simulated_place" in getattr(tensor, "__dict__", ()):  # `patch`'s logits, without memory
-        return tensor.simulated_place if state.on else None
+        place: Place = vars(tensor)["simulated_place"]
+        return place if state.on else None
     if type(tensor) not in PLAIN and type(tensor).__name__ != "Labels":
         inner = getattr(tensor, "_local_tensor", None)  # a DTensor's
         return None if inner is None else place_of(inner)
     if not state.on or tensor.layout != torch.strided:
         return None
-    return getattr(_storage_of(tensor), "simulated_place", None)
+    return place_of_storage(_storage_of(tensor))
 
 
-def put(tensor, place):
+def place_of_storage(storage: torch.UntypedStorage) -> Place:
+    return getattr(storage, "simulated_place", None)
+
+
+def put(tensor: Tensor, place: Place) -> Tensor:
     if type(tensor) in PLAIN and tensor.layout == torch.strided and not tensor.is_meta:
-        _storage_of(tensor).simulated_place = place
+        vars(_storage_of(tensor))["simulated_place"] = place
     return tensor
 
 
-def is_gpu(place):
+def is_gpu(place: Place) -> bool:
     return place is not None and place != HOST
 
 
-def place_named(device):
+def place_named(device: DeviceLike) -> Place:
     """None for a device that is not simulated, such as meta."""
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type != "cuda":
@@ -95,13 +128,15 @@ def place_named(device):
     return state.current if device.index is None else device.index
 
 
-def tensors_in(value):
-    if isinstance(value, torch.Tensor):
+def tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, Tensor):
         return [value]
-    return [t for v in value for t in tensors_in(v)] if isinstance(value, (tuple, list)) else []
+    if isinstance(value, (tuple, list)):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return []
 
 
-def wait(cause):
+def wait(cause: str) -> None:
     """The host waits for a device."""
     state.watcher.host_wait(cause)
     if state.tape is not None:
@@ -110,15 +145,16 @@ def wait(cause):
         raise RuntimeError(f"called a synchronizing CUDA operation ({cause})")
 
 
-def transfer(source, sink, non_blocking):
+def transfer(source: Place, sink: Place, non_blocking: bool) -> None:
     if is_gpu(source) != is_gpu(sink) and (state.tape is not None or not non_blocking):
         wait("a copy between the host and a device")
 
 
 @contextlib.contextmanager
-def suspended():
+def suspended() -> Iterator[None]:
     """Every tensor is again the CPU tensor that it really is."""
-    before, state.thread.on = state.on, False
+    before = state.on
+    state.thread.on = False
     try:
         with _disable_current_modes():
             yield
@@ -126,7 +162,7 @@ def suspended():
         state.thread.on = before
 
 
-def enqueue(work):
+def enqueue(work: Callable[[], Result]) -> Result:
     """A kernel, which runs at once and again in each replay."""
     if state.tape is not None:
         state.tape.append(work)

@@ -1,15 +1,20 @@
 """Makes tensors tell their simulated device, and lets Python make and move them there."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import TensorBase
 from torch.utils import _device
 
+from devtools.simulated_gpu.override import override
 from devtools.simulated_gpu.state import (
     HOST,
     PLAIN,
+    DeviceLike,
+    Place,
     is_gpu,
     place_named,
     place_of,
@@ -21,20 +26,24 @@ from devtools.simulated_gpu.state import (
 
 _FILLS = ["empty", "zeros", "ones", "full", "rand", "randn", "randint"]
 _FACTORIES = [*_FILLS, "arange", "empty_strided", "eye", "hann_window", "linspace", "randperm"]
+_real_device: Callable[[Tensor], torch.device] = vars(TensorBase)["device"].__get__
+_real_to: Callable[..., Tensor] = TensorBase.to
 
 
-def _device_of(tensor):
+def _device_of(tensor: Tensor) -> torch.device:
     place = place_of(tensor)
-    return torch.device("cuda", place) if is_gpu(place) else TensorBase.device.__get__(tensor)
+    if place is not None and place != HOST:
+        return torch.device("cuda", place)
+    return _real_device(tensor)
 
 
-def _tolist(tensor):
+def _tolist(tensor: Tensor) -> object:
     if is_gpu(place_of(tensor)):
         wait("tolist")
     return TensorBase.tolist(tensor)
 
 
-def _numpy(tensor, *, force=False):
+def _numpy(tensor: Tensor, *, force: bool = False) -> object:
     if is_gpu(place_of(tensor)) and not force:
         raise TypeError(f"can't convert {tensor.device} device type tensor to numpy")
     return TensorBase.numpy(tensor, force=force)
@@ -42,42 +51,46 @@ def _numpy(tensor, *, force=False):
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, tensor, source, sink):
+    def forward(ctx: Any, tensor: Tensor, source: Place, sink: Place) -> Tensor:
         ctx.source = source
         return put(tensor.clone(), sink)
 
     @staticmethod
-    def backward(ctx, grad):
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return put(grad.clone(), ctx.source), None, None
 
 
-def _is_traced(tensor=None):
+def _is_traced(tensor: Tensor | None = None) -> bool:
     """torch.compile's fake tensors have devices of their own."""
     if not state.on or torch._guards.active_fake_mode():
         return True
     return tensor is not None and type(tensor) not in PLAIN and place_of(tensor) is None
 
 
-def _to(tensor, *args, copy=False, **kwargs):
+def _to(tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
     if _is_traced(tensor):
-        return TensorBase.to(tensor, *args, copy=copy, **kwargs)
+        return _real_to(tensor, *args, copy=copy, **kwargs)
     if args and isinstance(args[0], Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
     device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
     if device is None or place_named(device) is None or tensor.is_meta:
-        return TensorBase.to(tensor, *args, copy=copy, **kwargs)
-    source, sink = tensor.get_device(), place_named(device)
+        return _real_to(tensor, *args, copy=copy, **kwargs)
+    source = tensor.get_device()
+    sink = place_named(device)
     if source != sink:
         if tensor.numel():
             transfer(source, sink, non_blocking)
-        tensor, copy = _Move.apply(tensor, source, sink), False
-    return TensorBase.to(tensor, dtype or tensor.dtype, copy=copy, memory_format=layout)
+        tensor = _Move.apply(tensor, source, sink)
+        copy = False
+    return _real_to(tensor, dtype or tensor.dtype, copy=copy, memory_format=layout)
 
 
-def _factory(make, follows=False, uploads=False):
+def _factory(
+    make: Callable[..., Tensor], follows: bool = False, uploads: bool = False
+) -> Callable[..., Tensor]:
     """Without a device, one that `follows` takes that of its first argument."""
 
-    def made(*args, **kwargs):
+    def made(*args: Any, **kwargs: Any) -> Tensor:
         if _is_traced(args[0] if follows else None):
             return make(*args, **kwargs)
         device = kwargs.pop("device", None)
@@ -96,8 +109,10 @@ def _factory(make, follows=False, uploads=False):
     return made
 
 
-def _as_tensor(real):
-    def as_tensor(data, dtype=None, device=None):
+def _as_tensor(real: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def as_tensor(
+        data: object, dtype: torch.dtype | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
         if _is_traced():
             return real(data, dtype, device)
         if isinstance(data, Tensor):
@@ -107,49 +122,63 @@ def _as_tensor(real):
     return as_tensor
 
 
-def _wrapper_subclass(real):
-    def make(cls, *args, **kwargs):
+def _wrapper_subclass(real: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`patch`'s logits have no storage, so they keep their place themselves."""
+
+    def make(cls: type[Tensor], *args: object, **kwargs: Any) -> Tensor:
         if not cls.__module__.startswith("fastctc") or _is_traced():
             return real(cls, *args, **kwargs)
         tensor = real(cls, *args, **kwargs | dict(device="cpu"))
-        tensor.simulated_place = place_named(kwargs["device"])
+        vars(tensor)["simulated_place"] = place_named(kwargs["device"])
         return tensor
 
     return staticmethod(make)
 
 
-def _ctc_loss(real):
+def _ctc_loss(real: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Under a dispatch mode, torch no longer brings the lengths to the host by itself."""
 
-    def ctc_loss(log_probs, targets, frames, sizes, *rest):
-        lengths = (n.flatten().tolist() if isinstance(n, Tensor) else n for n in (frames, sizes))
-        return real(log_probs, targets, *lengths, *rest)
+    def on_host(lengths: Tensor | Sequence[int]) -> Sequence[int]:
+        return lengths.flatten().tolist() if isinstance(lengths, Tensor) else lengths
+
+    def ctc_loss(
+        log_probs: Tensor,
+        targets: Tensor,
+        frames: Tensor | Sequence[int],
+        sizes: Tensor | Sequence[int],
+        *rest: object,
+    ) -> Tensor:
+        return real(log_probs, targets, on_host(frames), on_host(sizes), *rest)
 
     return ctc_loss
 
 
-def _replace(owner, name, function):
+def _replace(owner: object, name: str, function: Callable[..., Tensor]) -> None:
     """Dynamo puts the call in its graph whole, as it would the real one."""
     whole = torch.compiler.allow_in_graph(function)
 
     @functools.wraps(getattr(owner, name), assigned=("__name__", "__doc__"))
-    def call(*args, **kwargs):
+    def call(*args: object, **kwargs: object) -> object:
         return whole(*args, **kwargs)
 
     setattr(owner, name, call)
 
 
-def install():
-    Tensor.device = property(_device_of)
-    Tensor.is_cuda = property(lambda tensor: tensor.device.type == "cuda")
-    Tensor.is_cpu = property(lambda tensor: tensor.device.type == "cpu")
-    Tensor.get_device = lambda tensor: tensor.device.index if tensor.is_cuda else HOST
-    Tensor.tolist, Tensor.numpy = _tolist, _numpy
-    Tensor.cpu = lambda tensor: tensor.to("cpu")
-    Tensor.cuda = lambda tensor, device="cuda", **options: tensor.to(device, **options)
-    Tensor.pin_memory = lambda tensor: tensor.clone()
-    Tensor.record_stream = lambda tensor, stream: None
-    Tensor._make_wrapper_subclass = _wrapper_subclass(Tensor._make_wrapper_subclass)
+def install() -> None:
+    override(
+        Tensor,
+        device=property(_device_of),
+        is_cuda=property(lambda tensor: tensor.device.type == "cuda"),
+        is_cpu=property(lambda tensor: tensor.device.type == "cpu"),
+        get_device=lambda tensor: tensor.device.index if tensor.is_cuda else HOST,
+        tolist=_tolist,
+        numpy=_numpy,
+        cpu=lambda tensor: tensor.to("cpu"),
+        cuda=lambda tensor, device="cuda", **options: tensor.to(device, **options),
+        pin_memory=lambda tensor: tensor.clone(),
+        record_stream=lambda tensor, stream: None,
+        _make_wrapper_subclass=_wrapper_subclass(Tensor._make_wrapper_subclass),
+    )
     _replace(Tensor, "to", _to)
 
     _device._device_constructors()  # which lists the real ones, once

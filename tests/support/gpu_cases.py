@@ -11,7 +11,7 @@ from devtools import cuda_host, simulated_gpu
 from devtools.cases.heads import Call
 from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import assert_all_close, differentiate
-from devtools.triton_modules import kernel_modules
+from devtools.modules import kernel_modules
 from fastctc._core.examples import Maker
 from fastctc._ops.ctc import label_values
 from fastctc._verify import gate

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import fastctc
-from devtools.cases.align import assert_best, collapse, random_case, spoken_case
+from devtools.cases.align import assert_best, random_case, spoken_case
+from devtools.cases.ctc import collapse
 from fastctc._primitives import align as reference
 from fastctc.backends import cpu
 

@@ -264,7 +264,9 @@ def test_a_lone_chunk_makes_room_for_the_weight_gradients():
     wanted = expected_head(head, upstream=upstream, **labels)
     outputs = fused(*(tensor.requires_grad_() for tensor in head), **labels)
     given = (torch.tensor(upstream[0]), upstream[1])
-    grads, _, peak, _ = watch(lambda: torch.autograd.grad(outputs, head, given), head[0].device)
+    watched = watch(lambda: torch.autograd.grad(outputs, head, given), head[0].device)
+    grads = watched.result
+    peak = watched.peak_bytes
     assert 0 < peak < 1.05 * (96 + 2 * 128) * 20_002 * 4
     assert_all_close(grads, wanted[2:], 1e-5)
 
