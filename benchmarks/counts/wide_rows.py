@@ -83,22 +83,20 @@ def _registers(cubin: bytes) -> int:
     return int(count)
 
 
-def _warps(launch: Launch) -> int:
-    return math.ceil(math.prod(launch.block) / WARP)
-
-
 def _programs(launch: Launch, registers: int) -> int:
     """How many fit on a multiprocessor at once."""
-    allocated = math.ceil(registers / _REGISTER_UNIT) * _REGISTER_UNIT * WARP * _warps(launch)
+    allocated = (
+        math.ceil(registers / _REGISTER_UNIT) * _REGISTER_UNIT * WARP * launch.warps_per_block
+    )
     shared = max(launch.kernel.static_shared_bytes, _RESERVED_SHARED_BYTES) + launch.shared_bytes
-    return min(_REGISTERS // allocated, _SHARED_BYTES // shared, _WARPS // _warps(launch))
+    return min(_REGISTERS // allocated, _SHARED_BYTES // shared, _WARPS // launch.warps_per_block)
 
 
 def bytes_in_flight(done: Execution) -> int:
     """Of one program, whose warps are taken to be like its first."""
     flights = np.sort(done.flights)
     median = flights[np.searchsorted(flights.cumsum(), flights.sum() / 2)]
-    return int(median) * _warps(done.launch)
+    return int(median) * done.launch.warps_per_block
 
 
 def occupancy(backend: str) -> Counts:

@@ -34,6 +34,10 @@ class Launch(NamedTuple):
     shared_bytes: int
     arguments: bytes
 
+    @property
+    def warps_per_block(self) -> int:
+        return math.ceil(math.prod(self.block) / WARP)
+
 
 @dataclass
 class Execution:
@@ -74,26 +78,49 @@ class _Scoreboards:
     def _wait(self, board: int, left: int = 0) -> None:
         while len(self._open[board]) > left:
             loads = self._open[board].pop(0)
-            self._leads += [(place, self._clock - then) for place, then in loads]
-            if any(then >= self._last_stall for _, then in loads):
+            self._leads += [(place, self._clock - issued) for place, issued in loads]
+            if any(issued >= self._last_stall for _, issued in loads):
                 self._flights.append(self._in_flight)
                 self._in_flight = 0
                 self._last_stall = self._clock
 
-    def step(self, place: int, now: Instruction, threads: Threads) -> None:
+    def step(self, place: int, instruction: Instruction, threads: Threads) -> None:
         self._clock += 1
-        for board in range(now.awaits.bit_length()):
-            if now.awaits >> board & 1:
+        for board in range(instruction.awaits.bit_length()):
+            if instruction.awaits >> board & 1:
                 self._wait(board)
-        if now.opcode == "DEPBAR":
-            self._wait(int(now.operands[0][2:]), int(now.operands[1], 16))
-        elif now.opcode in ("LD", "LDG", "LDGSTS", "LDGDEPBAR"):
-            if now.opcode != "LDGDEPBAR" and threads.active()[0].any():
+        if instruction.opcode == "DEPBAR":
+            self._wait(int(instruction.operands[0][2:]), int(instruction.operands[1], 16))
+        elif instruction.opcode in ("LD", "LDG", "LDGSTS", "LDGDEPBAR"):
+            if instruction.opcode != "LDGDEPBAR" and threads.active()[0].any():
                 self._latest.append((place, self._clock))
-                self._in_flight += access_size(now.modifiers) * int(threads.active()[0].sum())
-            if now.signals is not None and now.opcode != "LDGSTS":
-                self._open[now.signals].append(self._latest)
+                self._in_flight += access_size(instruction.modifiers) * int(
+                    threads.active()[0].sum()
+                )
+            if instruction.signals is not None and instruction.opcode != "LDGSTS":
+                self._open[instruction.signals].append(self._latest)
                 self._latest = []
+
+
+def _first_bank(launch: Launch) -> bytes:
+    """The constants that the driver fills in: the launch's sizes, and the kernel's arguments."""
+    header = struct.pack("6I", *launch.block, *launch.grid).ljust(_STACK_POINTER, b"\0")
+    header += struct.pack("2I", LOCAL_BYTES, launch.shared_bytes)
+    return header.ljust(_ARGUMENTS, b"\0") + launch.arguments
+
+
+def _special_registers(launch: Launch, thread: Array, block: Array) -> dict[str, Array]:
+    """From the flat indices of each thread in its block, and of that block in the grid."""
+    special = {"SR_LANEID": LANES, "SR_CgaCtaId": ZERO, "SR_LTMASK": (1 << LANES) - 1}
+    for name, index, sizes in (("TID", thread, launch.block), ("CTAID", block, launch.grid)):
+        for axis, size in zip("XYZ", sizes, strict=True):
+            special[f"SR_{name}.{axis}"] = (index % size).astype(uint32)
+            index = index // size
+    return special
+
+
+def _is_float64(instruction: Instruction) -> bool:
+    return instruction.opcode in _FLOAT64 or not _FLOAT64.isdisjoint(instruction.modifiers)
 
 
 class _Blocks:
@@ -102,30 +129,26 @@ class _Blocks:
     def __init__(
         self, found: Execution, memory: GlobalMemory, observer: Observer, first: int, count: int
     ) -> None:
-        kernel, grid, block, dynamic, arguments = found.launch
-        each = math.ceil(math.prod(block) / WARP)
-        self._each = each  # warps in a block
-        warps = np.arange(first * each, (first + count) * each)[:, None]
-        thread = np.tile(np.arange(each * WARP).reshape(each, WARP), (count, 1))
-        special = {"SR_LANEID": LANES, "SR_CgaCtaId": ZERO, "SR_LTMASK": (1 << LANES) - 1}
-        for name, index, sizes in (("TID", thread, block), ("CTAID", warps // each, grid)):
-            for axis, size in zip("XYZ", sizes, strict=True):
-                special[f"SR_{name}.{axis}"] = (index % size).astype(uint32)
-                index = index // size
-        header = struct.pack("6I", *block, *grid).ljust(_STACK_POINTER, b"\0")
-        header += struct.pack("2I", LOCAL_BYTES, dynamic)
-        shared = max(kernel.static_shared_bytes, _RESERVED_SHARED_BYTES) + dynamic
+        launch = found.launch
+        per_block = launch.warps_per_block
+        # Each array has a row for each warp.
+        warps = slice(first * per_block, (first + count) * per_block)
+        block = np.arange(warps.start, warps.stop)[:, None] // per_block
+        thread = np.tile(np.arange(per_block * WARP).reshape(per_block, WARP), (count, 1))
+        shared = max(launch.kernel.static_shared_bytes, _RESERVED_SHARED_BYTES)
+        shared += launch.shared_bytes
         self._threads = Threads(
-            kernel.constants | {0: header.ljust(_ARGUMENTS, b"\0") + arguments},
-            special,
+            launch.kernel.constants | {0: _first_bank(launch)},
+            _special_registers(launch, thread, block),
             memory=memory,
-            blocks=warps // each - first,
+            blocks=block - first,
             shared_bytes=shared + -shared % 16,
             observer=observer,
         )
         self._found = found
-        self._warps = slice(first * each, (first + count) * each)
-        self._alive = thread < math.prod(block)
+        self._warps = warps
+        self._warps_per_block = per_block
+        self._alive = thread < math.prod(launch.block)
         # Groups of threads, by the place of their next instruction.
         self._ready = {0: self._alive}
         self._waiting: dict[int, Array] = {}
@@ -150,26 +173,28 @@ class _Blocks:
         threads.alone = not (self._ready or self._waiting)
         scoreboards = self._scoreboards if group[0].any() else None
         while True:
-            now = code[place]
-            place = place + 1
+            instruction = code[place]
+            place += 1
             try:
-                threads.guard = threads.test(now.guard) if now.guard else None
-                threads.observer.instruction(now, threads)
+                threads.guard = threads.test(instruction.guard) if instruction.guard else None
+                threads.observer.instruction(instruction, threads)
                 if scoreboards:
-                    scoreboards.step(place - 1, now, threads)
-                if now.opcode in _JUMPS or now.opcode in _MEETINGS:
-                    self._steer(now, place)
+                    scoreboards.step(place - 1, instruction, threads)
+                if instruction.opcode in _JUMPS or instruction.opcode in _MEETINGS:
+                    self._steer(instruction, place)
                     break
-                effect, modifiers = OPCODES.get(now.opcode, (None, frozenset()))
+                effect, modifiers = OPCODES.get(instruction.opcode, (None, frozenset()))
                 assert effect, "an unknown opcode"
-                assert modifiers.issuperset(now.modifiers), "an unknown modifier"
+                assert modifiers.issuperset(instruction.modifiers), "an unknown modifier"
                 if threads.guard is not None and threads.guard.all():
                     threads.guard = None
                 if threads.guard is None or threads.guard.any():
-                    effect(threads, now.modifiers, *now.operands)
+                    effect(threads, instruction.modifiers, *instruction.operands)
             except Exception as error:
                 name = self._found.launch.kernel.name
-                raise RuntimeError(f"cannot interpret `{now.text}` in {name}: {error!r}") from error
+                raise RuntimeError(
+                    f"cannot interpret `{instruction.text}` in {name}: {error!r}"
+                ) from error
             if place in self._ready:
                 _send(self._ready, place, group)
                 break
@@ -178,29 +203,30 @@ class _Blocks:
     def _count(self, passed: slice, warps: Array) -> None:
         found = self._found
         seen = self._found.launch.kernel.instructions[passed]
-        doubles = sum(i.opcode in _FLOAT64 or not _FLOAT64.isdisjoint(i.modifiers) for i in seen)
+        doubles = sum(map(_is_float64, seen))
         found.instructions[self._warps] += len(seen) * warps
         found.float64[self._warps] += doubles * warps
         found.visits[passed] += np.count_nonzero(warps)
         found.first_visits[passed] += bool(self._scoreboards and warps[0])
 
-    def _steer(self, now: Instruction, following: int) -> None:
+    def _steer(self, instruction: Instruction, following: int) -> None:
         threads = self._threads
-        name = now.opcode
-        operands = now.operands
-        assert _OF_CONTROL.issuperset(now.modifiers), "an unknown modifier"
+        name = instruction.opcode
+        operands = instruction.operands
+        assert _OF_CONTROL.issuperset(instruction.modifiers), "an unknown modifier"
         taken = threads.active()
         if operands and PREDICATE.fullmatch(operands[0]):
             taken = taken & threads.test(operands[0])
             operands = operands[1:]
         _send(self._ready, following, threads.group & ~taken)
-        if name in _MEETINGS or "DIV" in now.modifiers:
+        if name in _MEETINGS or "DIV" in instruction.modifiers:
             assert name != "BAR" or operands == ("0x0",), "a barrier of part of a block"
             _send(self._waiting, following, taken)
         elif name == "EXIT":
             self._alive = self._alive & ~taken
         elif name in ("BSSY", "BREAK"):
-            np.copyto(self._within[operands[0]], following * (name == "BSSY"), where=taken)
+            within = following if name == "BSSY" else 0
+            np.copyto(self._within[operands[0]], within, where=taken)
             _send(self._ready, following, taken)
         elif name in ("BRA", "CALL"):
             (target,) = operands
@@ -223,7 +249,7 @@ class _Blocks:
                 if meeting.opcode == "BSYNC":
                     within = self._within[meeting.operands[0]]
                     missing &= (within > 0) & (within == (within * group).max(1, keepdims=True))
-                warps = self._each if of_blocks else 1
+                warps = self._warps_per_block if of_blocks else 1
                 held = missing.reshape(-1, warps * WARP).any(1).repeat(warps)[:, None]
                 if meeting.opcode == "BSYNC":
                     np.copyto(within, 0, where=group & ~held)
@@ -244,13 +270,18 @@ def _send(groups: dict[int, Array], place: int, threads: Array) -> None:
 def execute(launch: Launch, buffers: dict[int, int]) -> Execution:
     """Runs it on `buffers`, which are sizes by address."""
     blocks = math.prod(launch.grid)
-    warps = math.ceil(math.prod(launch.block) / WARP)
+    warps = launch.warps_per_block
     memory = GlobalMemory(buffers)
     step = _WARPS_AT_ONCE // warps
-    instructions, float64 = np.zeros((2, blocks * warps), np.int64)
-    visits, first_visits = np.zeros((2, len(launch.kernel.instructions)), np.int64)
+    code_size = len(launch.kernel.instructions)
     found = Execution(
-        launch, instructions, float64, memory.loaded, memory.stored, visits, first_visits
+        launch,
+        instructions=np.zeros(blocks * warps, np.int64),
+        float64=np.zeros(blocks * warps, np.int64),
+        loaded=memory.loaded,
+        stored=memory.stored,
+        visits=np.zeros(code_size, np.int64),
+        first_visits=np.zeros(code_size, np.int64),
     )
     observer = current_observer.get(Observer())
     observer.begin_launch(launch.kernel, warps)

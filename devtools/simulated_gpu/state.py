@@ -96,6 +96,7 @@ def place_of(tensor: Tensor) -> Place:
     if "simulated_place" in getattr(tensor, "__dict__", ()):  # `patch`'s logits, without memory
         place: Place = vars(tensor)["simulated_place"]
         return place if state.on else None
+    # The labels that `patch` marks are a subclass, but have a storage as plain tensors do.
     if type(tensor) not in PLAIN and type(tensor).__name__ != "Labels":
         inner = getattr(tensor, "_local_tensor", None)  # a DTensor's
         return None if inner is None else place_of(inner)

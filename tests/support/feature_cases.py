@@ -33,7 +33,8 @@ def subclass_of_a_function():
     class Mine(fastctc.autograd.CrossEntropyFunction):
         pass
 
-    logits, target = torch.randn(4, 5), torch.tensor([0, 1, 2, 3])
+    logits = torch.randn(4, 5)
+    target = torch.tensor([0, 1, 2, 3])
     with FlopCounterMode(display=False):
         found = differentiate(lambda x: Mine.apply(x, target), [logits])
     assert_right(found, differentiate(lambda x: F.cross_entropy(x, target), [logits.double()]))
@@ -41,7 +42,8 @@ def subclass_of_a_function():
 
 def lazy_tensors():
     """Their memory does not have their values."""
-    logits, target = torch.randn(4, 5), torch.tensor([0, 1, 2, 3])
+    logits = torch.randn(4, 5)
+    target = torch.tensor([0, 1, 2, 3])
     for x in (torch._neg_view(logits), torch._efficientzerotensor(4, 5)):
         torch.testing.assert_close(fastctc.cross_entropy(x, target), F.cross_entropy(x, target))
 
@@ -55,7 +57,8 @@ def autocast():
 
 
 def logits_that_must_not_be_overwritten():
-    weight, target = nn.Parameter(torch.randn(4, 5)), torch.tensor([0, 1, 2, 3])
+    weight = nn.Parameter(torch.randn(4, 5))
+    target = torch.tensor([0, 1, 2, 3])
     before = weight.detach().clone()
     fastctc.cross_entropy(weight[:], target, inplace_backward=True).backward()
     logits = 1 * weight
@@ -152,9 +155,11 @@ class _Model(nn.Module):
 
 
 def patch():
-    stock, model = _Model(), _Model()
+    stock = _Model()
+    model = _Model()
     report = fastctc.patch(model)
-    x, target = torch.randn(2, 9, 6), torch.randint(5, (2, 9))
+    x = torch.randn(2, 9, 6)
+    target = torch.randint(5, (2, 9))
 
     def step(call, module):
         loss = call(x, target)

@@ -34,7 +34,8 @@ def never_waiting():
 def capture(step, device):
     """A graph of `step` after one warm-up call, and the results that a replay fills in."""
     with torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step()

@@ -6,7 +6,10 @@ from torch import nn
 
 import fastctc
 
-B, T, D, V = 3, 6, 4, 7
+B = 3
+T = 6
+D = 4
+V = 7
 generator = torch.Generator().manual_seed(0)
 X = torch.randn(B, T, D, dtype=torch.float64, generator=generator)
 Y = torch.randint(V, (B, T), generator=generator).where(torch.arange(T) != 1, -100)
@@ -18,7 +21,8 @@ class Model(nn.Module):
     def __init__(self, conv=False):
         super().__init__()
         torch.manual_seed(0)
-        self.body, self.offset = nn.Linear(D, D), nn.Parameter(torch.randn(V))
+        self.body = nn.Linear(D, D)
+        self.offset = nn.Parameter(torch.randn(V))
         self.lm_head = nn.Conv1d(D, V, 1) if conv else nn.Linear(D, V)
         self.double()
 

@@ -28,6 +28,7 @@ def units(monkeypatch):
 
     if "mask_pad" not in inspect.signature(stock.forward).parameters:
         monkeypatch.setattr(home, stock.__name__, Masked)
-    model, name = owsm_model(), "encoder.encoders.0.cgmlp.csgu"
+    model = owsm_model()
+    name = "encoder.encoders.0.cgmlp.csgu"
     exact = copy.deepcopy(model.get_submodule(name)).double()
     return model.get_submodule(name), fastctc.patch(model).calls[name], exact

@@ -24,7 +24,8 @@ def _options(arguments):
     found = dict(label_smoothing=0.1, z_loss=0.01, softcap=4.0, logit_scale=0.7, normalizer=2.5)
     found |= dict(residual=True, padding="causal", eps=1e-3, zero_infinity=True, temperature=1.3)
     if "target" in arguments:
-        count, logits = len(arguments["target"]), arguments.get("linear_weight")
+        count = len(arguments["target"])
+        logits = arguments.get("linear_weight")
         classes = arguments["input"].shape[1] if logits is None else len(logits)
         found["weight"] = torch.linspace(0.5, 2, classes)
         found["token_weight"] = torch.linspace(0, 2, count)
@@ -74,7 +75,9 @@ class Example:
     def function(self, way="function"):
         """Takes the inputs, and any of the others by name, and gives a tuple of results. `way` is
         "function", "plain" or "apply"."""
-        op, names, others = AUTOGRAD_OPS[self.name], list(self.inputs), self.others
+        op = AUTOGRAD_OPS[self.name]
+        names = list(self.inputs)
+        others = self.others
         function = op.plain if way == "plain" else getattr(fastctc, self.name)
         apply = ROUTES[self.name].Function
         positional = [*inspect.signature(apply.forward).parameters.values()][1:]
@@ -119,7 +122,8 @@ def assert_right(actual, wanted):
 def example(label, scale=1, dtype=torch.float32, seed=0):
     """`label` is an op's name, or one of `variants`. `scale` multiplies its tiny sizes."""
     name, _, variant = label.partition("-")
-    op, parameters = AUTOGRAD_OPS[name], _parameters(name)
+    op = AUTOGRAD_OPS[name]
+    parameters = _parameters(name)
     arguments = op.example(Maker("cpu", dtype, seed), *(scale * n for n in op.sizes[0].values()))
     if variant == "none":
         arguments["reduction"] = "none"

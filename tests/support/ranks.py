@@ -14,7 +14,8 @@ def launch(script, folder, size=2):
     if sys.platform != "linux" or not dist.is_available():
         pytest.skip("needs gloo on Linux's loopback interface")
     env = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
-    logs, processes = [folder / f"{rank}.log" for rank in range(size)], []
+    logs = [folder / f"{rank}.log" for rank in range(size)]
+    processes = []
     for rank, log in enumerate(logs):
         with log.open("w") as file:
             command = [sys.executable, script, str(rank), str(size), folder / "store"]

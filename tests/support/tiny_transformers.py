@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import transformers
 
-CLASSES, PAD = 131, 0
+CLASSES = 131
+PAD = 0
 _HEADED = re.compile(
     "(ForCausalLM|LMHeadModel|LMHead|DoubleHeadsModel|ForMaskedLM|ForConditionalGeneration|ForCTC"
     "|ForPreTraining|ForSpeechToText|ForTextToText|EncoderDecoderModel|ForUniversalGeneration)$"
@@ -196,13 +197,15 @@ def _configs(cls):
 
 
 def _batches(model):
-    taken, config = inspect.signature(model.forward).parameters, model.config
+    taken = inspect.signature(model.forward).parameters
+    config = model.config
     ids = torch.randint(3, 100, (2, 12))
     labels = ids.where(torch.arange(24).view(2, 12) % 5 != 2, -100)
     yield from _inputs(type(model).__name__, ids, labels)
     text = dict(input_ids=ids, attention_mask=torch.ones_like(ids))
     if type(model).__name__.endswith("ForCTC"):
-        text, labels = {}, ids[:, :3].clone()
+        text = {}
+        labels = ids[:, :3].clone()
         labels[1, 2] = config.pad_token_id if "Parakeet" in type(model).__name__ else -100
     parts = [config, *(getattr(config, name, None) for name in config.sub_configs)]
 
@@ -211,7 +214,8 @@ def _batches(model):
         return next((value for value in found if isinstance(value, int)), default)
 
     bins = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim")
-    bins, side = setting(*bins, default=80), min(setting("image_size", default=224), 384)
+    bins = setting(*bins, default=80)
+    side = min(setting("image_size", default=224), 384)
     frames = 2 * min(setting("max_source_positions", default=100), 1_500)
     others = [
         {},

@@ -30,7 +30,8 @@ def tokenizer(side="right"):
 
 def token_rows(count=12, weighted=False, length=None):
     """Of unequal lengths, and with weights whose totals differ widely."""
-    generator, rows = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    rows = []
     for i in range(count):
         ids = torch.randint(5, 96, (length or 5 + i * 3 % 7,), generator=generator).tolist()
         rows.append(dict(input_ids=ids, labels=[-100] * (i % 3) + ids[i % 3 :]))
@@ -52,14 +53,17 @@ def trainer_for(folder, model, rows, collator=None, cls=None, more=None, **setti
 
 def weighted_mean(model, rows, smoothing=0.0, shift=True):
     """The loss of these rows, each run alone."""
-    losses, total = 0, 0
+    losses = 0
+    total = 0
     for row in rows:
         ids, labels, weight = (
             torch.tensor(row[k]) for k in ("input_ids", "labels", "token_weight")
         )
         logits = model(input_ids=ids[None], labels=labels[None]).logits[0]
         if shift:
-            logits, labels, weight = logits[:-1], labels[1:], weight[1:]
+            logits = logits[:-1]
+            labels = labels[1:]
+            weight = weight[1:]
         options = dict(reduction="none", label_smoothing=smoothing)
         losses += (weight * torch.nn.functional.cross_entropy(logits, labels, **options)).sum()
         total += weight[labels != -100].abs().sum()

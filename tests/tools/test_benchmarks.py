@@ -76,7 +76,8 @@ def tiny_run(tmp_path_factory):
 
 @pytest.mark.release
 def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, capsys):
-    saved, table = results.load(tiny_run), (tiny_run / "results.md").read_text()
+    saved = results.load(tiny_run)
+    table = (tiny_run / "results.md").read_text()
     ran = list(dict.fromkeys(record["workload"] for record in saved["records"]))
     assert ran == sorted(ran, key=turn_of)
     assert {"ctc-tiny", "ce-narrow", "host-time", "linear-ce-bf16", "self-conditioned"} <= {*ran}
@@ -133,7 +134,9 @@ class PretendGpu:
     """What the timing uses of `torch.cuda`, with a clock that only steps advance."""
 
     def __init__(self):
-        self.now, self.mode, self.capturing = 0.0, "default", None
+        self.now = 0.0
+        self.mode = "default"
+        self.capturing = None
 
     def step(self, launched, replayed=None):
         """Its milliseconds. With no time as a graph, it makes the host wait."""
@@ -172,7 +175,8 @@ class PretendGpu:
 
 
 def test_on_a_gpu_steps_are_timed_as_launched_and_as_graphs(monkeypatch):
-    gpu, report = PretendGpu(), Record("ctc-char")
+    gpu = PretendGpu()
+    report = Record("ctc-char")
     steps = {"fastctc": gpu.step(2, 1), "eager": gpu.step(8), "compile": gpu.step(10, 3)}
 
     def verdict(seconds):

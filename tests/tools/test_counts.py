@@ -118,7 +118,8 @@ def test_the_interpreter_on_a_kernel_whose_counts_are_known(tmp_path):
         assert (done.loaded.requested.total(), done.stored.requested.total()) == (256, 32)
         return done
 
-    three, five = run(3), run(5)
+    three = run(3)
+    five = run(5)
     more = five.opcodes() - three.opcodes()
     assert (more["BAR"], more["LDS"], more["STS"], more["LDG"]) == (8, 4, 4, 0)  # of two warps
     assert more.total() == (five.instructions - three.instructions).sum()

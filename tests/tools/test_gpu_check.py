@@ -155,7 +155,8 @@ def test_a_sanitizer_that_cannot_run_stops_nothing(run, tmp_path, monkeypatch, s
 
 def test_a_stage_prints_as_it_goes(session, tmp_path, capsys):
     """The command ends only after its first words have been seen."""
-    seen, printed = tmp_path / "seen", ""
+    seen = tmp_path / "seen"
+    printed = ""
     script = f"printf ear; printf ly; until [ -e '{seen}' ]; do sleep 0.01; done; echo late"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(session.run, ["sh", "-c", script])
@@ -183,7 +184,8 @@ def test_quick_times_what_passed_whatever_the_rest_do(run, tmp_path, monkeypatch
     def stand_in(command, **options):
         return start([sys.executable, "-c", WORKER, command[3]], **options)
 
-    start, names = subprocess.Popen, ["hangs", "wrong", "crashes", "right"]
+    start = subprocess.Popen
+    names = ["hangs", "wrong", "crashes", "right"]
     monkeypatch.setattr(quick.subprocess, "Popen", stand_in)
     monkeypatch.setattr(quick, "workloads", lambda: names)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
