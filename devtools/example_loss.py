@@ -1,9 +1,9 @@
 """A whole fused loss, to copy from. It is no part of the library, and importing it registers it.
 
-A real op would lie in fastctc/_ops/, and its step on a chunk would be a backend's kernel.
+A real op would lie in fastctc/_ops/, and its step on a chunk would be a backend's kernel. Until it
+is, the contract test of checkpointing fails, since that looks for a kernel in the forward pass.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from torch import Tensor
 from fastctc._core.checks import require_tensor
 from fastctc._core.entry import entry
 from fastctc._core.examples import Maker
-from fastctc._core.op import Arguments, Tensors
+from fastctc._core.op import Arguments
 from fastctc._core.routes import Call, register
 from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer, check_layer
+from fastctc._linear.head import TrainsOneLayer
 from fastctc._linear.layer import output_layer
 from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for
 from fastctc._linear.products import Products
@@ -30,7 +31,7 @@ def linear_logsumexp(
 ) -> Call:
     """`F.linear(input, linear_weight, linear_bias).logsumexp(-1)[mask].sum()`."""
     layer = Layer(input, linear_weight, linear_bias)
-    dtypes = check_layer("input", layer)
+    dtypes = check_layer(layer)
     if require_tensor("mask", mask).shape != input.shape[:-1]:
         raise ValueError(f"mask must have shape {tuple(input.shape[:-1])}, not {tuple(mask.shape)}")
     return _ROUTES.call_with(Inputs(layer, mask.bool()), Options(dtypes))
@@ -61,7 +62,7 @@ class Saved(NamedTuple):
     gradient_scale: Tensor | None
 
 
-class LinearLogsumexpOp(LossHead[Inputs, Options, Saved]):
+class LinearLogsumexpOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
     function_name = "LinearLogsumexpFunction"
     inputs_type = Inputs
     options_type = Options
@@ -77,15 +78,6 @@ class LinearLogsumexpOp(LossHead[Inputs, Options, Saved]):
             mask=make.target(classes, count) >= 0,
             linear_bias=make.normal(classes),
         )
-
-    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
-        return inputs.layer
-
-    def operand_dtype(self, options: Options) -> torch.dtype:
-        return options.dtypes.operand_dtype
-
-    def argument_dtypes(self, options: Options) -> Sequence[torch.dtype]:
-        return options.dtypes.of_layer()
 
     def compute_loss_and_gradients(
         self, products: Products, inputs: Inputs, options: Options, dtypes: GradientDtypes

@@ -7,6 +7,7 @@ them is in the second half of this file.
 
 import functools
 import importlib
+import pickle
 import pkgutil
 import sys
 from types import ModuleType
@@ -60,7 +61,10 @@ _KEYS_BY_PATH = {f"{_LIBRARIES}.{path}": key for key, path in KEYS.items()}
 
 
 def key_of(cls: type) -> str:
-    return _KEYS_BY_PATH[f"{cls.__module__}:{cls.__qualname__}"]
+    path = f"{cls.__module__}:{cls.__qualname__}"
+    if path not in _KEYS_BY_PATH:
+        raise pickle.PicklingError(f"{path} has no key: add a row to KEYS in fastctc/_pickles.py")
+    return _KEYS_BY_PATH[path]
 
 
 def _class_of(key: str) -> Any:

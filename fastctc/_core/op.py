@@ -52,7 +52,9 @@ class AutogradOp(Op, Generic[InputsT, OptionsT, SavedT]):
     """An op with a forward and a backward pass of its own. Its function is marked with `entry`."""
 
     # The tensors that forward takes. Those of `differentiable` come first and in its order, where
-    # "" stands for one that this op never has. It may nest other NamedTuples.
+    # "" stands for one that this op never has. None of the others may require a gradient: the
+    # function refuses one that does, with `as_constant`. It may nest other NamedTuples, as long as
+    # no name comes twice among all the fields of the inputs and options.
     inputs_type: type[InputsT]
     # The numbers, strings and dtypes that both passes take. It may nest others too.
     options_type: type[OptionsT]

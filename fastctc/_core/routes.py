@@ -29,6 +29,7 @@ class Routes(Generic[InputsT, OptionsT]):
         self.Function = public_function(passes)
         self._apply_traced = bare_apply(traced_function(passes))
         self._apply_directly = bare_apply(passes.direct_function())
+        self._parameters = list(op.signature.parameters)
         self._no_needs = (False,) * len(op.differentiable)
         self._has_one_result = op.results + op.constants == 1
 
@@ -62,8 +63,9 @@ class Routes(Generic[InputsT, OptionsT]):
         to see. `args` and `kwargs` are those of the public function."""
         op = self.op
         if not is_dynamo_compiling() and isinstance(inputs[0], Deferred):
-            _, *others = op.signature.bind(*args, **kwargs).arguments.items()
-            return inputs[0].run_op(op.name, dict(others))
+            by_name = dict(zip(self._parameters, args, strict=False), **kwargs)
+            del by_name[self._parameters[0]]
+            return inputs[0].run_op(op.name, by_name)
         if is_jit_tracing():
             # It records a Function with the caller's arguments, which checks them again.
             bound = op.signature.bind(*args, **kwargs)

@@ -48,6 +48,13 @@ def fields(group_type: type) -> list[Field]:
 
 def signature(arguments: Sequence[Field], result_count: int) -> str:
     """Every op takes the name of a backend first."""
+    names = ["backend", *(field.name for field in arguments)]
+    repeated = sorted({name for name in names if names.count(name) > 1})
+    if repeated:  # torch would take the schema, and only Inductor would fail on it
+        raise TypeError(
+            f"an op's named tuples are flattened into one list of arguments, in which {repeated} "
+            "would come twice: give each field a name of its own, as in teacher_weight"
+        )
     listed = ", ".join(f"{field.type} {field.name}" for field in arguments)
     results = ", ".join(["Tensor"] * result_count)
     return f"(str backend, {listed}) -> ({results})"

@@ -32,28 +32,38 @@ class Dtypes(NamedTuple):
     weight_dtype: torch.dtype
     bias_dtype: torch.dtype
 
-    def of_layer(self) -> tuple[torch.dtype, ...]:
-        return self.input_dtype, self.weight_dtype, self.bias_dtype
+
+class LayerNames(NamedTuple):
+    """What errors call a `Layer`'s tensors."""
+
+    input: str = "input"
+    weight: str = "linear_weight"
+    bias: str = "linear_bias"
 
 
-def check_layer(name: str, layer: Layer, **others: Tensor | None) -> Dtypes:
-    """`name` is that of the input. The products also take `others`."""
-    input = require_floats(name, layer.input)
-    weight = require_floats("linear_weight", layer.linear_weight)
+USUAL_NAMES = LayerNames()
+
+
+def check_layer(layer: Layer, names: LayerNames = USUAL_NAMES, **others: Tensor | None) -> Dtypes:
+    """The products also take `others`."""
+    input_name, weight_name, bias_name = names
+    input = require_floats(input_name, layer.input)
+    weight = require_floats(weight_name, layer.linear_weight)
     input_shape = input.shape
     weight_shape = weight.shape
     if not input_shape or len(weight_shape) != 2 or weight_shape[1] != input_shape[-1]:
         raise ValueError(
-            f"linear_weight must have shape (V, D) for {name} of shape (..., D), but they have "
-            f"shapes {tuple(weight_shape)} and {tuple(input_shape)}"
+            f"{weight_name} must have shape (V, D) for {input_name} of shape (..., D), but they "
+            f"have shapes {tuple(weight_shape)} and {tuple(input_shape)}"
         )
     classes = weight_shape[0]
     if not 0 < classes <= MAX_CLASSES:
         raise ValueError(
-            f"linear_weight must have between 1 and {MAX_CLASSES} classes, not {classes}"
+            f"{weight_name} must have between 1 and {MAX_CLASSES} classes, not {classes}"
         )
-    bias = check_bias("linear_bias", layer.linear_bias, weight)
-    operand_dtype = product_dtype(name, input, linear_weight=weight, linear_bias=bias, **others)
+    bias = check_bias(bias_name, layer.linear_bias, weight)
+    operands = {weight_name: weight, bias_name: bias, **others}
+    operand_dtype = product_dtype(input_name, input, **operands)
     bias_dtype = operand_dtype if bias is None else bias.dtype
     return Dtypes(operand_dtype, input.dtype, weight.dtype, bias_dtype)
 

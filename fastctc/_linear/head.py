@@ -1,14 +1,14 @@
 """The base class of the fused heads."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from fastctc._core.op import AutogradOp, InputsT, Needs, OptionsT, SavedT, Tensors
 from fastctc._linear import copies
-from fastctc._linear.arguments import GradientDtypes
+from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer
 from fastctc._linear.products import Products
 from fastctc._torch.autocast import no_autocast
 from fastctc._torch.flops import ProductCounter
@@ -107,6 +107,31 @@ class Head(AutogradOp[InputsT, OptionsT, SavedT]):
         with ProductCounter() as counter:
             self.backward(backend, saved, options, needs, upstream, may_overwrite=False)
         return int(counter.flops)
+
+
+class _HasLayer(Protocol):
+    @property
+    def layer(self) -> Layer: ...
+
+
+class _HasDtypes(Protocol):
+    @property
+    def dtypes(self) -> Dtypes: ...
+
+
+class TrainsOneLayer:
+    """A first base class for the usual head, whose gradients are those of `inputs.layer`, and whose
+    `options.dtypes` come from `check_layer`."""
+
+    def differentiable_tensors(self, inputs: _HasLayer) -> Tensors:
+        return inputs.layer
+
+    def operand_dtype(self, options: _HasDtypes) -> torch.dtype:
+        return options.dtypes.operand_dtype
+
+    def argument_dtypes(self, options: _HasDtypes) -> Sequence[torch.dtype]:
+        dtypes = options.dtypes
+        return dtypes.input_dtype, dtypes.weight_dtype, dtypes.bias_dtype
 
 
 def gradient_dtypes(tensors: Tensors, needs: Needs) -> GradientDtypes:

@@ -148,6 +148,7 @@ def output_layer(
     layer: Layer,
     dtypes: GradientDtypes,
     selection: Selection,
+    plan: ChunkPlan | None = None,
     defer_bias: bool = False,
 ) -> OutputLayer:
     """The usual one: `F.linear(*layer)` for the selected rows of its input."""
@@ -159,6 +160,7 @@ def output_layer(
         layer.linear_bias,
         weight_dtype=weight_dtype,
         bias_dtype=bias_dtype,
+        plan=plan,
         frozen_columns=layer.frozen_columns if type(layer) is PartlyFrozen else 0,
         defer_bias=defer_bias,
     )

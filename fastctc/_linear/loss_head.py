@@ -1,7 +1,7 @@
 """A head whose loss can be one number, so that it need not compute the logits twice."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,9 +36,13 @@ class LossHead(Head[InputsT, OptionsT, SavedT]):
     devtools/example_loss.py is a short subclass to start from.
     """
 
+    # The differentiable arguments that are output layers' weights. Their gradients are so large
+    # that in bfloat16 they are saved as they are, and not in float32.
+    weights: ClassVar[tuple[str, ...]] = ("linear_weight",)
+
     def is_scalar(self, options: OptionsT) -> bool:
-        """A loss that can also stay unreduced overrides this. It then needs `compute_results`,
-        `compute_gradients` and `unreduced_shapes` too."""
+        """A loss that can also stay unreduced overrides this. It then needs `unreduced_shapes`,
+        and `Head`'s `compute_results` and `compute_gradients`."""
         return True
 
     def argument_dtypes(self, options: OptionsT) -> Sequence[torch.dtype]:
@@ -147,7 +151,7 @@ class LossHead(Head[InputsT, OptionsT, SavedT]):
             # upstream gradient that is no power of two then rounds it again.
             given = self.argument_dtypes(options)
             for index, name in enumerate(self.differentiable):
-                if name == "linear_weight" and needs[index] and given[index] is torch.bfloat16:
+                if name in self.weights and needs[index] and given[index] is torch.bfloat16:
                     dtypes[index] = torch.bfloat16
         return dtypes
 

@@ -37,14 +37,20 @@ class _Thread(threading.local):
     let_through: set[Variant] | None = None
 
 
-trusted: set[Variant] = set()  # they have passed, or no trial takes them and the user knows that
-only_loaded: set[Variant] = set()  # no trial has taken them, but nor have they had any work
+# The variants that need not ask again. Each has passed its check, or else no small problem could
+# reach it, and the user has been warned of that.
+trusted: set[Variant] = set()
+# Those that no small problem could reach, and that have so far only been launched without work.
+only_loaded: set[Variant] = set()
 _thread = _Thread()
 
 
 def admit(device: int, backend: str, name: str, has_work: bool) -> bool:
-    """Raises unless the launch may go ahead. Returns whether the variant need never ask again.
-    A launch without work only loads its kernel, which is how a warm-up prepares a capture."""
+    """Raises `Unchecked` if the launch has to wait for its check. If this returns, the launch may
+    go ahead. True means that all later ones may too, and False that the next one has to ask again.
+
+    A launch without work only loads its kernel, which is how a warm-up prepares a capture.
+    """
     variant = Variant(device, backend, name)
     if variant in trusted or os.environ.get("FASTCTC_VERIFY") == "0":
         return True

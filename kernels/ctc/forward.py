@@ -24,6 +24,6 @@ def ctc_forward(problem: CtcProblem, out: CtcResults) -> bool:
     if out.stats is not None:
         row_stats(problem.x, frames, out.stats)
     nll = ctc_lattice(problem, found, out, new)
-    if out.posterior is None:
+    if out.posterior is None:  # or else the posterior's launch has reduced the losses too
         ctc_reduce(problem, nll, found, out)
-    return False
+    return False  # the host has not seen whether the lengths and labels are valid

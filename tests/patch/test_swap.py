@@ -1,7 +1,9 @@
 """What the base class does for any swap."""
 
 import inspect
+import pickle
 
+import pytest
 import torch
 from torch import nn
 
@@ -49,3 +51,10 @@ def test_a_method_that_outlives_unpatch_runs_the_modules_own_code():
     assert type(module) is Doubling
     assert kept(torch.tensor(1)) == 2
     assert usage_of(module).ran == 0
+
+
+def test_pickling_a_swap_without_a_key_says_where_to_add_one():
+    module = Doubling()
+    Adding.apply(module)
+    with pytest.raises(pickle.PicklingError, match="Adding has no key: add a row to KEYS"):
+        pickle.dumps(module)

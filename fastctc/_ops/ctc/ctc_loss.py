@@ -263,6 +263,7 @@ class CtcLossOp(AutogradOp[Inputs, Options, Saved]):
         may_overwrite: bool,
     ) -> Tensors:
         log_probs, stats, frames, scale, columns, posterior = saved
+        assert posterior is not None  # forward knew that a gradient would be needed
         is_unbatched = log_probs.dim() == 2
         rows = log_probs[None] if is_unbatched else log_probs
         gradient = empty_gradient(rows)
@@ -275,7 +276,7 @@ class CtcLossOp(AutogradOp[Inputs, Options, Saved]):
             scale.contiguous(),
             upstream[0],
             columns.contiguous(),
-            contiguous(posterior),  # type: ignore[arg-type]  # forward was told to save it
+            posterior.contiguous(),
             options.dense,
             time_major,
         )

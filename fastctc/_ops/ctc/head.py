@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fastctc._core.examples import Maker
 from fastctc._core.op import Arguments
-from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer, check_layer
+from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer, LayerNames, check_layer
 from fastctc._linear.layer import Chunk, output_layer
 from fastctc._linear.memory import part
 from fastctc._linear.products import Products
@@ -34,6 +34,7 @@ from fastctc._primitives.lattice import (
 )
 
 NAMES = Names("hidden", "linear_weight", "B comes first")
+_LAYER_NAMES = LayerNames(input="hidden")
 EXAMPLE_SIZES = (dict(B=2, T=7, D=4, V=29, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
 
 
@@ -106,7 +107,7 @@ def check_hidden(layer: Layer, **others: Tensor | None) -> Dtypes:
     """The products also take `others`."""
     if isinstance(layer.input, Tensor) and layer.input.dim() != 3:
         raise ValueError(f"hidden must have shape (B, T, D), not {tuple(layer.input.shape)}")
-    return check_layer("hidden", layer, **others)
+    return check_layer(layer, _LAYER_NAMES, **others)
 
 
 def logits_shape(layer: Layer) -> tuple[int, int, int]:

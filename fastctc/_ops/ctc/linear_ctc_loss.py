@@ -13,7 +13,7 @@ from fastctc._core.modules import describe
 from fastctc._core.op import Arguments, Needs, Tensors
 from fastctc._core.routes import Call, register
 from fastctc._linear.arguments import NO_GRADIENTS, GradientDtypes, Layer, is_plain_linear
-from fastctc._linear.head import gradient_dtypes
+from fastctc._linear.head import TrainsOneLayer, gradient_dtypes
 from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for, largest_size
 from fastctc._linear.products import Products
 from fastctc._linear.selection import is_worth_a_wait
@@ -138,7 +138,8 @@ class Inputs(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What `LossHead` asks for, and for an unreduced loss a `Lattice` and `lengths_on_host`."""
+    """A `Layer`, a `Lattice` and `lengths_on_host`. But a scalar loss saves only its three
+    gradients, in the layer's place, and their scale: see `LossHead`."""
 
     input: Tensor
     linear_weight: Tensor
@@ -153,7 +154,7 @@ class Saved(NamedTuple):
     host_lengths: Tensor | None = None
 
 
-class LinearCtcLossOp(LossHead[Inputs, Options, Saved]):
+class LinearCtcLossOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
     function_name = "LinearCTCLossFunction"
     inputs_type = Inputs
     options_type = Options
@@ -163,15 +164,6 @@ class LinearCtcLossOp(LossHead[Inputs, Options, Saved]):
 
     def example(self, make: Maker, *sizes: int) -> Arguments:
         return head.example_head(make, *sizes)
-
-    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
-        return inputs.layer
-
-    def operand_dtype(self, options: Options) -> torch.dtype:
-        return options.dtypes.operand_dtype
-
-    def argument_dtypes(self, options: Options) -> Sequence[torch.dtype]:
-        return options.dtypes.of_layer()
 
     def is_scalar(self, options: Options) -> bool:
         return options.ctc.reduction != "none"

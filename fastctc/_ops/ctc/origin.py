@@ -3,6 +3,7 @@
 A node is known by its type, which only torch's own op can have. Dimensions count from the end.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -16,8 +17,9 @@ from fastctc._torch.watchers import is_making_fx
 
 Origin: TypeAlias = Literal["log_softmax", "unknown", "other"]
 _Shape: TypeAlias = Sequence[int]
-# From a node, a dimension of its result, and the shapes of its result and its source, to the
-# dimension that this was in the source. One before the source's first stands for none.
+# A rule traces a dimension back through one node. It takes the node, the dimension in its result,
+# and the shapes of its result and its source. It gives that dimension in the source, or a number
+# below `-len(source)` if the source has no such dimension.
 _Rule: TypeAlias = Callable[[Any, int, _Shape, _Shape], int]
 
 
@@ -50,16 +52,14 @@ def _permuted(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
 
 
 def _reshaped(node: Any, dim: int, shape: _Shape, source: _Shape) -> int:
-    """It is the one of the same size, with as many elements in the dimensions after it."""
-    wanted = 1
-    for later in range(dim + 1, 0):
-        wanted *= shape[later]
-    candidate = -1
-    inner = 1
-    while candidate >= -len(source) and (source[candidate], inner) != (shape[dim], wanted):
-        inner *= source[candidate]
-        candidate -= 1
-    return candidate
+    """A dimension survives a reshape if the source has one of its size, with as many elements in
+    the dimensions after it."""
+    elements_after = math.prod(shape[len(shape) + dim + 1 :])
+    for candidate in range(-1, -len(source) - 1, -1):
+        has_same_tail = math.prod(source[len(source) + candidate + 1 :]) == elements_after
+        if source[candidate] == shape[dim] and has_same_tail:
+            return candidate
+    return -len(source) - 1
 
 
 def _node_type(name: str) -> object:

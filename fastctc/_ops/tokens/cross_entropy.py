@@ -260,6 +260,7 @@ class CrossEntropyOp(AutogradOp[Inputs, Options, Saved]):
     saved_type = Saved
     differentiable = ("input",)
     sizes = (dict(N=8, V=100), dict(N=512, V=16_000), dict(N=65_536, V=4))
+    with_stats = False
 
     def example(self, make: Maker, *sizes: int) -> Arguments:
         count, classes = sizes
@@ -271,7 +272,7 @@ class CrossEntropyOp(AutogradOp[Inputs, Options, Saved]):
         input, tokens, normalizer = inputs
         device = input.device
         rows = _as_rows(input, options.dim, backend)
-        stats = empty_stats(rows, tokens.target.numel()) if self.constants else None
+        stats = empty_stats(rows, tokens.target.numel()) if self.with_stats else None
         flat_tokens = flat_on(device, tokens)
         problem = TokenProblem(rows, flat_tokens, options.ignore_index, options.logits, stats)
         if normalizer is not None:
@@ -334,6 +335,7 @@ class CrossEntropyOp(AutogradOp[Inputs, Options, Saved]):
 class CrossEntropyWithStatsOp(CrossEntropyOp):
     chosen_by = "return_stats"
     name_suffix = "_with_stats"
+    with_stats = True
     constants = len(TokenStats._fields)
 
     def public_results(self, results: Tensors, options: Options) -> object:

@@ -25,7 +25,8 @@ _ByToken = TypeVar("_ByToken", Tensor, Tensor | None)
 
 
 class Saved(NamedTuple):
-    """A `Layer` and `Tokens`, as `Head` and `LossHead` want them."""
+    """A `Layer` and its `Tokens`. But a scalar loss saves only its three gradients, in the layer's
+    place, and their scale: see `LossHead`."""
 
     input: Tensor
     linear_weight: Tensor
@@ -117,7 +118,7 @@ class TokenLayer:
 
 
 def check_head(layer: Layer, target: Tensor) -> Dtypes:
-    dtypes = check_layer("input", layer)
+    dtypes = check_layer(layer)
     if require_tensor("target", target).shape != layer.input.shape[:-1]:
         raise ValueError(
             f"target must have shape {tuple(layer.input.shape[:-1])}, for input of shape "

@@ -15,6 +15,7 @@ from fastctc._core.modules import describe
 from fastctc._core.op import Arguments, Needs, Tensors
 from fastctc._core.routes import Call, Routes, register
 from fastctc._linear.arguments import NO_GRADIENTS, Dtypes, GradientDtypes, Layer, is_plain_linear
+from fastctc._linear.head import TrainsOneLayer
 from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for, largest_size
 from fastctc._linear.products import Products
 from fastctc._ops.tokens import head
@@ -185,25 +186,17 @@ class Options(NamedTuple):
     reduction: str
 
 
-class LinearCrossEntropyOp(LossHead[Inputs, Options, Saved]):
+class LinearCrossEntropyOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
     function_name = "LinearCrossEntropyFunction"
     inputs_type = Inputs
     options_type = Options
     saved_type = Saved
     differentiable = Layer._fields
     sizes = head.EXAMPLE_SIZES
+    with_stats = False
 
     def example(self, make: Maker, *sizes: int) -> Arguments:
         return head.example_head(make, *sizes)
-
-    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
-        return inputs.layer
-
-    def operand_dtype(self, options: Options) -> torch.dtype:
-        return options.dtypes.operand_dtype
-
-    def argument_dtypes(self, options: Options) -> Sequence[torch.dtype]:
-        return options.dtypes.of_layer()
 
     def is_scalar(self, options: Options) -> bool:
         return options.reduction != "none"
@@ -211,9 +204,8 @@ class LinearCrossEntropyOp(LossHead[Inputs, Options, Saved]):
     def compute_loss_and_gradients(
         self, products: Products, inputs: Inputs, options: Options, dtypes: GradientDtypes
     ) -> LossAndGradients:
-        with_stats = self.constants > 0
         tokens, divisor = _tokens_and_divisor(products, inputs, options)
-        if not with_stats:  # which a token has even where the divisor is zero
+        if not self.with_stats:  # which a token has even where the divisor is zero
             tokens = _none_if_zero(divisor, tokens, options.ignore_index)
 
         gradient_scale = None
@@ -226,10 +218,10 @@ class LinearCrossEntropyOp(LossHead[Inputs, Options, Saved]):
         layer = TokenLayer(
             products, inputs.layer, dtypes, tokens, options.ignore_index, options.logits
         )
-        losses, stats = layer.run(Upstream(gradient_scale, divisor), with_stats)
+        losses, stats = layer.run(Upstream(gradient_scale, divisor), self.with_stats)
 
         results = [products.backend.total(losses, divisor)]
-        if with_stats:
+        if self.with_stats:
             results += layer.by_token(tensors_of(stats), inputs.tokens.target.shape)
         return LossAndGradients(results, layer.gradients(), gradient_scale)
 
@@ -241,7 +233,7 @@ class LinearCrossEntropyOp(LossHead[Inputs, Options, Saved]):
         layer = TokenLayer(
             products, inputs.layer, NO_GRADIENTS, tokens, ignore_index, options.logits
         )
-        losses, stats = layer.run(Upstream(), with_stats=self.constants > 0)
+        losses, stats = layer.run(Upstream(), self.with_stats)
         results = layer.by_token([losses, *tensors_of(stats)], inputs.tokens.target.shape)
         return results, head.save_inputs(inputs.layer, inputs.tokens)
 
@@ -270,6 +262,7 @@ class LinearCrossEntropyOp(LossHead[Inputs, Options, Saved]):
 class LinearCrossEntropyWithStatsOp(LinearCrossEntropyOp):
     chosen_by = "return_stats"
     name_suffix = "_with_stats"
+    with_stats = True
     constants = len(TokenStats._fields)
 
     def constant_shapes(self, inputs: Inputs) -> Tensors:

@@ -14,7 +14,7 @@ from fastctc._core.modules import describe
 from fastctc._core.op import Arguments, Needs, Tensors
 from fastctc._core.routes import Call, register
 from fastctc._linear.arguments import NO_GRADIENTS, Dtypes, Layer, is_plain_linear
-from fastctc._linear.head import Head
+from fastctc._linear.head import Head, TrainsOneLayer
 from fastctc._linear.products import Products
 from fastctc._ops.tokens import head
 from fastctc._ops.tokens.arguments import as_ignore_index, as_token_options, as_tokens
@@ -135,7 +135,7 @@ class Options(NamedTuple):
     entropy: bool
 
 
-class LinearLogProbsOp(Head[Inputs, Options, Saved]):
+class LinearLogProbsOp(TrainsOneLayer, Head[Inputs, Options, Saved]):
     """Its results are the statistics, with the three that have gradients first."""
 
     function_name = "LinearLogProbsFunction"
@@ -149,12 +149,6 @@ class LinearLogProbsOp(Head[Inputs, Options, Saved]):
 
     def example(self, make: Maker, *sizes: int) -> Arguments:
         return head.example_head(make, *sizes) | dict(entropy=True)
-
-    def differentiable_tensors(self, inputs: Inputs) -> Tensors:
-        return inputs.layer
-
-    def operand_dtype(self, options: Options) -> torch.dtype:
-        return options.dtypes.operand_dtype
 
     def compute_results(
         self, products: Products, inputs: Inputs, options: Options, needs: Needs

@@ -1,4 +1,7 @@
-"""Which fused head stands for a loss on logits of a given formula, and with which arguments."""
+"""Which fused head stands for a loss on logits of a given formula, and with which arguments.
+
+A formula's `dim` is where the logits have their classes, and its `curve` has their scale and cap.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -20,7 +23,9 @@ class Loss(NamedTuple):
 class Plan(NamedTuple):
     op: str  # the fused head
     arrange: Move  # from the layout of the logits to the one that it takes
-    scale: float  # the factor that has to go into the layer, since the op has no argument for it
+    # The model has multiplied its logits by this. An op with no `logit_scale` gets its hidden
+    # states and its bias multiplied instead.
+    scale: float
     arguments: Arguments
 
 

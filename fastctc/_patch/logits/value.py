@@ -11,7 +11,6 @@ from fastctc._patch.logits.formula import Formula, Term
 from fastctc._patch.logits.projection import Projection
 from fastctc._patch.logits.steps import RULES, Operator, Pending, aten
 from fastctc._torch.autograd import saved_tensor_hooks
-from fastctc._torch.private import tree_map_only
 
 
 class _Step(NamedTuple):
@@ -97,9 +96,14 @@ def value_after(operator: Operator, args: Sequence[object], kwargs: Arguments) -
         return None
     if not is_same_mode:
         result = Pending(result.formula._replace(detached=True), result.like)
-    # A bias or an index may have changed by the time that this runs.
-    copies = tree_map_only(Tensor, Tensor.clone, list(args))
-    return Value(result, _Step(operator, copies, kwargs))
+    return Value(result, _Step(operator, list(map(_copy_of, args)), kwargs))
+
+
+def _copy_of(argument: object) -> object:
+    """A bias or an index may have changed by the time that its step runs."""
+    if isinstance(argument, list):
+        return list(map(_copy_of, argument))
+    return argument.clone() if isinstance(argument, Tensor) else argument
 
 
 def _as_pending(argument: object) -> object:

@@ -60,8 +60,11 @@ def _complaints(entries: list[_Entry]) -> list[str]:
         if usage.ran:
             continue
         reason = usage.declined
-        # If others of its kind ran, one that was not called may be in a layer that was dropped.
-        if not reason and description not in kinds_that_ran:
+        # A layer that was dropped in this step is no fault, so a module that was never called is
+        # mentioned only if none of its kind ran. Compiled calls are not counted, but compiling them
+        # leaves an outcome for each kind of swap.
+        is_kind_unused = description not in kinds_that_ran
+        if not reason and is_kind_unused:
             reason = compiled_reasons.get(description, "it was not called")
         if reason:
             lines.append(f"  {name or '(the model)'}: {reason}")

@@ -7,15 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastctc._linear.layer import OutputLayer
+from fastctc._core import schema
+from fastctc._linear.arguments import NO_GRADIENTS, Layer, LayerNames, check_layer
+from fastctc._linear.layer import OutputLayer, output_layer
 from fastctc._linear.loss_head import LossAndGradients, LossHead
 from fastctc._linear.plan import logits_bytes, plan_chunks
 from fastctc._linear.products import Products
-from fastctc._linear.rows import TensorRows
 from fastctc._linear.selection import ALL_ROWS, select_rows
 from fastctc.backends.reference import backend
 
 FLOAT = torch.float32
+TRAINED = (FLOAT, FLOAT, None)
 PRODUCTS = Products(backend, torch.device("cpu"), FLOAT)
 
 
@@ -40,11 +42,10 @@ def test_two_layers_go_through_their_rows_in_step(rows_per_chunk):
     teacher_input, teacher_weight = torch.randn(3, 10, 6), torch.randn(50, 6)
     mask = torch.rand(3, 10) < 0.8
     selection = select_rows(mask, worth_a_wait=True)
-    rows = TensorRows(PRODUCTS, input, selection, FLOAT)
-    plan = plan_chunks(rows.count, 2 * logits_bytes(PRODUCTS, 50), on_cpu=True)
-    student = OutputLayer(PRODUCTS, rows, weight, None, weight_dtype=FLOAT, plan=plan)
-    teacher_rows = TensorRows(PRODUCTS, teacher_input, selection)
-    teacher = OutputLayer(PRODUCTS, teacher_rows, teacher_weight, None, plan=plan)
+    plan = plan_chunks(len(selection.picked), 2 * logits_bytes(PRODUCTS, 50), on_cpu=True)
+    student = output_layer(PRODUCTS, Layer(input, weight, None), TRAINED, selection, plan)
+    frozen = Layer(teacher_input, teacher_weight, None)
+    teacher = output_layer(PRODUCTS, frozen, NO_GRADIENTS, selection, plan)
     assert (plan.chunks > 1) == (rows_per_chunk == 7)
 
     loss = 0
@@ -61,19 +62,24 @@ def test_two_layers_go_through_their_rows_in_step(rows_per_chunk):
     assert_matches_float64(loss, student.gradients()[:2], plain, (input, weight))
 
 
+def test_a_second_layer_has_names_of_its_own():
+    class Inputs(NamedTuple):
+        student: Layer
+        teacher: Layer
+
+    with pytest.raises(TypeError, match=r"'linear_weight'.* would come twice"):
+        schema.signature(schema.fields(Inputs), 1)
+    names = LayerNames("teacher_input", "teacher_weight", "teacher_bias")
+    with pytest.raises(ValueError, match=r"teacher_weight must have shape .* for teacher_input"):
+        check_layer(Layer(torch.ones(2, 3), torch.ones(5, 4), None), names)
+
+
 def test_a_step_can_come_between_the_statistics_and_the_gradient():
     """Two shards of a vocabulary exchange their log-sum-exps."""
     input, weight = torch.randn(30, 4), torch.randn(50, 4)
     plan = plan_chunks(30, logits_bytes(PRODUCTS, 50), on_cpu=True)
     shards = [
-        OutputLayer(
-            PRODUCTS,
-            TensorRows(PRODUCTS, input, ALL_ROWS, FLOAT),
-            shard,
-            None,
-            weight_dtype=FLOAT,
-            plan=plan,
-        )
+        output_layer(PRODUCTS, Layer(input, shard, None), TRAINED, ALL_ROWS, plan)
         for shard in weight.split([31, 19])
     ]
 
