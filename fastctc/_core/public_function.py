@@ -16,8 +16,9 @@ from fastctc.backends import requested_backend, resolve
 
 
 def public_function(passes: Passes) -> type[torch.autograd.Function]:
-    """The op's class in `fastctc.autograd`. Its `apply` calls the public function, so only users'
-    subclasses come to its `forward` and `backward`."""
+    """The op's class in `fastctc.autograd`. Its `apply` calls the public function, as a trace does
+    when it is run. Only users' subclasses, and torch.jit.trace while it records, come to its
+    `forward` and `backward`."""
     op = passes.op
     names = list(op.signature.parameters)
 
@@ -39,8 +40,8 @@ def public_function(passes: Passes) -> type[torch.autograd.Function]:
 
 
 def traced_function(passes: Passes) -> type[torch.autograd.Function]:
-    """The one that torch.jit.trace records. A trace calls its `apply` again, and needs the results
-    as forward gave them."""
+    """What torch.jit.trace records for an op with constants. A trace calls `apply` again and needs
+    the results in forward's order, which the public function does not keep."""
     forward = _checking_forward(passes)
     return function_class(passes.op.function_name, forward, _backward_by_position(passes))
 

@@ -27,7 +27,8 @@ class Routes(Generic[InputsT, OptionsT]):
         self.registered = Registered(op)
         passes = Passes(op, self.registered)
         self.Function = public_function(passes)
-        self._apply_traced = bare_apply(traced_function(passes))
+        traced = traced_function(passes) if op.constants else self.Function
+        self._apply_traced = bare_apply(traced)
         self._apply_directly = bare_apply(passes.direct_function())
         self._parameters = list(op.signature.parameters)
         self._no_needs = (False,) * len(op.differentiable)

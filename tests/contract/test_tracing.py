@@ -226,6 +226,24 @@ def test_traced_by_jit_and_then_trained(label, mode):
         train(traced, case)
 
 
+@needs_jit_trace
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_trace_calls_the_public_function_again():
+    """So it forms no gradients under `no_grad`, and torch.func can transform it."""
+    case = example("linear_cross_entropy")
+    leaves = case.leaves()
+    traced = torch.jit.trace(case.loss(), tuple(leaves), check_trace=False)
+
+    def products(function):
+        with torch.no_grad(), torch.profiler.profile() as profile:
+            function(*leaves)
+        return sum(event.name.endswith("mm") for event in profile.events())
+
+    assert products(traced) == products(case.loss()) == 1
+    gradients, loss = torch.func.grad_and_value(traced, (0, 1, 2))(*case.tensors)
+    case.check(loss, *gradients)
+
+
 @each_way(["real", "symbolic", "pre_dispatch"], quick=["real"] * len(AUTOGRAD_OPS), varied=["real"])
 def test_traced_by_fx_and_then_trained(label, way):
     case = example(label)

@@ -41,6 +41,7 @@ def test_the_replaced_method_keeps_its_signature():
     module = Doubling()
     Adding.apply(module)
     assert inspect.signature(module.forward) == inspect.signature(Doubling().forward)
+    assert inspect.getfullargspec(module.forward) == inspect.getfullargspec(Doubling().forward)
 
 
 def test_a_method_that_outlives_unpatch_runs_the_modules_own_code():

@@ -181,11 +181,7 @@ class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
         for chunk in layer.output.chunks():
             layer.rewrite(chunk, "softmax")
             out = part(conditioning.flatten(0, 1), chunk.span)
-            projected = products.project_back(chunk.logits, matrix, out)
-            if cond_bias is not None:
-                torch.add(projected, products.operand(cond_bias), out=out)
-            elif projected is not out:
-                out.copy_(projected)
+            _condition(products, chunk.logits, matrix, cond_bias, out)
         layer.complete_loss()
         return (loss, conditioning), Saved._make([*given, cond_weight, cond_bias, *lattice])
 
@@ -248,6 +244,17 @@ class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
 
 
 _ROUTES = register(SelfConditionedCtcOp(self_conditioned_ctc, plain_self_conditioned_ctc))
+
+
+def _condition(
+    products: Products, softmax: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor
+) -> None:
+    """`out = softmax @ matrix + bias`, rounded only once."""
+    projected = products.project_back(softmax, matrix, out)
+    if bias is not None:
+        torch.add(projected, products.operand(bias), out=out)
+    elif projected is not out:
+        out.copy_(projected)
 
 
 def _through_conditioning(

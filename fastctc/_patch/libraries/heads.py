@@ -152,10 +152,13 @@ class PointwiseHead(_Head[nn.Conv1d]):
             return "its input had one dimension"
         if weight.shape[1] == 1:  # torch then chooses other strides for the result
             return "it has one input channel"
-        return _why_not_put_off(head, Layer(input.mT, weight[..., 0], bias))
+        return None
 
     def run(self, head: nn.Conv1d, /, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        logits = _logits(head, Layer(input.mT, weight[..., 0], bias))
+        layer = Layer(input.mT, weight[..., 0], bias)
+        if reason := _why_not_put_off(head, layer):
+            return self.decline(head, reason, input, weight, bias)
+        logits = _logits(head, layer)
         return logits.mT.clone(memory_format=torch.contiguous_format)  # torch's is never a view
 
 

@@ -4,7 +4,7 @@ Autograd records its history as it does any tensor's, so every use has the right
 autograd, the steps that a fused head can follow (steps.py) are noted and not run. Any other
 operator computes the values. A loss that gets the tensor before then runs fused (fused.py).
 
-The members of the classes here start with an underscore, since users get these tensors.
+Users get these tensors, so what only this file needs of them starts with an underscore.
 """
 
 import functools

@@ -6,6 +6,7 @@ copy of it uses its own weights. The subclass keeps the name of the class, which
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -50,6 +51,12 @@ class Swap(Generic[_Module]):
     mixin: ClassVar[type[Swapped]] = Swapped
     # If this is false, `run` itself calls `usage.note` where an op runs, which may be much later.
     counts_calls: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # A graph break in a module's own code makes torch.compile start again at this frame. It
+        # keeps only a few graphs for one function, so each swap gets its own.
+        cls.decline = copy_of(cls.decline)  # type: ignore[method-assign]
 
     def __init__(self, original: type[Any]) -> None:
         self.original = original
@@ -98,7 +105,9 @@ class Swap(Generic[_Module]):
 
         # Each swap has a copy, or they would share torch.compile's few graphs for one function.
         # It shows the signature of the original, which export and tracing read.
-        return functools.update_wrapper(copy_of(method), self.stock)
+        replacement = functools.update_wrapper(copy_of(method), self.stock)
+        vars(replacement)["__signature__"] = inspect.signature(self.stock)  # for `getfullargspec`
+        return replacement
 
     @classmethod
     def choice(cls, module: _Module, guard: "type[Swap[Any]] | None" = None) -> Choice:

@@ -151,7 +151,8 @@ def _forward(
     x = _gated_convolution(module, recipe, filters, x, padding_at.get("gated"))
     if context:
         x = x[:, context:]
-    x = _steps_after(module, recipe, x)
+    for index in range(len(recipe.after)):
+        x = _step_after(module, recipe, index, x)
     if recipe.residual:
         x = x + given
     x = _zeroed(x, padding_at.get("output"))
@@ -201,15 +202,15 @@ def _is_seen_to_come_last(padding: Tensor) -> bool:
     return not (padding[:, :-1] > padding[:, 1:]).any()
 
 
-def _steps_after(module: nn.Module, recipe: Recipe, x: Tensor) -> Tensor:
-    is_transposed_back = False
-    for index, step in enumerate(recipe.after):
-        if step == CHANNELS_LAST:
-            is_transposed_back = True
-        elif callable(step):
-            x = step(module, x)
-        elif is_transposed_back or (index == 0 and recipe.norm_takes_channels_last(module)):
-            x = part_at(module, step)(x)
-        else:
-            x = call_channels_first(part_at(module, step), x)
+def _step_after(module: nn.Module, recipe: Recipe, index: int, x: Tensor) -> Tensor:
+    step = recipe.after[index]
+    if step == CHANNELS_LAST:
+        return x
+    if callable(step):
+        return step(module, x)
+    is_transposed_back = any(earlier == CHANNELS_LAST for earlier in recipe.after[:index])
+    if is_transposed_back or (index == 0 and recipe.norm_takes_channels_last(module)):
+        x = part_at(module, step)(x)
+    else:
+        x = call_channels_first(part_at(module, step), x)
     return x
