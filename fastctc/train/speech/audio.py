@@ -125,6 +125,10 @@ def survey(path: Path) -> Recording:
             raise ValueError(f"the audio file {path} has been cut off, or is damaged")
         states_length = decoder.stated_seconds() is not None and not is_joined
         tracks = len(decoder.container.streams.audio)
+        end = tally.end
+        # FFmpeg may trim a block too much from a short Vorbis file, whose header is right.
+        if codec == "vorbis" and 0 < decoder.track_seconds() - end <= _VORBIS_JITTER:
+            end = decoder.track_seconds()
 
     jumps = tally.jumps
     not_finite = tally.not_finite
@@ -142,7 +146,7 @@ def survey(path: Path) -> Recording:
         skipped = sum(jump.seconds for jump in jumps if 0 < jump.seconds <= _JOINT)
         jumps = [jump for jump in jumps if jump.seconds > _JOINT]
 
-    seconds = tally.decoded if is_joined else tally.end
+    seconds = tally.decoded if is_joined else end
     return Recording(
         path=path,
         codec=codec,

@@ -60,9 +60,10 @@ class Decoder:
             self.wav_size = int.from_bytes(size, "little")
         if signature == b"RIFX":
             self.wav_size = int.from_bytes(size, "big")
-            self.codec = av.CodecContext.create(re.sub("le$", "be", self.codec.name), "r")
-            self.codec.rate = self.stream.rate
-            self.codec.layout = self.stream.layout
+            little_endian = self.codec
+            self.codec = av.CodecContext.create(re.sub("le$", "be", little_endian.name), "r")
+            self.codec.rate = little_endian.rate
+            self.codec.layout = little_endian.layout
 
     def is_short_wav(self) -> bool:
         """Whether this is a WAV file with clearly fewer bytes than it declares."""
@@ -119,7 +120,7 @@ def decoding(path: Path) -> Iterator[Decoder]:
     name = str(path.absolute())  # A relative name with a colon would be taken for a URL.
     options = {"max_probe_packets": "1"}  # Probing a WAV file is slow.
     try:
-        with av.open(name, options=options, metadata_errors="ignore") as container:
+        with av.open(name, options=options, **_lenient_tags()) as container:
             if not container.streams.audio or not container.streams.audio[0].codec_context:
                 raise ValueError(f"cannot read the audio file {path}: it has no sound")
             yield Decoder(path, container)
@@ -128,3 +129,10 @@ def decoding(path: Path) -> Iterator[Decoder]:
         raise ValueError(f"cannot read the audio file {path}: {cause}") from None
     except (av.FFmpegError, OSError) as error:
         raise ValueError(f"cannot read the audio file {path}: {error.strerror}") from None
+
+
+def _lenient_tags() -> dict[str, str]:
+    """Before release 19, PyAV refuses a file whose tags are not UTF-8 unless it is told not to.
+    Later releases accept such a file, and no longer have the option."""
+    major = int(av.__version__.partition(".")[0])
+    return {"metadata_errors": "ignore"} if major < 19 else {}
