@@ -20,6 +20,7 @@ _LONGEST_LAST = (
     "glu-conv",
     "causal-conv",
     "conv-shapes",
+    "rnnt-logits",
     "memory",
     "scaling-ctc",
     "scaling-ce",
@@ -32,12 +33,16 @@ _LONGEST_LAST = (
     "linear-ce-stats",
     "log-probs",
     "self-conditioned",
+    "transducer",
+    "transducer-untrained",
+    "transducer-long",
+    "transducer-trained",
     "conformer-module",
     "patch",
     "patch-memory",
 )
 FACTORS = (3, 10)
-_TINY = dict(B=2, T=12, V=40, L=3, D=8, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)
+_TINY = dict(B=2, T=12, V=40, L=3, U=3, D=8, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)
 
 
 class Row(NamedTuple):

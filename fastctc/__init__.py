@@ -17,6 +17,8 @@ from fastctc._ops.ctc.self_conditioned_ctc import self_conditioned_ctc
 from fastctc._ops.tokens.cross_entropy import CrossEntropyLoss, cross_entropy
 from fastctc._ops.tokens.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
 from fastctc._ops.tokens.linear_log_probs import LinearLogProbs, linear_log_probs
+from fastctc._ops.transducer.linear_rnnt_loss import LinearRNNTLoss, linear_rnnt_loss
+from fastctc._ops.transducer.rnnt_loss import RNNTLoss, rnnt_loss
 from fastctc._primitives.tokens import TokenStats
 from fastctc.backends import available_backends, use_backend
 
@@ -36,7 +38,9 @@ __all__ = [
     "LinearCTCLoss",
     "LinearCrossEntropyLoss",
     "LinearLogProbs",
+    "LinearRNNTLoss",
     "PatchReport",
+    "RNNTLoss",
     "TokenSpan",
     "TokenStats",
     "autograd",
@@ -52,8 +56,10 @@ __all__ = [
     "linear_cross_entropy",
     "linear_ctc_loss",
     "linear_log_probs",
+    "linear_rnnt_loss",
     "merge_tokens",
     "patch",
+    "rnnt_loss",
     "self_conditioned_ctc",
     "total_weight",
     "unpatch",

@@ -32,6 +32,10 @@ def workloads() -> dict[str, Workload]:
         "depthwise": _workload("depthwise_conv1d", 8, B=32, T=376, C=2_048, K=31),
         "causal-packed": _workload("depthwise_conv1d", 2, B=8, T=4_096, C=4_096, K=4, documents=16),
         "causal-contiguous": _workload("causal_conv1d_fn", 2, B=8, T=4_096, C=4_096, K=4),
+        "transducer": _workload(
+            "linear_rnnt_loss", 4, B=32, T=235, U=75, H=640, V=1_029, durations=5
+        ),
+        "rnnt-logits": _workload("rnnt_loss", 2, B=32, T=200, U=50, V=1_025, durations=0),
         "self-conditioned": _workload("self_conditioned_ctc", 2, **head),
         "linear-ctc": _workload("linear_ctc_loss", 2, **head),
         "linear-ce": _workload("linear_cross_entropy", 256, N=4_096, D=1_024, V=128_256),

@@ -12,6 +12,11 @@ struct RowGradient {
   FASTCTC_FIELDS(x, grad, stats, frames, scale, upstream, columns, posterior, dense, time_major);
 };
 
+// In fastctc/_primitives/dropout.py.
+struct DropoutRule {
+  FASTCTC_FIELDS(threshold, kept_scale);
+};
+
 // In fastctc/backends/native.py.
 struct RescaleCall {
   FASTCTC_FIELDS(source, factor, sink, elements);

@@ -1,7 +1,7 @@
 // The parameters of the convolution's kernels, from Python's values.
 #pragma once
 
-#include "bindings/fields.h"
+#include "bindings/common.h"
 #include "shared/conv/params.h"
 
 namespace fastctc {
@@ -18,11 +18,6 @@ struct ConvResults {
 };
 struct ConvGradients {
   FASTCTC_FIELDS(x, gate, norm_weight, norm_bias, weight, bias, input_gate, initial_state);
-};
-
-// In fastctc/_primitives/dropout.py.
-struct DropoutRule {
-  FASTCTC_FIELDS(threshold, kept_scale);
 };
 
 // In fastctc/backends/native.py.

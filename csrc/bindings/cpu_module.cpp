@@ -8,6 +8,7 @@
 #include "bindings/ctc.h"
 #include "bindings/direct_launch.h"
 #include "bindings/tokens.h"
+#include "bindings/transducer.h"
 #include "cpu/kernels.h"
 
 namespace py = pybind11;
@@ -199,7 +200,15 @@ PYBIND11_MODULE(_cpu, m) {
       .def("token_loss", method(unreduced_params, &Kernels::token_total))
       .def("token_total", method(token_total_params, &Kernels::token_total))
       .def("token_chunk", method(token_chunk_params, &Kernels::token_chunk))
-      .def("token_gradient", method(token_gradient_params, &Kernels::token_gradient));
+      .def("token_gradient", method(token_gradient_params, &Kernels::token_gradient))
+      .def("cell_scores", method(cell_scores_params, &Kernels::cell_scores))
+      .def("cell_gradient", method(cell_gradient_params, &Kernels::cell_gradient))
+      .def("transducer_lattice", method(transducer_params, &Kernels::transducer_lattice_scratch,
+                                        &Kernels::transducer_lattice))
+      .def("joiner_rows", method(joiner_rows_params, &Kernels::joiner_rows))
+      .def("joiner_scores",
+           method(joiner_scores_params, &Kernels::joiner_scores_scratch, &Kernels::joiner_scores))
+      .def("joiner_gradient", method(joiner_gradient_params, &Kernels::joiner_gradient));
   m.def("launch_key", LaunchKey::of);
   static PyMethodDef plain[] = {
       {"direct_launch", PyCFunction(reinterpret_cast<void (*)()>(direct_launch)), METH_FASTCALL,

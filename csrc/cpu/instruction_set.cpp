@@ -20,6 +20,14 @@ const Kernels kernels = {FASTCTC_NAME(FASTCTC_ISA),
                          ctc_chunk,
                          rescale,
                          align_scratch,
-                         align};
+                         align,
+                         cell_scores,
+                         cell_gradient,
+                         transducer_lattice_scratch,
+                         transducer_lattice,
+                         joiner_rows,
+                         joiner_scores_scratch,
+                         joiner_scores,
+                         joiner_gradient};
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

@@ -25,6 +25,14 @@ void ctc_chunk(const CtcChunkParams&, int threads);
 void rescale(const RescaleParams&, int threads);
 int64_t align_scratch(const AlignParams&, int threads);
 void align(const AlignParams&, void* scratch, int threads, const bool* stop);
+void cell_scores(const CellScoresParams&, int threads);
+void cell_gradient(const CellGradientParams&, int threads);
+int64_t transducer_lattice_scratch(const TransducerParams&, int threads);
+void transducer_lattice(const TransducerParams&, void* scratch, int threads);
+void joiner_rows(const JoinerRowsParams&, int threads);
+int64_t joiner_scores_scratch(const JoinerScoresParams&, int threads);
+void joiner_scores(const JoinerScoresParams&, void* scratch, int threads);
+void joiner_gradient(const JoinerGradientParams&, int threads);
 
 extern const Kernels kernels;
 

@@ -42,9 +42,11 @@ def run_of(case: Case, make: Maker) -> "GradientRun | ResultRun":
 
 
 def _example(case: Case, make: Maker) -> Arguments:
-    arguments = TABLE[case.op].example(make, *case.sizes.values())
+    op = TABLE[case.op]
+    arguments = op.example(make, *case.sizes.values())
     if case.dropout_p:
-        arguments["dropout_p"] = case.dropout_p
+        name = "dropout" if "dropout" in op.signature.parameters else "dropout_p"
+        arguments[name] = case.dropout_p
     return arguments
 
 

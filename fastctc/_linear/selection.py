@@ -29,7 +29,7 @@ ALL_ROWS = Selection()
 def select_rows(counts: Tensor, worth_a_wait: bool) -> Selection:
     """Skips the rows where `counts` is false. Finding them makes the host wait for a GPU, so they
     are zeroed instead during graph capture, and where that is not `worth_a_wait`."""
-    if not _can_skip(counts.device, worth_a_wait):
+    if not can_skip(counts.device, worth_a_wait):
         return Selection(zeroed=~counts.reshape(-1, 1))
     total = counts.numel()
     picked = counts.flatten().nonzero()[:, 0]
@@ -46,12 +46,16 @@ def is_worth_a_wait(products: Products, layer: Layer, dtypes: GradientDtypes) ->
     input_dtype, weight_dtype, _ = dtypes
     product_count = 1 + (input_dtype is not None) + (weight_dtype is not None)
     multiply_adds = product_count * layer.input.numel() * layer.linear_weight.shape[0]
+    return outweighs_a_wait(products, multiply_adds)
+
+
+def outweighs_a_wait(products: Products, multiply_adds: int) -> bool:
     if products.working_dtype.itemsize > 2:
         multiply_adds *= _SLOWER_IN_FULL_PRECISION
     return multiply_adds >= WORTH_A_WAIT
 
 
-def _can_skip(device: torch.device, worth_a_wait: bool) -> bool:
+def can_skip(device: torch.device, worth_a_wait: bool) -> bool:
     if device.type == "cpu":
         return True
     return worth_a_wait and device.type != "meta" and not is_capturing(device)

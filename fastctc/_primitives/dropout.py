@@ -37,5 +37,10 @@ def _mix(x: Tensor) -> Tensor:
 def draws(seed: Tensor, shape: torch.Size) -> Tensor:
     """`(B, T, C)` integers, uniform below `2 ** DRAW_BITS`."""
     sample, frame, channel = (torch.arange(size, device=seed.device) for size in shape)
-    key = _mix(_mix(channel ^ seed) + _mix(sample ^ seed >> 32)[:, None, None])
-    return _mix(key ^ frame[:, None] * 0x9E3779B9) >> (32 - DRAW_BITS)
+    return draws_at(seed, sample[:, None, None], frame[:, None], channel)
+
+
+def draws_at(seed: Tensor, sample: Tensor, frame: Tensor, channel: Tensor) -> Tensor:
+    """Those of some elements, whose three indices are broadcast."""
+    key = _mix(_mix(channel ^ seed) + _mix(sample ^ seed >> 32))
+    return _mix(key ^ frame * 0x9E3779B9) >> (32 - DRAW_BITS)

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from fastctc._primitives import result_dtype
 from fastctc._primitives.align import Alignment, AlignProblem
+from fastctc._primitives.cells import CellGradient, CellRows
 from fastctc._primitives.chunks import CtcChunk
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
 from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.joiner import JoinerCells, JoinerGradient, JoinerScores
 from fastctc._primitives.lattice import (
     PLANES,
     ColumnsProblem,
@@ -29,6 +31,7 @@ from fastctc._primitives.tokens import (
     TokenTotal,
     add_weights,
 )
+from fastctc._primitives.transducer import TransducerProblem, TransducerResults
 
 
 class Backend:
@@ -54,6 +57,12 @@ class Backend:
     token_loss: Callable[[TokenProblem, TokenResults], None]
     token_gradient: Callable[[TokenGradient], None]
     rescale: Callable[[Tensor, Tensor, Tensor], None]
+    cell_scores: Callable[[CellRows, Tensor], None]
+    cell_gradient: Callable[[CellGradient], None]
+    transducer_lattice: Callable[[TransducerProblem, TransducerResults], None]
+    joiner_rows: Callable[[JoinerCells, Tensor], None]
+    joiner_scores: Callable[[JoinerScores], None]
+    joiner_gradient: Callable[[JoinerGradient], None]
 
     # Whether the token kernels take (N, V) for (1, N, V), which saves a small call one view.
     takes_one_sample = False

@@ -9,7 +9,9 @@ from torch import Tensor, get_num_threads
 from fastctc import _cpu
 from fastctc._primitives import ctc_head
 from fastctc._primitives.align import Alignment, AlignProblem
+from fastctc._primitives.cells import CellGradient, CellRows
 from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.joiner import JoinerCells, JoinerGradient, JoinerScores
 from fastctc._primitives.lattice import ColumnsProblem, CtcProblem, CtcResults, max_columns
 from fastctc._primitives.tokens import (
     TokenChunk,
@@ -19,6 +21,7 @@ from fastctc._primitives.tokens import (
     Tokens,
     TokenTotal,
 )
+from fastctc._primitives.transducer import TransducerProblem, TransducerResults
 from fastctc._torch.memory import allocator
 from fastctc.backends.native import Arguments, Native
 
@@ -127,6 +130,26 @@ class Cpu(Native):
         }
         all_valid = kernels().label_columns(get_num_threads(), arguments)
         return LabelLayer(columns, weight[columns], offsets, targets, sizes), all_valid
+
+    def cell_scores(self, rows: CellRows, scores: Tensor) -> None:
+        kernels().cell_scores(get_num_threads(), {"rows": rows, "scores": scores})
+
+    def cell_gradient(self, problem: CellGradient) -> None:
+        kernels().cell_gradient(get_num_threads(), problem)
+
+    def transducer_lattice(self, problem: TransducerProblem, out: TransducerResults) -> None:
+        arguments = {"problem": problem, "out": out, "allocator": allocator(problem.scores)}
+        kernels().transducer_lattice(get_num_threads(), arguments)
+
+    def joiner_rows(self, rows: JoinerCells, out: Tensor) -> None:
+        kernels().joiner_rows(get_num_threads(), {"rows": rows, "out": out})
+
+    def joiner_scores(self, problem: JoinerScores) -> None:
+        arguments = {"problem": problem, "allocator": allocator(problem.scores)}
+        kernels().joiner_scores(get_num_threads(), arguments)
+
+    def joiner_gradient(self, problem: JoinerGradient) -> None:
+        kernels().joiner_gradient(get_num_threads(), problem)
 
 
 backend = Cpu()

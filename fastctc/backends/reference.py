@@ -1,6 +1,17 @@
 """The backend in plain PyTorch."""
 
-from fastctc._primitives import align, chunks, conv, ctc_head, lattice, rows, tokens
+from fastctc._primitives import (
+    align,
+    cells,
+    chunks,
+    conv,
+    ctc_head,
+    joiner,
+    lattice,
+    rows,
+    tokens,
+    transducer,
+)
 from fastctc.backends.base import Backend
 
 
@@ -17,6 +28,12 @@ class Reference(Backend):
     token_loss = staticmethod(tokens.token_loss)
     token_gradient = staticmethod(tokens.token_gradient)
     rescale = staticmethod(chunks.rescale)
+    cell_scores = staticmethod(cells.cell_scores)
+    cell_gradient = staticmethod(cells.cell_gradient)
+    transducer_lattice = staticmethod(transducer.transducer_lattice)
+    joiner_rows = staticmethod(joiner.joiner_rows)
+    joiner_scores = staticmethod(joiner.joiner_scores)
+    joiner_gradient = staticmethod(joiner.joiner_gradient)
 
 
 backend = Reference()

@@ -8,10 +8,34 @@ import torch
 
 from devtools.cuda_host import CSRC
 from fastctc import backends
-from fastctc._primitives import align, chunks, conv, ctc_head, dropout, lattice, rows, tokens
+from fastctc._primitives import (
+    align,
+    cells,
+    chunks,
+    conv,
+    ctc_head,
+    dropout,
+    joiner,
+    lattice,
+    rows,
+    tokens,
+    transducer,
+)
 from fastctc._primitives.rows import RowGradient
 
-PRIMITIVES = (align, chunks, conv, ctc_head, dropout, lattice, rows, tokens)
+PRIMITIVES = (
+    align,
+    cells,
+    chunks,
+    conv,
+    ctc_head,
+    dropout,
+    joiner,
+    lattice,
+    rows,
+    tokens,
+    transducer,
+)
 NATIVE = pytest.mark.parametrize("device", ["cpu-baseline", "cuda-forward"], indirect=True)
 
 

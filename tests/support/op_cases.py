@@ -32,6 +32,7 @@ def _options(arguments):
         found["mask"] = torch.arange(count) % 5 != 3
     if "targets" in arguments:
         found["sample_weight"] = torch.linspace(0.5, 2, len(arguments["targets"]))
+        found |= dict(durations=(0, 1, 2), sigma=0.05, fastemit_lambda=0.1, delay_penalty=0.02)
     return found
 
 

@@ -2,6 +2,7 @@
 // Plain data only, as in shared/common/params.h. Whatever is absent or not needed has null data.
 #pragma once
 
+#include "shared/common/dropout.h"
 #include "shared/common/params.h"
 
 namespace fastctc {
@@ -17,10 +18,6 @@ constexpr float kTail0 = 0.103185037f, kTail1 = 0.107963162f, kTail2 = 0.0679683
                 kTail3 = 0.17941385f, kTail4 = -0.124373662f, kTail5 = 0.241630876f,
                 kTail6 = -0.075787674f;
 constexpr float kNormalPeak = 0.39894228f;  // 1 / sqrt(2 pi)
-
-// Of the hash in fastctc/_primitives/dropout.py.
-constexpr uint32_t kMixFirst = 0x85ebca6b, kMixSecond = 0xc2b2ae35, kFrameStep = 0x9e3779b9;
-constexpr int kDrawBits = 24;
 
 // A contiguous parameter, or its gradient.
 struct Parameter {

@@ -44,7 +44,7 @@ def check_values(labels: CtcLabels, input: Tensor, shape: tuple[int, ...], names
     _, time, classes = shape
     if labels.input_lengths.is_cpu:
         input_lengths = labels.input_lengths.tolist()
-        check_lengths("input_lengths", input_lengths, time, f"the frames of {names.frames}")
+        check_lengths(names.lengths, input_lengths, time, f"the frames of {names.frames}")
     if not labels.target_lengths.is_cpu:
         return
     _check_target_lengths(labels.target_lengths.tolist(), labels.targets.shape)

@@ -25,6 +25,8 @@ class Names(NamedTuple):
     frames: str  # the argument that has the frames
     classes: str  # the one that has the classes
     if_transposed: str  # a hint for a call that seems to have swapped B and T
+    lengths: str = "input_lengths"  # the argument that has each sample's frames
+    states: str = ""  # in a transducer, the one that has the U + 1 states
 
 
 def as_labels(
@@ -51,7 +53,7 @@ def as_labels(
     if not 0 <= blank < classes:
         raise ValueError(f"blank is {blank}, but {names.classes} has {classes} classes")
 
-    input_lengths = _as_lengths("input_lengths", input_lengths, batch, time, names)
+    input_lengths = _as_lengths(names.lengths, input_lengths, batch, time, names)
     target_lengths = _as_lengths("target_lengths", target_lengths, batch, time, names)
     targets_shape = checks.require_tensor("targets", targets).shape
     is_padded = len(targets_shape) == 2 and targets_shape[0] == batch
