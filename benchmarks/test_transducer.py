@@ -182,7 +182,7 @@ def test_a_long_recording(benchmark: BenchmarkFixture, report: Record, row: Row)
 
     def check(name: str, result: list[Tensor]) -> Entry:
         error = max(map(relative_error, result, exact))
-        report.judge(Target("error of the loss and gradients", error, 1e-5, at_most=True))
+        report.judge(Target("largest error, in millionths", 1e6 * error, 10, at_most=True))
         return Entry(error=error)
 
     timed_cells = min(cells, _MOST_LOGITS // classes)
@@ -211,7 +211,7 @@ def test_logits(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     joiner, on_host = untrained_joiner(batch, time, longest, width, classes, ragged=False)
     logits = joint_logits(*(tensor.to(row.device) for tensor in joiner)).to(row.dtype)
     labels: Arguments = options_on(row.device, on_host)
-    in_order = [labels[name] for name in ("targets", "input_lengths", "target_lengths")]
+    in_order = (labels["targets"], labels["input_lengths"], labels["target_lengths"])
 
     def ours(logits: Tensor) -> Tensor:
         return fastctc.rnnt_loss(logits, *in_order, reduction="sum")

@@ -116,7 +116,8 @@ def _softmax(scores: Tensor, is_blank: Tensor, from_logits: bool) -> _Softmax:
     total += scores[..., REST] * (top - highest).exp()
     log_total = total.log().where(total > 0, inf)
     durations = durations.log_softmax(3).where(durations > -inf, -inf)
-    return _Softmax(*(x - highest - log_total for x in (blank, label, top)), durations=durations)
+    blank, label, top = (x - highest - log_total for x in (blank, label, top))
+    return _Softmax(blank, label, top, durations)
 
 
 def _arcs(

@@ -33,43 +33,80 @@ FASTCTC_INLINE float element(const Row<Format>& x, int64_t v) {
   return Format::widen(typename Format::Packed{x.data[v * x.stride]})[0];
 }
 
-// The sum over the first `tokens` classes but the blank and the label. A block that has one of
-// those, or the row's end, is copied so that they can be struck out.
-template <class Format>
-FASTCTC_INLINE RunningSum sum_of_others(const Row<Format> x, int64_t tokens, int64_t blank,
-                                        int64_t label) {
-  RunningSum sum;
-  for (int64_t start = 0; start < tokens; start += kBlock) {
-    const int64_t count = min(kBlock, tokens - start);
-    const auto is_inside = [=](int64_t v) { return v >= start && v < start + count; };
-    if (count == kBlock && !is_inside(blank) && !is_inside(label)) {
-      sum.add(x, start, start + kBlock, nullptr);
-      continue;
-    }
-    alignas(64) float copy[kBlock];
-    for (int64_t v = 0; v < count; v += kLanes) {
-      prefetch_ahead(x, start + v);
-      const Ints at = lane_index() + int32_t(start + v);
-      const Ints is_other =
-          (at != int32_t(blank)) & (at != int32_t(label)) & (at < int32_t(tokens));
-      store(copy + v, is_other ? x.read_some(start + v) : splat(-kInf));
-    }
-    sum.add(Row<Float32>(copy, kBlock), 0, round_up(count, kLanes), nullptr);
+// The tokens that are neither the blank nor the label.
+struct OtherTokens {
+  float top = -__FLT_MAX__;
+  float sum = 0;  // of exp(x - top). NaN passes the maximum by, and is caught here.
+};
+
+// Calls edge(values) for the vectors that have the blank, the label or the row's end, with -inf in
+// the lanes that are no other token's. It calls stretch(begin, end) for those in between.
+template <class Format, class Edge, class Stretch>
+FASTCTC_INLINE void for_other_tokens(const Row<Format> x, int32_t blank, int32_t label, Edge edge,
+                                     Stretch stretch) {
+  const auto struck_out = [=](Floats values, int64_t first) {
+    const Ints classes = lane_index() + int32_t(first);
+    return (classes == blank) | (classes == label) ? splat(-kInf) : values;
+  };
+  const int64_t body = x.width / kLanes * kLanes;
+  const int64_t specials[] = {min(blank, label), max(blank, label)};
+  int64_t done = 0;
+  for (const int64_t special : specials) {
+    if (special < done || special >= body) continue;
+    const int64_t first = special / kLanes * kLanes;
+    stretch(done, first);
+    edge(struck_out(x.read(first), first));
+    done = first + kLanes;
   }
-  return sum;
+  stretch(done, body);
+  if (body < x.width) edge(struck_out(x.read_tail(), max<int64_t>(x.width - kLanes, 0)));
+}
+
+// Reads the row twice. The second pass, which is the slower, fetches the next row meanwhile.
+template <class Format>
+FASTCTC_INLINE OtherTokens sum_of_others(const Row<Format> x, int32_t blank, int32_t label) {
+  Floats tops = splat(-__FLT_MAX__), odd = tops;  // a second chain hides the latency of the first
+  const auto raise_tops = [&](int64_t v, int64_t end) __attribute__((always_inline)) {
+    for (; v + kLanes < end; v += 2 * kLanes) {
+      tops = max(x.read(v), tops);
+      odd = max(x.read(v + kLanes), odd);
+    }
+    if (v < end) odd = max(x.read(v), odd);
+  };
+  for_other_tokens(x, blank, label, [&](Floats values) { tops = max(values, tops); }, raise_tops);
+  const float top = fold_max(max(tops, odd));
+
+  const int64_t ahead = max<int64_t>(x.width * sizeof *x.data, kPrefetchBytes);
+  Floats sums{};
+  const auto add_terms = [&](int64_t begin, int64_t end) __attribute__((always_inline)) {
+    for (int64_t start = begin; start < end; start += kBlock) {
+      const int64_t block_end = min(start + kBlock, end);
+      Floats of_block{};  // so that no chain of additions is long
+#pragma GCC unroll 2
+      for (int64_t v = start; v < block_end; v += kLanes) {
+        prefetch_ahead(x, v, ahead);
+        of_block += exp_bounded(x.read(v) - top);
+      }
+      sums += of_block;
+    }
+  };
+  const auto add_edge = [&](Floats values) { sums += exp_bounded(values - top); };
+  for_other_tokens(x, blank, label, add_edge, add_terms);
+  return {top, fold_sum(sums)};
 }
 
 // `x` has the tokens, and then the durations.
 template <class Format>
 FASTCTC_INLINE void write_scores(const Row<Format> x, int durations, int64_t blank, int64_t label,
                                  bool from_logits, float* scores) {
-  const int64_t tokens = x.width - durations;
-  const RunningSum others = from_logits ? sum_of_others(x, tokens, blank, label) : RunningSum{};
+  Row<Format> tokens = x;
+  tokens.width -= durations;
+  const OtherTokens others = from_logits ? sum_of_others(tokens, blank, label) : OtherTokens{};
   scores[kBlankField] = element(x, blank);
   scores[kLabelField] = label >= 0 ? element(x, label) : -kInf;
   scores[kTopField] = others.top;
-  scores[kRestField] = float(others.sum);
-  for (int i = 0; i < durations; ++i) scores[kTokenFields + i] = element(x, tokens + i);
+  scores[kRestField] = others.sum;
+  for (int i = 0; i < durations; ++i) scores[kTokenFields + i] = element(x, tokens.width + i);
 }
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

@@ -1,6 +1,7 @@
 """The arguments that the two transducer losses share, and the checks of their types and shapes."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -104,7 +105,9 @@ def as_durations(durations: object) -> tuple[int, ...]:
         return ()
     if not isinstance(durations, Sequence) or isinstance(durations, str):
         raise TypeError(f"durations must be a sequence of integers, not {durations!r}")
-    found = tuple([checks.as_integer("each of durations", entry) for entry in durations])
+    integers = [checks.as_integer("each of durations", entry) for entry in durations]
+    # `index` turns a number that torch.compile has made symbolic back into a constant.
+    found = tuple([operator.index(integer) for integer in integers])
     if not found:
         return found
     if len(found) > MAX_DURATIONS:

@@ -240,6 +240,7 @@ class LinearRnntLossOp(Head[Inputs, Options, Saved]):
             linear_weight=make.normal(classes, width, scale=width**-0.5),
             linear_bias=make.normal(classes),
             input_lengths=make.lengths(batch, time),
+            activation="leaky_relu",  # the tests take a gradient of zero to mean padding
             **example_labels(make, batch, classes, longest, durations),
         )
 
@@ -264,12 +265,12 @@ class LinearRnntLossOp(Head[Inputs, Options, Saved]):
         else:
             layer.write_scores(layer.cells_with(layer.counting()), scores)
 
+        terms = scores if any(needs) else None
+        matters = None
         if any(needs):
             nll, matters = _prepare_backward(layer, problem, known)
-            terms = scores
         else:
             nll = scores.new_empty(batch)
-            matters = terms = None
             backend.transducer_lattice(problem, TransducerResults(nll, shares=None, terms=None))
         loss, scale = reduce_losses(nll, samples, options.loss)
         return (loss,), _save(inputs, terms, matters, scale, layer.transcripts)

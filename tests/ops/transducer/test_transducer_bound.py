@@ -39,7 +39,7 @@ def true_shares(joiner, *, input_lengths, dropout=0, seed=None, fastemit_lambda=
     return shares[..., 0], 2**-24 * loss.clamp(1e-6, 1) / (1 + fastemit_lambda)
 
 
-def check_the_promise(joiner, device="cpu", tolerance=1e-5, **options):
+def check_the_promise(joiner, device="cpu", **options):
     """Returns the work that the call did."""
     seed = dict(seed=next_seed(device)) if "dropout" in options else {}
     with recording_work() as work:
@@ -48,7 +48,7 @@ def check_the_promise(joiner, device="cpu", tolerance=1e-5, **options):
     computed = as_mask(work.backward, shares.shape)
     assert not (computed & ~as_mask(work.rounds, shares.shape)).any()
     assert (shares.masked_fill(computed, 0).sum((1, 2)) <= allowed).all()
-    assert_all_close(found, expected_joiner(joiner, **options, **seed), tolerance)
+    assert_all_close(found, expected_joiner(joiner, **options, **seed), 1e-5)
     return work
 
 
@@ -83,12 +83,12 @@ def test_a_thin_band_takes_few_cells(device, durations, options):
 @pytest.mark.parametrize("reach", [1, 2, 4])
 def test_a_class_outside_the_transcript_takes_the_cells_that_look_best(durations, reach):
     joiner, labels = misleading_joiner(durations, reach)
-    assert len(check_the_promise(joiner, tolerance=3e-5, **labels).rounds) > 1
+    assert len(check_the_promise(joiner, **labels).rounds) > 1
 
 
 def test_each_backend_refines_a_misleading_bound(device):
     joiner, labels = misleading_joiner((), 2, batch=1, time=30, longest=20)
-    assert len(check_the_promise(joiner, device, 3e-5, **labels).rounds) > 1
+    assert len(check_the_promise(joiner, device, **labels).rounds) > 1
 
 
 @each_kind
@@ -109,7 +109,7 @@ def test_one_round_would_be_wrong_there(monkeypatch, durations):
 def test_a_sample_that_lacks_its_proof_after_three_rounds_takes_every_cell():
     """Its true paths avoid every cell that has been looked at, so each round finds new ones."""
     joiner, labels = misleading_joiner((), 12, batch=1, time=120, longest=33)
-    work = check_the_promise(joiner, tolerance=1e-4, **labels)
+    work = check_the_promise(joiner, **labels)
     assert len(work.rounds) == bound.ROUNDS + 1
     assert work.forward_cells() == count_cells(labels)
 
@@ -127,17 +127,15 @@ def test_a_joiner_from_untrained_to_overfitted(durations):
     parameters = [x.requires_grad_() for x in joiner]
     optimizer = torch.optim.Adam(parameters, 0.05, betas=(0.9, 0.9), eps=1e-15)
     losses = []
-    shares = []
     for step in range(241):
         if step % 40 == 0:
-            work = check_the_promise([x.detach() for x in joiner], tolerance=5e-5, **labels)
-            shares.append(work.forward_cells() / count_cells(labels))
+            work = check_the_promise([x.detach() for x in joiner], **labels)
+            assert work.backward_cells() < 0.7 * count_cells(labels)
         optimizer.zero_grad()
         losses.append(fused(*parameters, **labels))
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < 1e-5 < 50 < losses[0]
-    assert min(shares) < 0.5 < shares[0]
 
 
 def test_float64_leaves_out_only_what_float64_cannot_see():
