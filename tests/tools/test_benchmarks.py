@@ -85,7 +85,10 @@ def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, cap
         # torch has no aligner, and the statistics race the same op without them.
         if record["workload"].startswith(("align-", "linear-ce-stats")):
             continue
-        assert results.timed(record).keys() >= {"fastctc", "eager"}
+        # Eager cannot hold a long recording's cells, or draw the same dropout.
+        has_eager = record["workload"] != "transducer-long"
+        has_eager &= not record["sizes"].get("dropout_percent")
+        assert results.timed(record).keys() >= ({"fastctc", "eager"} if has_eager else {"fastctc"})
         assert record["workload"] == "owsm-step" or {"copy", "products"} & {*record["contenders"]}
     for (_, axis), records in results.curves(saved).items():
         assert [r["sizes"][axis] // records[0]["sizes"][axis] for r in records] == [1, 3, 10]
