@@ -48,6 +48,18 @@ KEYS = {
     "torch_modules.CrossEntropyLoss": "torch.losses:CrossEntropyLoss",
     "torch_modules.DepthwiseConv1d": "torch.convolution:DepthwiseConv1d",
     "trainer.Served": "transformers.trainer.trainer:Served",
+    "transducer.EspnetJoiner": "transducer.espnet:EspnetJoiner",
+    "transducer.NemoJoiner": "transducer.nemo:NemoJoiner",
+    "transducer.NumbaRnntLoss": "transducer.nemo:NumbaRnntLoss",
+    "transducer.NumbaTdtLoss": "transducer.nemo:NumbaTdtLoss",
+    "transducer.PytorchRnntLoss": "transducer.nemo:PytorchRnntLoss",
+    "transducer.PytorchTdtLoss": "transducer.nemo:PytorchTdtLoss",
+    "transducer.RnntModel": "transformers.transducer.model:RnntModel",
+    "transducer.TdtModel": "transformers.transducer.model:TdtModel",
+    "transducer.TorchaudioJoiner": "transducer.torchaudio:TorchaudioJoiner",
+    "transducer.TorchaudioLoss": "transducer.torchaudio:TorchaudioLoss",
+    "transducer.TransformersJoiner": "transformers.transducer.joiner:TransformersJoiner",
+    "transducer.WarpLoss": "transducer.warp:WarpLoss",
     "trl_head.TrlModel": "trl.head:TrlModel",
 }
 # Every name that a pickle may have. Those added here are read, and no longer written.

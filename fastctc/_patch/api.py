@@ -37,9 +37,11 @@ _LIBRARIES = (
         only_for_trainers=True,
     ),
     _Listed("trl.library:Trl", needs="transformers.modeling_utils"),
+    _Listed("transformers.transducer.library:Transducers", needs="transformers.modeling_utils"),
     _Listed("transformers.library:Transformers", needs="transformers.modeling_utils"),
     _Listed("transformers.hybrid.library:HybridModels", needs="transformers.modeling_utils"),
     _Listed("espnet.library:Espnet", needs="espnet2"),
+    _Listed("transducer.library:Transducers"),
     _Listed("conformer.library:Conformers"),
     _Listed("heads:UsualHeads"),
     _Listed("torch.library:Torch"),
@@ -51,9 +53,9 @@ def patch(model: "nn.Module | Trainer", *, heads: Iterable[str] | str = ()) -> P
     """Swaps fastctc's ops into this one model, in place. Parameters and state-dict keys stay.
 
     It knows torch's losses and depthwise convolutions, transformers' models with a language or CTC
-    head, the convolutions of Conformers and of hybrid language models, and ESPnet's losses, gating
-    unit and self-conditioning. What it cannot match it leaves and reports, and it warns if that is
-    everything.
+    head, transducers' joiners and losses, the convolutions of Conformers and of hybrid language
+    models, and ESPnet's losses, gating unit and self-conditioning. What it cannot match it leaves
+    and reports, and it warns if that is everything.
 
     Args:
         model: a module, or a trainer of transformers or TRL. Beside a trainer's models, this serves

@@ -25,11 +25,13 @@ from fastctc._torch.compiler import must_be_one_graph, never_compiled
 from fastctc._torch.hooks import has_only_fsdp_hooks, is_under_fsdp
 
 OutputLayer = nn.Linear | nn.Conv1d
-_Layer = TypeVar("_Layer", bound=OutputLayer)
+_Layer = TypeVar("_Layer", bound=nn.Module)
 
 NAMES = ("lm_head", "ctc_head", "ctc_lin")  # the last is that of SpeechBrain's recipes
 LOSS_ONLY = object()  # shared by a trainer while it evaluates, and will not read the logits
-_FULL_LOGITS = "so the loss takes its full logits"
+FULL_LOGITS = "so the loss takes its full logits"
+ONE_GRAPH = "it was compiled with fullgraph=True"
+_HOOKS = "it has hooks, which may need its logits"
 
 # For each head, the usage of every model that it belongs to, by that usage's id.
 _owners: weakref.WeakKeyDictionary[nn.Module, dict[int, Usage]] = weakref.WeakKeyDictionary()
@@ -66,7 +68,7 @@ class UsualHeads(Library):
 def choices(head: nn.Module) -> Iterator[Choice]:
     layers = layers_of(head)
     if not layers:
-        yield Choice(head, f"it has no Linear or Conv1d, {_FULL_LOGITS}")
+        yield Choice(head, f"it has no Linear or Conv1d, {FULL_LOGITS}")
     for layer in layers:
         yield _swap_for(layer).choice(layer)
 
@@ -100,7 +102,7 @@ def adopt(model: nn.Module, head: nn.Module) -> None:
         _owners.setdefault(layer, {})[id(owner)] = owner
 
 
-class _Head(Swap[_Layer]):
+class Head(Swap[_Layer]):
     counts_calls = False  # the op runs only when the logits reach a loss
 
     def decline(self, head: _Layer, reason: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +111,7 @@ class _Head(Swap[_Layer]):
         return super().decline(head, reason, *args, **kwargs)
 
 
-class LinearHead(_Head[nn.Linear]):
+class LinearHead(Head[nn.Linear]):
     description = (
         "linear_cross_entropy or linear_ctc_loss, in training, if its logits go to such a loss"
     )
@@ -117,8 +119,8 @@ class LinearHead(_Head[nn.Linear]):
     @classmethod
     def why_not_applicable(cls, head: nn.Linear) -> str | None:
         if reason := why_not_stock(head, nn.Linear) or why_not_plain_weights(head):
-            return f"{reason}, {_FULL_LOGITS}"
-        return _why_hooked(head)
+            return f"{reason}, {FULL_LOGITS}"
+        return why_hooked(head)
 
     def run(self, head: nn.Linear, /, input: Tensor) -> Any:
         # The check is here so that the weight is read once, since a parametrization may have state.
@@ -128,7 +130,7 @@ class LinearHead(_Head[nn.Linear]):
         return _logits(head, layer)
 
 
-class PointwiseHead(_Head[nn.Conv1d]):
+class PointwiseHead(Head[nn.Conv1d]):
     description = LinearHead.description
     replaces = "_conv_forward"
 
@@ -140,8 +142,8 @@ class PointwiseHead(_Head[nn.Conv1d]):
             or why_not_plain_weights(head)
         )
         if reason:
-            return f"{reason}, {_FULL_LOGITS}"
-        return _why_hooked(head)
+            return f"{reason}, {FULL_LOGITS}"
+        return why_hooked(head)
 
     def why_declined(
         self, head: nn.Conv1d, /, input: Tensor, weight: Tensor, bias: Tensor | None
@@ -166,7 +168,7 @@ def _why_not_pointwise(conv: nn.Conv1d) -> str | None:
     return None if is_pointwise(conv) else "it is a convolution, but not a pointwise one"
 
 
-def _why_hooked(head: nn.Module) -> str | None:
+def why_hooked(head: nn.Module) -> str | None:
     if has_only_fsdp_hooks(head) or isinstance(head, Swapped):
         return None
     return "it has hooks, which may need its logits: remove them, and patch again"
@@ -181,17 +183,25 @@ def _why_not_put_off(head: nn.Module, layer: Layer) -> str | None:
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
     if not (head.training and needs_gradient) and not _is_only_loss_wanted():
         return "it was in eval mode, or needed no gradient"
-    if "forward" in head.__dict__ or not has_only_fsdp_hooks(head):
-        return "it has hooks, which may need its logits"
-    if getattr(head, "_is_replica", False):
-        return "DataParallel gathers its logits"
+    if "forward" in head.__dict__:
+        return _HOOKS
+    if reason := why_logits_are_watched(head):
+        return reason
     has_rows = x.dim() > 1 and x.numel() > 0
-    if not (_can_be_multiplied(given) and has_rows and x.shape[-1] == weight.shape[1]):
+    if not (can_be_multiplied(given) and has_rows and x.shape[-1] == weight.shape[1]):
         return "its input was empty, had one dimension or did not match its weight"
     if len(weight) <= 1:
         return "it has one class"
     if is_dynamo_compiling() and must_be_one_graph() and not _may_return_stand_in(head):
-        return "it was compiled with fullgraph=True"
+        return ONE_GRAPH
+    return None
+
+
+def why_logits_are_watched(module: nn.Module) -> str | None:
+    if not has_only_fsdp_hooks(module):
+        return _HOOKS
+    if getattr(module, "_is_replica", False):
+        return "DataParallel gathers its logits"
     return None
 
 
@@ -201,7 +211,7 @@ def _is_only_loss_wanted() -> bool:
     return bool(shared(LOSS_ONLY)) and not torch.is_inference_mode_enabled()
 
 
-def _can_be_multiplied(tensors: list[Tensor]) -> bool:
+def can_be_multiplied(tensors: list[Tensor]) -> bool:
     first = tensors[0]
     if any(tensor.device != first.device for tensor in tensors):
         return False
@@ -227,14 +237,21 @@ def _logits(head: nn.Module, layer: Layer) -> Tensor | StandIn:
 
 @never_compiled
 def _put_off(head: nn.Module, layer: Layer, between_graphs: bool) -> Tensor:
-    is_sharded = is_under_fsdp(head)
-    projection = Projection(*layer, borrowed=is_sharded)
-    if not is_sharded:  # or a rank that reads its logits would take another path than the others
+    projection = Projection(*layer, borrowed=is_under_fsdp(head))
+    review_after(head, layer.input)
+    return logits_for(head, projection, between_graphs, NO_LOSS)
+
+
+def logits_for(
+    head: nn.Module, projection: Projection, between_graphs: bool, until_fused: str
+) -> Tensor:
+    """What a head or a joiner returns. The report says `until_fused` before its first loss."""
+    # Or a rank that reads its logits would take another path than the others.
+    if not is_under_fsdp(head):
         projection.source.pause = _pauses.get(head) or _pauses.setdefault(head, Pause())
     projection.between_graphs = between_graphs
     usage = usage_of(head)
     projection.usages = [usage, *_owners.get(head, {}).values()]
     if not usage.ran and not usage.declined:
-        usage.declined = NO_LOSS
-    review_after(head, layer.input)
+        usage.declined = until_fused
     return deferred(projection)

@@ -90,25 +90,27 @@ class Formula(NamedTuple):
 
     def as_layer(self, scale: float) -> JoinedLayer:
         """The sum times `scale`, with the classes cut and the rows moved."""
-        inputs = []
-        weights = []
-        biases = list(self.biases)
-        for projection, factor in self.terms:
-            inputs.append(_times(projection.input, scale * factor))
-            weight = projection.weight.with_gradient()
-            weights.append(weight if self.classes is None else weight[self.classes])
-            if projection.bias is not None:
-                biases.append(Bias(projection.bias, factor))
-
+        inputs = [times(projection.rows(), scale * factor) for projection, factor in self.terms]
         input = inputs[0]
         if len(inputs) > 1:
             input = torch.cat([part.to(self.first.dtype) for part in inputs], -1)
         for move in self.moves:
             input = move(input)
+        return JoinedLayer(input, *self.weights_and_bias(scale))
+
+    def weights_and_bias(self, scale: float) -> tuple[list[Tensor], Tensor | None]:
+        """Those of `as_layer`. Only the bias has the scale and the terms' factors."""
+        weights = []
+        biases = list(self.biases)
+        for projection, factor in self.terms:
+            weight = projection.weight.with_gradient()
+            weights.append(weight if self.classes is None else weight[self.classes])
+            if projection.bias is not None:
+                biases.append(Bias(projection.bias, factor))
         if not biases:
-            return JoinedLayer(input, weights, None)
+            return weights, None
         bias = _sum_of(biases, scale)[self.classes or slice(None)]
-        return JoinedLayer(input, weights, bias.to(weights[0].dtype))
+        return weights, bias.to(weights[0].dtype)
 
     def evaluate(self) -> Tensor:
         """The logits in full precision. A user may since have changed those of the tensor."""
@@ -126,14 +128,14 @@ class Formula(NamedTuple):
         return logits.movedim(-1, self.dim)
 
 
-def _times(tensor: Tensor, factor: float) -> Tensor:
+def times(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else tensor * factor
 
 
 def _sum_of(biases: list[Bias], scale: float) -> Tensor:
     # Without a product each, several biases could end up with one memory for their `.grad`.
-    times = _times if len(biases) == 1 else torch.mul
+    multiply = times if len(biases) == 1 else torch.mul
     first, *others = (
-        times(snapshot.with_gradient().flatten(), scale * factor) for snapshot, factor in biases
+        multiply(snapshot.with_gradient().flatten(), scale * factor) for snapshot, factor in biases
     )
     return sum(others, first)

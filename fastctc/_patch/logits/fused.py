@@ -9,13 +9,12 @@ from torch import Tensor
 
 from fastctc._core.op import TABLE, Arguments, Tensors
 from fastctc._core.refusals import refuse_second_derivative
-from fastctc._linear.adapted import adapted
 from fastctc._patch.logits import gradients
 from fastctc._patch.logits.formula import Formula
 from fastctc._patch.logits.plans import Loss, Plan, plan_for
 from fastctc._patch.logits.snapshot import nan_unless
 from fastctc._patch.swap.checks import why_not_plain_call
-from fastctc._patch.swap.usage import NO_LABELS, NO_LOSS
+from fastctc._patch.swap.usage import NO_LABELS, NO_LOSS, NO_TRANSDUCER_LOSS
 from fastctc._torch.autocast import no_autocast
 from fastctc._torch.autograd import saved_tensor_hooks
 from fastctc._torch.private import backward_may_repeat
@@ -28,6 +27,8 @@ INSIDE_GRAPH = (
 
 
 def unfused(loss: Loss, logits: Tensor) -> Any:
+    if loss.classes is not None:
+        logits = logits[..., loss.classes]
     return TABLE[loss.name].function(logits, **loss.arguments)
 
 
@@ -60,12 +61,10 @@ def run(loss: Loss, plan: Plan, logits: Tensor, formula: Formula) -> Any:
     """What the loss's op would return."""
     first = formula.first
     verdicts = [snapshot.check(wait=False) for snapshot in formula.parameters()]
-    with no_autocast(first.input):
-        input, weights, bias = formula.as_layer(plan.scale)
     is_half = first.dtype.itemsize == 2
     dtype = first.dtype if is_half else None
-    with torch.autocast(input.device.type, dtype, enabled=is_half and first.autocast):
-        result = adapted(plan.op, plan.arrange(input), weights, linear_bias=bias, **plan.arguments)
+    with torch.autocast(first.input.device.type, dtype, enabled=is_half and first.autocast):
+        result = plan.run(formula)
     _report_fused(formula)
 
     stats = None
@@ -175,5 +174,5 @@ def _report_fused(formula: Formula) -> None:
         usages.update({id(usage): usage for usage in projection.usages})
     for usage in usages.values():
         usage.ran += 1
-        if usage.declined in (NO_LOSS, NO_LABELS):
+        if usage.declined in (NO_LOSS, NO_TRANSDUCER_LOSS, NO_LABELS):
             usage.declined = None

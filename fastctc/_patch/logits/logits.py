@@ -9,7 +9,7 @@ Users get these tensors, so what only this file needs of them starts with an und
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +20,10 @@ from fastctc._core.deferred import Deferred
 from fastctc._core.op import Arguments
 from fastctc._patch.logits import fused, losses
 from fastctc._patch.logits.formula import Formula
-from fastctc._patch.logits.history import LinearHistory
+from fastctc._patch.logits.history import with_history
 from fastctc._patch.logits.plans import Loss
 from fastctc._patch.logits.projection import Projection, Source
-from fastctc._patch.logits.steps import RULES, Operator, aten
+from fastctc._patch.logits.steps import RULES, Operator, aten, side_by_side
 from fastctc._patch.logits.value import Value, value_after, value_of
 from fastctc._patch.swap.usage import Usage
 from fastctc._torch import private
@@ -71,8 +71,10 @@ class Logits(Deferred):
     @never_compiled
     def run_op(self, name: str, arguments: Arguments) -> Any:
         """One of our ops has been given this as its first argument."""
-        loss = Loss(name, arguments)
+        return self._run_loss(Loss(name, arguments))
 
+    @never_compiled
+    def _run_loss(self, loss: Loss) -> Any:
         def on_values() -> Any:
             return fused.unfused(loss, _with_values(self))
 
@@ -212,13 +214,16 @@ class TraceableLogits(Logits):
 
 def deferred(projection: Projection) -> Logits:
     """What a head returns for this call."""
-    weight = projection.weight.original.t()
-    bias = None if projection.bias is None else projection.bias.original
-    logits: Logits = LinearHistory.apply(
-        projection, lambda: _logits_of(value_of(projection)), projection.input, weight, bias
-    )
+    logits: Logits = with_history(projection, lambda: _logits_of(value_of(projection)))
     logits._note_held()
     return logits
+
+
+def run_loss(loss: Loss, logits: Tensor) -> Tensor:
+    """On any logits, and fused if they allow it."""
+    if isinstance(logits, Logits):
+        return cast(Tensor, logits._run_loss(loss))
+    return cast(Tensor, fused.unfused(loss, logits))
 
 
 def tied_to_graph(loss: Tensor, logits: Tensor) -> Tensor:
@@ -337,6 +342,12 @@ def _note_node_read(logits: Logits) -> None:
 
 def _as_step(operator: Operator, args: Sequence[object], kwargs: Arguments) -> Value | None:
     """The operator's result without running it, if a fused head can follow."""
+    if operator is aten.cat.default:
+        parts = cast(Sequence[object], args[0])
+        if len(args) != 2 or len(parts) != 2 or not all(map(_pending_formula, parts)):
+            return None
+        operator = side_by_side
+        args = (*parts, args[1])
     if not args or any(isinstance(each, Logits) and not _pending_formula(each) for each in args):
         return None
     values = [each._value if isinstance(each, Logits) else each for each in args]

@@ -84,6 +84,14 @@ class Projection:
         with _living_lock:
             _living.add(self)
 
+    def rows(self) -> Tensor:
+        """What the weight multiplies."""
+        return self.input
+
+    def shape_of_rows(self) -> tuple[int, ...]:
+        """Without their last dimension."""
+        return self.input.shape[:-1]
+
     def is_pending(self) -> bool:
         return self.logits is None and not self._had_backward
 
@@ -100,7 +108,7 @@ class Projection:
     def compute(self, wait: bool = True) -> Tensor:
         """`wait` is as in `Snapshot.check`."""
         if self.logits is None:
-            input = nan_unless(self.weight.check(wait), self.input.detach())
+            input = nan_unless(self.weight.check(wait), self.rows().detach())
             bias = None if self.bias is None else self.bias.values
             self.logits = linear_in(self.dtype, input, self.weight.values, bias)
         return self.logits

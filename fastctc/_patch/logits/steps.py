@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fastctc._patch.logits.formula import Bias, Curve, Formula, Term
+from fastctc._patch.logits.joint import JointProjection
 from fastctc._patch.logits.snapshot import Snapshot
 
 aten = torch.ops.aten
@@ -114,9 +115,38 @@ def _slice(
     if dim % like.dim() != formula.dim:
         moved = formula.moved(formula.dim, lambda hidden: operator(hidden, dim, start, end, step))
         return Pending(moved, result)
-    if formula.normalised or formula.classes is not None or result.shape[dim] < 2:
+    fewest = 1 if isinstance(formula.first, JointProjection) else 2  # a TDT may have one duration
+    if formula.normalised or formula.classes is not None or result.shape[dim] < fewest:
         return None
     return Pending(formula._replace(classes=slice(start, end, step)), result)
+
+
+def side_by_side(left: Tensor, right: Tensor, dim: int) -> Tensor:
+    """`aten.cat`, whose list of tensors a step cannot have."""
+    return torch.cat([left, right], dim)
+
+
+@_rule_for(side_by_side)
+def _rejoin(
+    operator: Operator, formula: Formula, like: Tensor, right: Pending, dim: int
+) -> Pending | None:
+    """Undoes a cut of the classes, such as that between a transducer's tokens and durations."""
+    if formula.classes is None or right.formula.classes is None or formula.normalised:
+        return None
+    is_same_otherwise = formula == right.formula._replace(classes=formula.classes)
+    if not is_same_otherwise or dim % like.dim() != formula.dim or like.dtype != right.like.dtype:
+        return None
+    every_class = range(len(formula.first.weight.original))
+    first = every_class[formula.classes]
+    second = every_class[right.formula.classes]
+    if first.step != 1 or second.step != 1 or first.stop != second.start:
+        return None
+    classes = slice(first.start, second.stop)
+    is_whole = every_class[classes] == every_class
+    joined = formula._replace(classes=None if is_whole else classes)
+    shape = list(like.shape)
+    shape[dim] += len(second)
+    return Pending(joined, like.new_empty(shape))
 
 
 @_rule_for(aten.select.int)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastctc._core.op import Arguments
 from fastctc._patch.logits.formula import Formula, Term
 from fastctc._patch.logits.projection import Projection
-from fastctc._patch.logits.steps import RULES, Operator, Pending, aten
+from fastctc._patch.logits.steps import RULES, Operator, Pending, aten, side_by_side
 from fastctc._torch.autograd import saved_tensor_hooks
 
 
@@ -58,7 +58,7 @@ class Value:
 
 
 def value_of(projection: Projection) -> Value:
-    shape = (*projection.input.shape[:-1], len(projection.weight.original))
+    shape = (*projection.shape_of_rows(), len(projection.weight.original))
     like = torch.empty(shape, dtype=projection.dtype, device="meta")
     formula = Formula(terms=(Term(projection, 1.0),), dim=len(shape) - 1)
     return Value(Pending(formula, like), _Step(projection.compute, (), {}))
@@ -72,7 +72,7 @@ def value_after(operator: Operator, args: Sequence[object], kwargs: Arguments) -
     if not isinstance(first, Value) or first.formula is None:
         return None
     values = [value for value in args if isinstance(value, Value)]
-    if len(values) > 1 and operator is not aten.add.Tensor:
+    if len(values) > 1 and operator not in (aten.add.Tensor, side_by_side):
         return None
     projections = [projection for value in values for projection in value.projections()]
 

@@ -21,6 +21,8 @@ class Trial(NamedTuple):
     module: nn.Module
     input: Tensor  # its first argument, which gets a gradient
     other_arguments: tuple[Tensor, ...] = ()
+    call: Callable[..., Any] | None = None  # takes those arguments, in the place of the module
+    dtype: torch.dtype = torch.float64
 
 
 def why_failed(compare: Callable[[], None]) -> str | None:
@@ -61,9 +63,10 @@ def why_unproven(swap: type[Swap[Any]], make_trial: Callable[[], Trial]) -> str 
 
 def _results(trial: Trial) -> list[Tensor]:
     """The module's outputs, its gradients and its statistics afterwards."""
-    module = trial.module.double()
-    x = trial.input.double().requires_grad_()
-    outputs = module(x.clone(), *trial.other_arguments)
+    module = trial.module.to(trial.dtype)
+    x = trial.input.to(trial.dtype).requires_grad_()
+    call = module if trial.call is None else trial.call
+    outputs = call(x.clone(), *trial.other_arguments)
     if not isinstance(outputs, tuple):
         outputs = (outputs,)
     first = outputs[0]

@@ -15,6 +15,8 @@ from fastctc._torch.compiler import while_compiling
 
 # What a head reports until its first loss, which may be computed anywhere.
 NO_LOSS = "its logits did not reach cross_entropy, or log_softmax and ctc_loss"
+# What a joiner does.
+NO_TRANSDUCER_LOSS = "its logits did not reach rnnt_loss, or a loss that patch has swapped"
 # What a model reports until then.
 NO_LABELS = "it was called without labels"
 

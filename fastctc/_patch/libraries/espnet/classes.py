@@ -1,13 +1,8 @@
 """What we use of ESPnet's classes. These only describe them, and nothing here imports ESPnet."""
 
-import sys
-from typing import Any, Generic, TypeGuard, TypeVar
-
 from torch import nn
 
-from fastctc._patch.swap.checks import why_not_stock
-
-_Described = TypeVar("_Described", bound=nn.Module)
+from fastctc._patch.swap.known import Known
 
 
 class CtcModule(nn.Module):
@@ -60,57 +55,31 @@ class Recogniser(nn.Module):
     aux_ctc: dict[str, str] | None  # only the ASR model has this
 
 
-class Known(Generic[_Described]):
-    """One or several classes of ESPnet's, of which `_Described` tells."""
+CTC = Known[CtcModule](("espnet2.asr.ctc", "CTC"))
+UNIT = Known[Unit](("espnet2.asr.layers.cgmlp", "ConvolutionalSpatialGatingUnit"))
+MLP = Known[Mlp](("espnet2.asr.layers.cgmlp", "ConvolutionalGatingMLP"))
 
-    def __init__(self, *names: tuple[str, str]) -> None:
-        """Each name is a file in `espnet2`, and a class in it."""
-        self._names = names
-
-    def loaded(self) -> list[type[Any]]:
-        """A class that nobody has imported can have no instance."""
-        found = [
-            getattr(sys.modules.get(f"espnet2.{file}"), name, None) for file, name in self._names
-        ]
-        return [cls for cls in found if cls is not None]
-
-    def class_of(self, module: object) -> type[Any] | None:
-        """The one of them that it is an instance of."""
-        return next((cls for cls in self.loaded() if isinstance(module, cls)), None)
-
-    def why_not_stock(self, module: nn.Module, *methods: str) -> str | None:
-        """For an instance of one of them."""
-        cls = self.class_of(module)
-        assert cls is not None
-        return why_not_stock(module, cls, *methods)
-
-    def includes(self, module: object) -> TypeGuard[_Described]:
-        return self.class_of(module) is not None
-
-
-CTC = Known[CtcModule](("asr.ctc", "CTC"))
-UNIT = Known[Unit](("asr.layers.cgmlp", "ConvolutionalSpatialGatingUnit"))
-MLP = Known[Mlp](("asr.layers.cgmlp", "ConvolutionalGatingMLP"))
-
-_ASR_MODEL = ("asr.espnet_model", "ESPnetASRModel")
-_OWSM_CTC = ("s2t.espnet_ctc_model", "ESPnetS2TCTCModel")
+_ASR_MODEL = ("espnet2.asr.espnet_model", "ESPnetASRModel")
+_OWSM_CTC = ("espnet2.s2t.espnet_ctc_model", "ESPnetS2TCTCModel")
 ASR_MODEL = Known[Recogniser](_ASR_MODEL)
 OWSM_CTC = Known[Recogniser](_OWSM_CTC)
-RECOGNISERS = Known[nn.Module](_ASR_MODEL, _OWSM_CTC, ("s2t.espnet_model", "ESPnetS2TModel"))
+RECOGNISERS = Known[nn.Module](
+    _ASR_MODEL, _OWSM_CTC, ("espnet2.s2t.espnet_model", "ESPnetS2TModel")
+)
 
 ENCODERS = Known[Encoder](
-    ("asr.encoder.e_branchformer_ctc_encoder", "EBranchformerCTCEncoder"),
-    ("asr.encoder.e_branchformer_encoder", "EBranchformerEncoder"),
-    ("asr.encoder.conformer_encoder", "ConformerEncoder"),
-    ("asr.encoder.transformer_encoder", "TransformerEncoder"),
+    ("espnet2.asr.encoder.e_branchformer_ctc_encoder", "EBranchformerCTCEncoder"),
+    ("espnet2.asr.encoder.e_branchformer_encoder", "EBranchformerEncoder"),
+    ("espnet2.asr.encoder.conformer_encoder", "ConformerEncoder"),
+    ("espnet2.asr.encoder.transformer_encoder", "TransformerEncoder"),
 )
 _BRANCHFORMER_LAYERS = (
-    ("asr.encoder.e_branchformer_ctc_encoder", "EBranchformerEncoderLayer"),
-    ("asr.encoder.e_branchformer_encoder", "EBranchformerEncoderLayer"),
+    ("espnet2.asr.encoder.e_branchformer_ctc_encoder", "EBranchformerEncoderLayer"),
+    ("espnet2.asr.encoder.e_branchformer_encoder", "EBranchformerEncoderLayer"),
 )
 BRANCHFORMER_LAYERS = Known[BranchformerLayer](*_BRANCHFORMER_LAYERS)
 ENCODER_LAYERS = Known[nn.Module](
     *_BRANCHFORMER_LAYERS,
-    ("asr.encoder.conformer_encoder", "EncoderLayer"),
-    ("asr.encoder.transformer_encoder", "EncoderLayer"),
+    ("espnet2.asr.encoder.conformer_encoder", "EncoderLayer"),
+    ("espnet2.asr.encoder.transformer_encoder", "EncoderLayer"),
 )

@@ -18,12 +18,12 @@ from fastctc._patch.libraries.espnet.classes import (
     ENCODERS,
     OWSM_CTC,
     Encoder,
-    Known,
     Recogniser,
 )
 from fastctc._patch.libraries.espnet.ctc import Ctc, is_plain_head, why_not_builtin
 from fastctc._patch.swap.base import Swap
 from fastctc._patch.swap.checks import why_not_plain_call, why_not_stock
+from fastctc._patch.swap.known import Known
 from fastctc._patch.swap.sharing import shared, sharing
 from fastctc._patch.swap.signature import Signature
 from fastctc._patch.swap.swapped import Swapped, own_method

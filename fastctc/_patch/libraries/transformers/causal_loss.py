@@ -9,11 +9,11 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import fastctc
-from fastctc._patch.libraries.transformers.keywords import KEYWORDS, WatchesForTrl, is_given
+from fastctc._patch.libraries.transformers.keywords import KEYWORDS, is_given
+from fastctc._patch.libraries.transformers.loss_function import WithOurLoss, own_loss_function
 from fastctc._patch.libraries.transformers.weights.labels import plain, request_of
 from fastctc._patch.libraries.transformers.weights.request import Request
 from fastctc._patch.libraries.transformers.weights.weights import Places
@@ -21,24 +21,14 @@ from fastctc._patch.logits.stand_in import StandIn
 from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.sharing import shared
 
-_own_loss_function = PreTrainedModel.loss_function.fget  # torch.compile cannot look this up itself
-
 
 def has_stock_causal_loss(model: nn.Module) -> bool:
-    return _own_loss_function(model) is ForCausalLMLoss
+    return own_loss_function(model) is ForCausalLMLoss
 
 
-class WithOurCausalLoss(WatchesForTrl):
-    @property
-    def loss_function(self) -> Any:
-        own = _own_loss_function(self)
-        return self._loss if own is ForCausalLMLoss else own
-
-    @loss_function.setter
-    def loss_function(self, value: Callable[..., Any]) -> None:
-        if getattr(value, "__func__", None) is WithOurCausalLoss._loss:
-            value = ForCausalLMLoss
-        PreTrainedModel.loss_function.fset(self, value)
+class WithOurCausalLoss(WithOurLoss):
+    def _stock_loss(self) -> Any:
+        return ForCausalLMLoss
 
     def _loss(
         self,

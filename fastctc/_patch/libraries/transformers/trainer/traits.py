@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastctc._patch.libraries.transformers.inspection import is_librarys
 from fastctc._patch.libraries.transformers.keywords import named_by, unclaimed
 from fastctc._patch.libraries.transformers.model import ModelWithLoss
+from fastctc._patch.libraries.transformers.transducer.model import NO_WEIGHTS, TransducerModel
 from fastctc._patch.libraries.transformers.weights.weights import COLUMNS, Weights, weights_in
 from fastctc._patch.libraries.trl import forward as trl_forward
 from fastctc._patch.swap.swapped import class_method
@@ -66,6 +67,8 @@ def why_no_weights(trainer: "Trainer") -> str | None:
     of_trl = trl_classes(trainer)
     if of_trl and not has_sft_loss(trainer):
         return f"TRL's {of_trl[0]} has no loss that it could weight"
+    if TransducerModel.is_on(model):
+        return NO_WEIGHTS
     if not (trl_forward.is_served(model) if of_trl else ModelWithLoss.is_on(model)):
         return "fastctc has not swapped this model's loss, as the report of patch says"
     if trainer.compute_loss_func is not None:
