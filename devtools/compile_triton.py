@@ -20,12 +20,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import fastctc
-from devtools.cases.launches import CONV_CASES, CTC_CASES, HEAD_CASES
+from devtools.cases.launches import CONV_CASES, CTC_CASES, HEAD_CASES, TRANSDUCER_CASES
 from devtools.modules import kernel_modules
 from fastctc.backends import availability
 from fastctc.kernels.common.launch import Setting, options_for
 
-CASES = CTC_CASES | HEAD_CASES | CONV_CASES
+CASES = CTC_CASES | HEAD_CASES | TRANSDUCER_CASES | CONV_CASES
 # A convolution takes seconds to compile, so by default only sm_90 gets more than these.
 EVERYWHERE = ["conv-gate", "glu", "causal", "causal-packed", "along-time"]
 
@@ -96,7 +96,8 @@ def main(target: str, *cases: str) -> None:
     gpu = GPUTarget("cuda", int(arch), 32) if vendor == "cuda" else GPUTarget("hip", arch, 64)
     pretend_to_have(gpu)
     if not cases:
-        cases = (*CTC_CASES, *HEAD_CASES, *(CONV_CASES if arch == "90" else EVERYWHERE))
+        convolutions = CONV_CASES if arch == "90" else EVERYWHERE
+        cases = (*CTC_CASES, *HEAD_CASES, *TRANSDUCER_CASES, *convolutions)
     print(json.dumps([record for case in cases for record in compile_case(case, gpu)]))
 
 

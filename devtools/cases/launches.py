@@ -14,8 +14,11 @@ from devtools.cases.conv import Case, causal, depthwise_case, gate_case, glu_cas
 from fastctc._linear.memory import padded_stride
 from fastctc._primitives import empty_gradient
 from fastctc._primitives.align import Alignment, AlignProblem
+from fastctc._primitives.cells import TOKEN_FIELDS, CellGradient, CellRows, Transcripts
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
 from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.dropout import dropout_rule
+from fastctc._primitives.joiner import Joiner, JoinerCells, JoinerGradient, JoinerScores
 from fastctc._primitives.lattice import (
     CtcColumns,
     CtcLabels,
@@ -32,6 +35,7 @@ from fastctc._primitives.tokens import (
     Tokens,
     TokenStats,
 )
+from fastctc._primitives.transducer import ArcOptions, TransducerProblem, TransducerResults
 from fastctc.backends.triton import backend
 
 Cases: TypeAlias = dict[str, Callable[[], object]]
@@ -274,6 +278,98 @@ HEAD_CASES: Cases = {
     "align long": lambda: call_align(2_100, 1_500, F32),
     "wildcard": lambda: call_align(750, 200, F16, wildcard=-1),
     "wildcard long": lambda: call_align(2_100, 1_500, F32, from_logits=True, wildcard=32),
+}
+
+
+def empty_transcripts(batch: int, states: int) -> Transcripts:
+    labels = torch.empty(batch, states, dtype=torch.int32)
+    return Transcripts(frames=labels, sizes=labels, labels=labels)
+
+
+def call_rnnt(
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    durations: Sequence[int] = (),
+    *,
+    from_logits: bool = True,
+    strides: Sequence[int] | None = None,
+) -> None:
+    """As `rnnt_loss` does, and then the lattice as a bound needs it."""
+    batch, time, states, _ = shape
+    grad = torch.empty(shape, dtype=dtype)
+    x = torch.empty_strided(shape, strides, dtype=dtype) if strides else grad
+    transcripts = empty_transcripts(batch, states)
+    scores = torch.empty(batch, time, states, TOKEN_FIELDS + len(durations))
+    rows = CellRows(x, None, transcripts, 0, from_logits)
+    backend.cell_scores(rows, scores)
+    backend.cell_gradient(CellGradient(rows, scores, factor=scores, clamp=0.0, grad=grad))
+
+    problem = TransducerProblem(
+        scores, transcripts, ArcOptions(0, tuple(durations), from_logits, 0.0, 0.0, 0.0)
+    )
+    for shares, terms in [(None, scores), (scores, None), (scores, scores)]:
+        backend.transducer_lattice(problem, TransducerResults(scores, shares, terms))
+
+
+def call_joiner(
+    shape: tuple[int, int, int, int, int],
+    dtype: torch.dtype,
+    activation: str | None = "relu",
+    *,
+    durations: int = 0,
+    dropout: float = 0.0,
+    transposed: bool = False,
+    count: int = 3,
+) -> None:
+    """As `linear_rnnt_loss` does, on a chunk of `count` cells. `shape` is (B, T, S, H, V)."""
+    batch, time, states, width, classes = shape
+    transcripts = empty_transcripts(batch, states)
+    joiner = Joiner(
+        encoder=torch.empty(batch, time, width),
+        predictor=torch.empty(batch, states, width),
+        activation=activation,
+        seed=torch.empty((), dtype=torch.int64) if dropout else None,
+        dropout=dropout_rule(dropout),
+    )
+    weight = torch.empty(classes, width, dtype=dtype)
+    bias = None if transposed else torch.empty(classes)
+    if transposed:
+        weight = weight.t().contiguous().t()
+    scores = torch.empty(batch, time, states, TOKEN_FIELDS + durations)
+    columns = transcripts.labels
+    backend.joiner_scores(JoinerScores(joiner, transcripts, columns, weight, bias, scores))
+
+    cells = torch.empty(2 * count, dtype=torch.int64)[count:]
+    chosen = JoinerCells(joiner, transcripts, cells)
+    backend.joiner_rows(chosen, torch.empty(count, width, dtype=dtype))
+    logits = torch.empty(count, padded_stride(classes), dtype=dtype)[:, :classes]
+    rows = CellRows(logits, cells, transcripts, classes - durations - 1, from_logits=True)
+    backend.cell_scores(rows, scores)
+    backend.cell_gradient(CellGradient(rows, scores, factor=scores, clamp=0.0, grad=logits))
+    upstream = torch.empty(count, width)
+    backend.joiner_gradient(JoinerGradient(chosen, upstream, joiner.encoder, joiner.predictor))
+
+
+def transducer_at_other_shapes() -> None:
+    call_joiner((1, 1, 80, 640, 1_024), BF16, count=1)
+    call_joiner((16, 64, 400, 640, 4_096), BF16, count=32)
+
+
+TRANSDUCER_CASES: Cases = {
+    "rnnt": lambda: call_rnnt((2, 9, 5, 1_025), BF16),
+    "tdt": lambda: call_rnnt((2, 9, 5, 1_030), F32, range(5)),
+    "rnnt long": lambda: call_rnnt((1, 4_000, 1_001, 3), F16, from_logits=False),
+    "tdt long": lambda: call_rnnt((1, 600, 600, 70), F16, range(8)),
+    "most durations": lambda: call_rnnt((2, 4, 3, 77), F32, range(32), strides=(1 << 31, 1, 4, 12)),
+    "transducer": lambda: call_joiner((2, 235, 76, 640, 1_024), BF16),
+    "transducer shapes": transducer_at_other_shapes,
+    "parakeet": lambda: call_joiner((2, 235, 76, 640, 8_198), BF16, durations=5, dropout=0.2),
+    "tanh joiner": lambda: call_joiner((2, 9, 200, 320, 500), F32, "tanh", dropout=0.1),
+    "odd joiner": lambda: call_joiner(
+        (2, 9, 20, 77, 301), F16, "sigmoid", durations=32, dropout=0.1, transposed=True
+    ),
+    "one channel": lambda: call_joiner((1, 1, 1, 1, 2), F32, "leaky_relu"),
+    "linear joiner": lambda: call_joiner((2, 9, 90, 100, 301), F32, None, durations=2),
 }
 
 GELU: dict[str, Any] = {"activation": "gelu", "dropout_p": 0.1}

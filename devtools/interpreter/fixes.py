@@ -4,6 +4,7 @@
 def install() -> None:
     _drop_nan_in_maxima_and_minima()
     _accept_scalar_masks()
+    _round_to_bfloat16()
 
 
 def _drop_nan_in_maxima_and_minima() -> None:
@@ -33,3 +34,21 @@ def _accept_scalar_masks() -> None:
         return splat(self, block_type, scalar)
 
     InterpreterBuilder.create_splat = splat_keeping_booleans
+
+
+def _round_to_bfloat16() -> None:
+    """A GPU rounds float32 to the nearest bfloat16, where the interpreter truncates it."""
+    import numpy
+    from triton.language import bfloat16, dtype, float32
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    from devtools.machine_code.registers import half_bits
+
+    narrow = InterpreterBuilder.create_fp_trunc
+
+    def rounding(self: InterpreterBuilder, source: TensorHandle, kind: dtype) -> TensorHandle:
+        if (source.dtype.scalar, kind.scalar) != (float32, bfloat16):
+            return narrow(self, source, kind)
+        return TensorHandle(half_bits(source.data, brain=True).astype(numpy.uint16), bfloat16)
+
+    InterpreterBuilder.create_fp_trunc = rounding

@@ -19,6 +19,10 @@ from fastctc.kernels.ctc.labels import ctc_labels
 from fastctc.kernels.tokens.chunk import token_chunk
 from fastctc.kernels.tokens.cross_entropy import token_gradient, token_loss
 from fastctc.kernels.tokens.total import total
+from fastctc.kernels.transducer.cells import cell_gradient, cell_scores
+from fastctc.kernels.transducer.first_pass import joiner_scores
+from fastctc.kernels.transducer.joiner import joiner_gradient, joiner_rows
+from fastctc.kernels.transducer.lattice import transducer_lattice
 
 _OLDEST = (3, 6)
 
@@ -36,6 +40,12 @@ class Triton(Backend):
     token_loss = staticmethod(token_loss)
     token_gradient = staticmethod(token_gradient)
     rescale = staticmethod(rescale)
+    cell_scores = staticmethod(cell_scores)
+    cell_gradient = staticmethod(cell_gradient)
+    transducer_lattice = staticmethod(transducer_lattice)
+    joiner_rows = staticmethod(joiner_rows)
+    joiner_scores = staticmethod(joiner_scores)
+    joiner_gradient = staticmethod(joiner_gradient)
 
     def token_total(
         self, problem: TokenProblem, normalizer: Tensor | None, reduction: str

@@ -44,7 +44,7 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _reciprocal(x: tl.tensor) -> tl.tensor:
+def reciprocal(x: tl.tensor) -> tl.tensor:
     """Of x >= 1, which needs none of a division's care for small numbers."""
     if _COMPILED and is_cuda():
         y = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
@@ -70,7 +70,7 @@ def transform(
         if present is not None:  # these cost less than a choice for each element
             ratio, ceiling = tl.where(present, ratio, 1.0), tl.where(present, softcap, -_INF)
         y = x * ratio
-        r, s = _reciprocal(1 + tl.exp2(y)), y * y
+        r, s = reciprocal(1 + tl.exp2(y)), y * y
         fit = (scale * 3.58871043e-06) * s - scale * 9.19223829e-05
         fit = ((fit * s + scale * 1.92255036e-03) * s - scale * 4.00375236e-02) * s + scale
         z = tl.where(tl.abs(y) < _LOG2E, x * fit, ceiling - (2 * softcap) * r)

@@ -140,6 +140,11 @@ def rest_of(sums: Sums) -> tl.tensor:
 
 
 @triton.jit
+def _without(z: tl.tensor, places: tl.tensor, one: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.where((places == one) | (places == other), float("-inf"), z)
+
+
+@triton.jit
 def scan(
     x: tl.tensor,
     start: tl.tensor,
@@ -155,8 +160,10 @@ def scan(
     SMOOTH: tl.constexpr = False,
     class_weight: tl.tensor = None,
     EXTRAS: tl.constexpr = False,
+    left_out: tl.tuple = None,
 ) -> Sums:
-    """The merged sums of the `live` rows at `x + start`."""
+    """The merged sums of the `live` rows at `x + start`. `left_out` may have two classes for each
+    row, whose logits then count as -inf."""
     ROWS: tl.constexpr = live.shape[0]
     head, body, edge, on_edge = cut(start if CONTIGUOUS else start * 0, width)
     on_edge &= live
@@ -170,9 +177,13 @@ def scan(
         present = v < body
         block = tl.load(x_body + v.to(tl.int64) * stride_v, mask=present, other=float("-inf"))
         z = transform(widen(block), scale, softcap, SCALED, CAPPED, present)[0]
+        if left_out is not None:
+            z = _without(z, v, left_out[0] - head, left_out[1] - head)
         sums = add(sums, z, head + v, present, class_weight, width, SMOOTH, EXTRAS)
 
     z_edge = transform(x_edge, scale, softcap, SCALED, CAPPED, on_edge)[0]
+    if left_out is not None:
+        z_edge = _without(z_edge, edge, left_out[0], left_out[1])
     ends = no_sums(ROWS, edge.shape[1], 1)
     ends = add(ends, z_edge, edge, on_edge, class_weight, width, SMOOTH, EXTRAS)
 

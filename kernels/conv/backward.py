@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastctc.kernels.conv.arithmetic import dropout_of
+from fastctc.kernels.common.dropout import dropout_of
 from fastctc.kernels.conv.gates import gate_input
 from fastctc.kernels.conv.memory import clear, parameter, place_of, read, write, write_state
 from fastctc.kernels.conv.parts import count_parts, next_part, own_tiles

@@ -6,7 +6,8 @@ Given the upstream gradient, it writes dy in place of the result, and the gate's
 import triton
 import triton.language as tl
 
-from fastctc.kernels.conv.arithmetic import activate, dropout_factor, dropout_of, widen
+from fastctc.kernels.common.dropout import dropout_factor, dropout_of
+from fastctc.kernels.conv.arithmetic import activate, widen
 from fastctc.kernels.conv.gates import logistic, read_gate, through_output
 from fastctc.kernels.conv.memory import clear, copy_length, parameter, place_of, read, write
 from fastctc.kernels.conv.parts import count_parts, next_part, own_tiles

@@ -10,7 +10,8 @@ values that pass to the next turn are unpacked, into twice the registers.
 import triton
 import triton.language as tl
 
-from fastctc.kernels.conv.arithmetic import activate, dropout_factor, widen
+from fastctc.kernels.common.dropout import dropout_factor
+from fastctc.kernels.conv.arithmetic import activate, widen
 from fastctc.kernels.conv.gates import gate_input
 from fastctc.kernels.conv.memory import parameter, read, read_state, within
 from fastctc.kernels.conv.window import lines

@@ -1,0 +1,1 @@
+"""Transducers: the Triton kernels and their launchers."""
