@@ -14,6 +14,7 @@ from benchmarks.contenders import Step
 from benchmarks.measure import Figures, compare
 from benchmarks.record import Record, Target
 from devtools.cases.models import (
+    Settings,
     assert_same_step,
     language_model,
     owsm_batch,
@@ -21,6 +22,7 @@ from devtools.cases.models import (
     step,
     text_batch,
 )
+from devtools.cases.transducer_models import transducer, transducer_batch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Built: TypeAlias = tuple[nn.Module, dict[str, Tensor]]  # a model and its batch
@@ -42,7 +44,20 @@ def owsm() -> Built:
     return model, owsm_batch((3_000, 3_000), 100, 50_002, ragged=False)
 
 
-@pytest.mark.parametrize("build", [causal_lm, owsm])
+def parakeet_tdt() -> Built:
+    """19 million parameters, untrained, with Parakeet's joiner: B 2, T 200, U 50, H 640, V 8,198."""
+    pytest.importorskip("transformers.models.parakeet")
+    encoder: Settings = dict(
+        hidden_size=256, num_hidden_layers=2, num_attention_heads=4, intermediate_size=1_024
+    )
+    model = transducer("tdt", 8_193, encoder, decoder_hidden_size=640)
+    return model, transducer_batch((200, 200), (50, 50), 8_193, bins=80)
+
+
+SPEED_UPS = {parakeet_tdt: (1.5, 2.0)}  # what it must reach and what it aims at, if more than 1
+
+
+@pytest.mark.parametrize("build", [causal_lm, owsm, parakeet_tdt])
 def test_step(benchmark: BenchmarkFixture, report: Record, build: Callable[[], Built]) -> None:
     stock, batch = build()
     stock = stock.to(DEVICE)
@@ -60,7 +75,8 @@ def test_step(benchmark: BenchmarkFixture, report: Record, build: Callable[[], B
         return run
 
     def verdict(seconds: Figures) -> list[Target]:
-        return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], 1)]
+        bounds = SPEED_UPS.get(build, (1,))
+        return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], *bounds)]
 
     steps = {"patched": stepper(patched), "stock": stepper(stock)}
     seconds, peaks = compare(benchmark, report, f"patch {build.__name__}", steps, DEVICE, verdict)

@@ -250,7 +250,10 @@ def step(
     """Runs forward and backward, through `call` if there is one."""
     model.zero_grad()
     forward = model if call is None else call
-    loss = forward(**copy.deepcopy(batch))[0]
+    outputs = forward(**copy.deepcopy(batch))
+    # A transducer's loss is not the first of its outputs.
+    has_named_loss = isinstance(outputs, Mapping) and "loss" in outputs
+    loss = outputs["loss" if has_named_loss else 0]
     loss.sum().backward()
     grads = {name: _whole(parameter.grad) for name, parameter in model.named_parameters()}
     return StepResult(loss.detach(), grads)

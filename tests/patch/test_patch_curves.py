@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import fastctc
-from devtools.cases.models import ran
+from benchmarks.measure import MIB, watch
+from devtools.cases.models import assert_same_step, ran, step
+from devtools.cases.transducer import recording_work
+from devtools.cases.transducer_models import NO_DROPOUT, label_columns, transducer
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.release
@@ -85,3 +88,70 @@ def test_a_small_conformer_learns_to_spell(clips, calls):
     assert gap(ours, wanted) < max(1e-3, 4 * gap(control, wanted))
     assert ours[-7:].sum() < 0.1 * ours[:7].sum()
     assert ran(calls).count("conv_backward") == 2 * len(batches)
+
+
+def test_parakeet_tdt_has_stocks_loss_and_gradients(clips, calls, formed):
+    """The model has 0.6 billion parameters, and this takes about 10 GB."""
+    name = "nvidia/parakeet-tdt-0.6b-v3"
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.encoder_config.update(NO_DROPOUT)
+    model = transformers.ParakeetForTDT.from_pretrained(name, config=config).train()
+    audio, texts = clips[0]
+    batch = transformers.AutoProcessor.from_pretrained(name)(
+        audio, [text.capitalize() for text in texts], sampling_rate=16_000, return_tensors="pt"
+    )
+
+    def measured(title):
+        model.zero_grad()
+        watched = watch(lambda: step(model, batch), torch.device("cpu"))
+        print(f"{title}: loss {watched.result.loss:.6f}, {watched.seconds:.1f} s,", end=" ")
+        print(f"{watched.peak_bytes / MIB:.0f} MiB")
+        return watched
+
+    stock, report = measured("stock"), fastctc.patch(model)
+    patched = measured("patched")
+    assert_same_step(patched.result, stock.result, 1e-3)
+    assert patched.peak_bytes < stock.peak_bytes
+    assert (report.calls["joint"].ran, report.left, formed) == (1, {}, [])
+    assert "joiner_scores" in ran(calls)  # the bound by which it skips cells
+
+
+def test_a_small_transducer_learns_and_needs_fewer_cells(clips, formed):
+    """Its tokens are the words of the clips, among many that never come."""
+    extractor, tokens = transformers.SeamlessM4TFeatureExtractor(), 512
+    words = sorted({word for _, texts in clips for text in texts for word in text.split()})
+    batches = []
+    for audio, texts in clips:
+        batch = dict(extractor(audio, sampling_rate=16_000, padding=True, return_tensors="pt"))
+        labels = [torch.tensor([words.index(word) for word in text.split()]) for text in texts]
+        batches.append(batch | label_columns(labels, blank=tokens - 1))
+    encoder = dict(hidden_size=64, num_hidden_layers=1, num_attention_heads=2, num_mel_bins=160)
+    encoder |= dict(intermediate_size=128, subsampling_conv_channels=4, initializer_range=0.1)
+    model, batches = transducer("tdt", tokens, encoder, decoder_hidden_size=96), batches * 30
+    wanted, nudged = curve(model, batches, 3e-3), copy.deepcopy(model)
+    for weight in nudged.parameters():
+        weight.data *= 1 + 1e-7 * torch.randn_like(weight)
+    control, _ = curve(nudged, batches, 3e-3), fastctc.patch(model)
+
+    shares = []  # of the cells, in each epoch: forward, and backward
+
+    def epochs():
+        for start in range(0, len(batches), len(clips)):
+            with recording_work() as work:
+                yield from batches[start : start + len(clips)]
+            shares.append((work.forward_cells() / cells, work.backward_cells() / cells))
+
+    cells = 0
+    for batch in batches[: len(clips)]:
+        frames = model._get_subsampling_output_length(batch["attention_mask"].sum(1))
+        cells += int((frames * ((batch["labels"] != tokens - 1).sum(1) + 1)).sum())
+    ours = curve(model, epochs(), 3e-3)
+    for name, losses in dict(patched=ours, nudged=control, stock=wanted).items():
+        gaps = [f"{gap(losses[:steps], wanted[:steps]):.1e}" for steps in (35, 70, 140, 210)]
+        print(f"{name}: from {losses[:7].mean():.3f} to {losses[-7:].mean():.3f}; gaps {gaps}")
+    print("shares of the cells:", *(f"{one:.2f}/{other:.2f}" for one, other in shares))
+    assert gap(ours[:35], wanted[:35]) < 1e-3
+    assert gap(ours, wanted) < max(1e-3, 4 * gap(control, wanted))
+    assert ours[-7:].sum() < 0.1 * ours[:7].sum()
+    assert all(last < 0.75 * first for first, last in zip(shares[0], shares[-1], strict=True))
+    assert not formed

@@ -21,6 +21,7 @@ from devtools.cases.models import (
     text_batch,
     with_lora,
 )
+from devtools.cases.transducer_models import transducer, transducer_batch
 from fastctc._patch.logits.projection import Projection
 from fastctc.backends import cpu
 
@@ -90,8 +91,35 @@ def own_loss(model, input_ids, labels):
     return [torch.nn.functional.cross_entropy(model(input_ids).logits.mT, labels)]
 
 
+def check_transducer():
+    rank = dist.get_rank()
+    batch = transducer_batch((9 + rank, 6), (4, 2 + rank))
+    never_formed = mock.patch.object(Projection, "compute", side_effect=AssertionError)
+    check("tdt", transducer, batch, ("encoder.layers.0",), "joiner_gradient")
+    check("tdt", transducer, batch, ("encoder.layers.0", "joint"), "joiner_gradient")
+    check("tdt", transducer, batch, ("joint.head",), "cell_gradient")
+
+    for groups in (("encoder.layers.0",), ("joint",)):
+        stock, model = shard(transducer(), groups), shard(transducer(), groups)
+        fastctc.patch(model)
+        wanted, outputs = stock(**batch), model(**batch)
+        with never_formed:
+            outputs.loss.backward()
+        if rank:  # which must need no other rank
+            torch.testing.assert_close(outputs.logits, wanted.logits, rtol=1e-4, atol=1e-4)
+
+    for options in ({}, dict(find_unused_parameters=True), dict(static_graph=True)):
+        stock, model = transducer(), transducer()
+        fastctc.patch(model)
+        wrapped = [torch.nn.parallel.DistributedDataParallel(m, **options) for m in (model, stock)]
+        with never_formed:
+            for _ in range(3):
+                assert_same_step(*(step(m, batch) for m in wrapped), 1e-4)
+
+
 def main():
     rank = dist.get_rank()
+    check_transducer()
     batch = text_batch(2, 9 + 4 * rank, seed=rank)
     for groups in (("layers.0",), ("layers.0", "lm_head")):
         check("mixtral", lambda: language_model("mixtral"), batch, groups, "rescale")

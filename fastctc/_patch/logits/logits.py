@@ -25,6 +25,7 @@ from fastctc._patch.logits.plans import Loss
 from fastctc._patch.logits.projection import Projection, Source
 from fastctc._patch.logits.steps import RULES, Operator, aten, side_by_side
 from fastctc._patch.logits.value import Value, value_after, value_of
+from fastctc._patch.swap.sharing import shared, sharing
 from fastctc._patch.swap.usage import Usage
 from fastctc._torch import private
 from fastctc._torch.autocast import no_autocast
@@ -56,6 +57,7 @@ _NEED_NO_VALUES = {
 # What is cut from its history may be kept for long, and must not keep that history alive.
 _CUT_HISTORY = {"detach", "detach_", "data", "requires_grad_"}
 _ASK_FOR_GRADIENT = (Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward)
+_INDEXING = object()  # shared while some logits are being indexed
 # Our op for each of torch's losses.
 _OPS: dict[Callable[..., Tensor], str] = {
     F.cross_entropy: "cross_entropy",
@@ -111,7 +113,11 @@ class Logits(Deferred):
                 _note_node_read(args[0])
             elif _asks_for_gradient(func, args, kwargs):
                 tree_map_only(Logits, _note_gradient_wanted, (args, kwargs))
-            result = func(*args, **kwargs)
+            if name == "__getitem__":
+                with sharing([_INDEXING], True):
+                    result = func(*args, **kwargs)
+            else:
+                result = func(*args, **kwargs)
         if isinstance(result, Logits):
             result._note_held()
         return result
@@ -342,6 +348,8 @@ def _note_node_read(logits: Logits) -> None:
 
 def _as_step(operator: Operator, args: Sequence[object], kwargs: Arguments) -> Value | None:
     """The operator's result without running it, if a fused head can follow."""
+    if operator is aten.alias.default and shared(_INDEXING):
+        operator = aten.slice.Tensor  # for slices that cut nothing off, torch calls only this
     if operator is aten.cat.default:
         parts = cast(Sequence[object], args[0])
         if len(args) != 2 or len(parts) != 2 or not all(map(_pending_formula, parts)):
