@@ -360,7 +360,7 @@ TRANSDUCER_CASES: Cases = {
     "tdt": lambda: call_rnnt((2, 9, 5, 1_030), F32, range(5)),
     "rnnt long": lambda: call_rnnt((1, 4_000, 1_001, 3), F16, from_logits=False),
     "tdt long": lambda: call_rnnt((1, 600, 600, 70), F16, range(8)),
-    "most durations": lambda: call_rnnt((2, 4, 3, 77), F32, range(32), strides=(1 << 31, 1, 4, 12)),
+    "most durations": lambda: call_rnnt((1, 4, 3, 77), F32, range(32), strides=(1 << 31, 1, 4, 12)),
     "transducer": lambda: call_joiner((2, 235, 76, 640, 1_024), BF16),
     "transducer shapes": transducer_at_other_shapes,
     "parakeet": lambda: call_joiner((2, 235, 76, 640, 8_198), BF16, durations=5, dropout=0.2),

@@ -5,7 +5,8 @@
 
 Both are bound by memory: the first reads each logit once, and the second reads and writes it once.
 A cell that does not count is not read, and neither is one whose `REST` is zero. There are always
-many rows, so a warp takes whole ones, however wide they are.
+many rows, so 16 threads take a whole one, however wide it is. Few threads then repeat the work
+of finding its cell.
 """
 
 import triton
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from fastctc._primitives import cells as primitive
 from fastctc._primitives.cells import CellGradient, CellRows
-from fastctc.kernels.common.launch import launch
+from fastctc.kernels.common.launch import Settings, block_size, ceil_div, launch
 from fastctc.kernels.common.row_math import LOWEST, exp, widen
 from fastctc.kernels.common.row_scan import scan
-from fastctc.kernels.common.row_tools import aligned, cut, read, tiling
+from fastctc.kernels.common.row_tools import aligned, cut, read
 from fastctc.kernels.transducer.places import (
     BLANK,
     INF,
@@ -29,10 +30,10 @@ from fastctc.kernels.transducer.places import (
     duration_block,
     fields_of,
     locate_rows,
-    store_token_scores,
 )
 
-_WARP_BYTES = 512  # of a row, which a warp loads in one instruction
+_ROWS = 64  # to a program
+_BLOCK_BYTES = 256  # of each row at a time, so that a thread has four loads in flight
 # A chunk's rows are chosen by their values, so neither their number nor the address of their
 # `cells` may make a variant. The strides have 64 bits, so that a large one makes none either.
 _VARYING = ["count", "time", "states", "tokens", "durations", "blank"]
@@ -80,24 +81,28 @@ def _cell_scores_kernel(
 ) -> None:
     row, places = locate_rows(cells, count, transcripts, time, states, ROWS)
     start = _start(row, places, cells, stride_b, stride_t, stride_u)
+    fields = fields_of(scores, places, durations)
+    of_blank = read(x + start + blank.to(tl.int64) * stride_v, places.counts)
+    of_label = read(x + start + places.label.to(tl.int64) * stride_v, places.label >= 0)
+    tl.store(fields + BLANK, of_blank, mask=places.counts)
+    tl.store(fields + LABEL, of_label, mask=places.counts)
+
+    duration = tl.arange(0, DURATIONS)[None, :]
+    is_wanted = places.counts & (duration < durations)
+    of_durations = read(x + start + (tokens + duration).to(tl.int64) * stride_v, is_wanted)
+    tl.store(fields + TOKEN_FIELDS + duration, of_durations, mask=is_wanted)
+
+    # The scan comes last, so that the addresses above need no registers while it runs.
     if FROM_LOGITS:
         own = (blank, places.label)
         sums = scan(x, start, stride_v, tokens, places.counts, CONTIGUOUS, BLOCK, left_out=own)
         top = sums.top
         rest = sums.total
     else:
-        top = tl.full((ROWS, 1), LOWEST, tl.float32)
-        rest = tl.zeros((ROWS, 1), tl.float32)
-
-    of_blank = read(x + start + blank.to(tl.int64) * stride_v, places.counts)
-    of_label = read(x + start + places.label.to(tl.int64) * stride_v, places.label >= 0)
-    fields = fields_of(scores, places, durations)
-    store_token_scores(fields, places.counts, of_blank, of_label, top, rest)
-
-    duration = tl.arange(0, DURATIONS)[None, :]
-    is_wanted = places.counts & (duration < durations)
-    of_durations = read(x + start + (tokens + duration).to(tl.int64) * stride_v, is_wanted)
-    tl.store(fields + TOKEN_FIELDS + duration, of_durations, mask=is_wanted)
+        top = LOWEST
+        rest = 0.0
+    tl.store(fields + TOP, top, mask=places.counts)
+    tl.store(fields + REST, rest, mask=places.counts)
 
 
 @triton.jit
@@ -186,10 +191,15 @@ def _described(rows: CellRows, fields: Tensor) -> tuple[object, ...]:
     )
 
 
-def _tiling(x: Tensor, fields: Tensor) -> tuple[tuple[int], dict[str, int]]:
-    width = min(x.shape[-1], _WARP_BYTES // x.itemsize)
-    grid, tile = tiling(x.shape[:-1].numel(), 1, width)
-    return grid, tile | {"DURATIONS": duration_block(fields.shape[3] - primitive.TOKEN_FIELDS)}
+def _tiling(x: Tensor, fields: Tensor) -> tuple[tuple[int], Settings]:
+    """A block has at least 8 elements for each thread, so that no two threads share one."""
+    tile: Settings = {
+        "DURATIONS": duration_block(fields.shape[3] - primitive.TOKEN_FIELDS),
+        "ROWS": _ROWS,
+        "BLOCK": block_size(x.shape[-1], 32, _BLOCK_BYTES // x.itemsize),
+        "num_warps": 8,
+    }
+    return (ceil_div(x.shape[:-1].numel(), _ROWS),), tile
 
 
 def _is_in_step(x: Tensor, grad: Tensor) -> bool:

@@ -2,11 +2,14 @@
 
     logits(t, u) = dropout(activation(encoder[t] + predictor[u])) @ weight[columns].T + bias
 
-A program takes a rectangle of 16 frames by 8 states. For a few channels at a time, it makes their
-128 hidden rows from 24 rows of input, and multiplies them by the columns' weights on the tensor
-cores. So a cell takes H * C multiply-adds and writes only its scores, and what it reads is shared
-with the rest of its sample through the cache. Beyond 128 columns, the hidden rows are made again
-for each further block, and the softmax keeps a running maximum.
+A first launch gathers each sample's *small layer*. Its rows are *slots*: the durations, filled up to
+a power of two, then the columns, and then empty ones up to a whole block.
+
+A program of the second takes a rectangle of 16 frames by 8 states. For a few channels at a time, it
+makes their 128 hidden rows from 24 rows of input, and multiplies them by the columns' weights on
+the tensor cores. So a cell takes H * C multiply-adds and writes only its scores, and what it reads
+is shared with the rest of its sample through the cache. Beyond 128 slots, the hidden rows are made
+again for each further block, and the softmax keeps a running maximum.
 
 The bound has room for rounding, but no more than the full product needs. So half-precision weights
 get hidden rows in their own dtype, as they do there. Float32 is never rounded to TF32: on NVIDIA's
@@ -25,16 +28,20 @@ from fastctc.kernels.common.row_math import LOWEST, exp
 from fastctc.kernels.common.row_tools import row_sum
 from fastctc.kernels.transducer.hidden import VARYING, activated, as_arguments
 from fastctc.kernels.transducer.places import (
+    BLANK,
     INF,
+    LABEL,
+    REST,
     TOKEN_FIELDS,
+    TOP,
     duration_block,
     extent_of,
     fields_of,
     places_at,
-    store_token_scores,
 )
 
-MAX_COLUMNS = 128  # of a block
+_LEAST_SLOTS = 32  # of a block, as is the next
+MAX_SLOTS = 128
 _FRAMES = 16
 _STATES = 8
 _WEIGHT_BYTES = 64  # of each column, in one step of the product
@@ -52,21 +59,44 @@ def _multiply_add(
     return tl.dot(hidden, weights, total, input_precision=PRECISION)
 
 
-@triton.jit
-def _classes_in(
-    slot: tl.tensor,
+@triton.jit(
+    do_not_specialize=["slots", "max_columns", "tokens", "durations", "first_column"]
+)
+def _small_layer_kernel(
     columns: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    small_weight: tl.tensor,
+    small_bias: tl.tensor,
+    slots: tl.tensor,
     max_columns: tl.tensor,
     tokens: tl.tensor,
     durations: tl.tensor,
-) -> tl.tensor:
-    """The product's *slots* have the durations, then the columns, and then -1."""
-    column = slot - durations
-    token = tl.load(columns + column, mask=(column >= 0) & (column < max_columns), other=-1)
-    return tl.where(column < 0, tokens + slot, token).to(tl.int64)
+    first_column: tl.tensor,
+    width: tl.tensor,
+    stride_v: tl.tensor,
+    stride_h: tl.tensor,
+    SLOTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """An empty slot gets weights of zero, and a bias of -inf."""
+    sample = (tl.program_id(0) // (slots // SLOTS)).to(tl.int64)
+    slot = tl.program_id(0) % (slots // SLOTS) * SLOTS + tl.arange(0, SLOTS)[:, None]
+    row = sample * slots + slot
+    column = slot - first_column
+    is_column = (column >= 0) & (column < max_columns)
+    token = tl.load(columns + sample * max_columns + column, mask=is_column, other=-1)
+    source = tl.where(slot < durations, tokens + slot, token)
+    offset = 0.0 if bias is None else tl.load(bias + source, mask=source >= 0, other=0.0)
+    tl.store(small_bias + row, tl.where(source >= 0, offset, -INF))
+    for first in range(0, width, CHANNELS):
+        channel = first + tl.arange(0, CHANNELS)[None, :]
+        at = weight + source * stride_v + channel.to(tl.int64) * stride_h
+        values = tl.load(at, mask=(source >= 0) & (channel < width), other=0.0)
+        tl.store(small_weight + row * width + channel, values, mask=channel < width)
 
 
-@triton.jit(do_not_specialize=[*VARYING, "max_columns", "tokens", "durations"])
+@triton.jit(do_not_specialize=[*VARYING, "blocks", "durations"])
 def _joiner_scores_kernel(
     encoder: tl.tensor,
     predictor: tl.tensor,
@@ -77,18 +107,14 @@ def _joiner_scores_kernel(
     states: tl.tensor,
     width: tl.tensor,
     transcripts: tl.tuple,
-    columns: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    small_weight: tl.tensor,
+    small_bias: tl.tensor,
     scores: tl.tensor,
-    max_columns: tl.tensor,
-    tokens: tl.tensor,
+    blocks: tl.tensor,
     durations: tl.tensor,
-    stride_v: tl.tensor,
-    stride_h: tl.tensor,
     ACTIVATION: tl.constexpr,
     PRECISION: tl.constexpr,
-    DURATIONS: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr,
     FRAMES: tl.constexpr,
     STATES: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -109,81 +135,119 @@ def _joiner_scores_kernel(
     input_state = tl.minimum(first_state + tl.arange(0, STATES), size)
     encoder += (sample * time + input_frame[:, None, None]) * width
     predictor += (sample * states + input_state[None, :, None]) * width
-    columns += sample * max_columns
 
     cell = tl.arange(0, CELLS)[:, None]
     frame = first_frame + cell // STATES
     state = first_state + cell % STATES
     places = places_at(transcripts, sample, frame, state, frame < time, time, states)
     fields = fields_of(scores, places, durations)
-    label_slot = tl.where(places.label >= 0, durations + places.label, -1)
+    slot = tl.arange(0, SLOTS)[None, :]
 
-    of_blank = tl.zeros((CELLS, 1), tl.float32)
-    of_label = tl.where(places.label >= 0, 0.0, -INF)
+    of_label = tl.zeros((CELLS, 1), tl.float32)
     top = tl.full((CELLS, 1), LOWEST, tl.float32)
     rest = tl.zeros((CELLS, 1), tl.float32)
-    for first_slot in range(0, durations + tl.minimum(size + 1, max_columns), SLOTS):
-        slot = first_slot + tl.arange(0, SLOTS)[None, :]
-        classes = _classes_in(slot, columns, max_columns, tokens, durations)
-        logits = tl.zeros((CELLS, SLOTS), tl.float32)
-        is_used = _classes_in(first_slot, columns, max_columns, tokens, durations) >= 0
-        for first in range(0, tl.where(is_used, width, 0), CHANNELS):
+    for block in range(tl.minimum(blocks, tl.cdiv(FIRST_COLUMN + size + 1, SLOTS))):
+        first_row = (sample * blocks + block) * SLOTS
+        weight_rows = small_weight + (first_row + slot) * width
+        logits = tl.broadcast_to(tl.load(small_bias + first_row + slot), (CELLS, SLOTS))
+        for first in range(0, width, CHANNELS):
             channel = first + tl.arange(0, CHANNELS)
             along = channel[None, None, :]
             of_frames = tl.load(encoder + along, mask=along < width, other=0.0)
             of_states = tl.load(predictor + along, mask=along < width, other=0.0)
-            hidden = activated(tl.reshape(of_frames + of_states, (CELLS, CHANNELS)), ACTIVATION)
+            hidden = tl.reshape(activated(of_frames + of_states, ACTIVATION), (CELLS, CHANNELS))
             if seed is not None:
                 dropout = dropout_of(seed, threshold, kept_scale, sample, channel[None, :])
                 hidden *= dropout_factor(dropout, frame * states + state)
-            at = weight + classes * stride_v + channel[:, None].to(tl.int64) * stride_h
-            weights = tl.load(at, mask=(classes >= 0) & (channel[:, None] < width), other=0.0)
+            down = channel[:, None]
+            weights = tl.load(weight_rows + down, mask=down < width, other=0.0)
             logits = _multiply_add(hidden, weights, logits, PRECISION)
-        if bias is not None:
-            logits += tl.load(bias + classes, mask=classes >= 0, other=0.0)
 
-        of_blank += row_sum(tl.where(slot == durations, logits, 0.0))
+        if block == 0:
+            of_blank = row_sum(tl.where(slot == FIRST_COLUMN, logits, 0.0))
+            tl.store(fields + BLANK, of_blank, mask=places.counts)
+            if FIRST_COLUMN > 0:
+                _store_durations(fields, places.counts, logits, durations, FIRST_COLUMN)
+        blank_slot = FIRST_COLUMN - block * SLOTS  # which is negative after the first block
+        label_slot = blank_slot + places.label
         of_label += row_sum(tl.where(slot == label_slot, logits, 0.0))
-        is_other = (slot > durations) & (classes >= 0) & (slot != label_slot)
-        others = tl.where(is_other, logits, -INF)
+        others = tl.where((slot <= blank_slot) | (slot == label_slot), -INF, logits)
         higher = tl.maximum(top, tl.max(others, 1, keep_dims=True))
         rest = rest * exp(top - higher) + row_sum(exp(others - higher))
         top = higher
+    tl.store(fields + LABEL, tl.where(places.label >= 0, of_label, -INF), mask=places.counts)
+    tl.store(fields + TOP, top, mask=places.counts)
+    tl.store(fields + REST, rest, mask=places.counts)
 
-        if first_slot < durations:
-            alone = tl.where(slot < durations, logits, 0.0)
-            of_durations = tl.sum(tl.reshape(alone, (CELLS, SLOTS // DURATIONS, DURATIONS)), 1)
-            duration = tl.arange(0, DURATIONS)[None, :]
-            is_wanted = places.counts & (duration < durations)
-            tl.store(fields + TOKEN_FIELDS + duration, of_durations, mask=is_wanted)
-    store_token_scores(fields, places.counts, of_blank, of_label, top, rest)
+
+@triton.jit
+def _store_durations(
+    fields: tl.tensor,
+    counts: tl.tensor,
+    logits: tl.tensor,
+    durations: tl.tensor,
+    ROOM: tl.constexpr,
+) -> None:
+    """From the first `ROOM` slots. A tile cannot be sliced, so zeros are added for the others."""
+    CELLS: tl.constexpr = logits.shape[0]
+    SLOTS: tl.constexpr = logits.shape[1]
+    alone = tl.where(tl.arange(0, SLOTS)[None, :] < ROOM, logits, 0.0)
+    of_durations = tl.sum(tl.reshape(alone, (CELLS, SLOTS // ROOM, ROOM)), 1)
+    duration = tl.arange(0, ROOM)[None, :]
+    tl.store(fields + TOKEN_FIELDS + duration, of_durations, mask=counts & (duration < durations))
 
 
 def joiner_scores(problem: JoinerScores) -> None:
     joiner, transcripts, columns, weight, bias, scores = problem
     batch, time, states, fields = scores.shape
+    classes, width = weight.shape
     durations = fields - primitive.TOKEN_FIELDS
     max_columns = columns.shape[1]
+    first_column = duration_block(durations) if durations else 0
+    block = block_size(first_column + max_columns, _LEAST_SLOTS, MAX_SLOTS)
+    blocks = ceil_div(first_column + max_columns, block)
+    slots = blocks * block
+
+    small_weight = weight.new_empty(batch, slots, width)
+    small_bias = scores.new_empty(batch, slots)
+    launch(
+        _small_layer_kernel,
+        (batch * slots // _LEAST_SLOTS,),
+        columns,
+        weight,
+        bias,
+        small_weight,
+        small_bias,
+        slots,
+        max_columns,
+        classes - durations,
+        durations,
+        first_column,
+        width,
+        *weight.stride(),
+        SLOTS=_LEAST_SLOTS,
+        CHANNELS=128,
+        num_warps=8,
+    )
+
     is_split = weight.dtype is torch.float32 and not torch.version.hip
     launch(
         _joiner_scores_kernel,
         (batch * ceil_div(time, _FRAMES) * ceil_div(states, _STATES),),
         *as_arguments(joiner),
         tuple(transcripts),
-        columns,
-        weight,
-        bias,
+        small_weight,
+        small_bias,
         scores,
-        max_columns,
-        weight.shape[0] - durations,
+        blocks,
         durations,
-        *weight.stride(),
         ACTIVATION=joiner.activation,
         PRECISION="tf32x3" if is_split else "ieee",
-        DURATIONS=duration_block(durations),
+        FIRST_COLUMN=first_column,
         FRAMES=_FRAMES,
         STATES=_STATES,
-        SLOTS=block_size(durations + max_columns, primitive.MAX_DURATIONS, MAX_COLUMNS),
+        SLOTS=block,
         CHANNELS=_WEIGHT_BYTES // weight.itemsize,
         num_warps=8,
+        maxnreg=255,  # or ptxas spills, to fit one more program on an SM
     )

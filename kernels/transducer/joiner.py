@@ -24,7 +24,7 @@ from fastctc.kernels.transducer.hidden import VARYING, activated, as_arguments, 
 from fastctc.kernels.transducer.places import locate_rows
 
 _CHANNELS = 128  # 16 bytes for each thread of a warp
-_ROWS = 32  # to a program of `joiner_rows`
+_ROWS = 16  # to a program of `joiner_rows`
 _NUMBERED = 256  # rows to a program
 _LINES = 4  # to a program, which has a warp for each
 _STEPS = 4  # along a line, whose loads are in flight together

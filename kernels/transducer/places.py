@@ -38,6 +38,18 @@ class Places(NamedTuple):
 
 
 @triton.jit
+def divide(dividend: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The quotient and the remainder of int64 numbers from 0 to 2^50, by a scalar.
+
+    Triton repeats this for each layout that a row's numbers take. An integer division would each
+    time bring a branch and a subroutine, and keep dozens of registers.
+    """
+    inverse = 1.0 / divisor.to(tl.float64)
+    quotient = ((dividend.to(tl.float64) + 0.5) * inverse).to(tl.int64)
+    return quotient, dividend - quotient * divisor
+
+
+@triton.jit
 def extent_of(transcripts: tl.tuple, sample: tl.tensor) -> Extent:
     return Extent(tl.load(transcripts[0] + sample), tl.load(transcripts[1] + sample))
 
@@ -76,10 +88,8 @@ def locate_rows(
     cell = tl.minimum(row, count - 1)
     if cells is not None:
         cell = tl.load(cells + cell)
-    in_batch = cell // states  # the frame, counted through all samples
-    sample = in_batch // time
-    frame = in_batch - sample * time
-    state = cell - in_batch * states
+    frame_in_batch, state = divide(cell, states)
+    sample, frame = divide(frame_in_batch, time)
     return row, places_at(transcripts, sample, frame, state, row < count, time, states)
 
 
@@ -87,22 +97,6 @@ def locate_rows(
 def fields_of(scores: tl.tensor, places: Places, durations: tl.tensor) -> tl.tensor:
     """The address of each cell's scores, or of its terms."""
     return scores + places.cell * (TOKEN_FIELDS + durations)
-
-
-@triton.jit
-def store_token_scores(
-    fields: tl.tensor,
-    counts: tl.tensor,
-    of_blank: tl.tensor,
-    of_label: tl.tensor,
-    top: tl.tensor,
-    rest: tl.tensor,
-) -> None:
-    """From columns. A cell's four numbers go in one store, so that they share a transaction."""
-    field = tl.arange(0, TOKEN_FIELDS)[None, :]
-    of_others = tl.where(field == TOP, top, rest)
-    found = tl.where(field == BLANK, of_blank, tl.where(field == LABEL, of_label, of_others))
-    tl.store(fields + field, found, mask=counts)
 
 
 def duration_block(durations: int) -> int:

@@ -11,7 +11,7 @@ A kernel takes the `durations` as a tuple, or None if there are none.
 import triton
 import triton.language as tl
 
-from fastctc.kernels.transducer.places import INF, Places, places_at
+from fastctc.kernels.transducer.places import INF, Places, divide, places_at
 
 BETA = tl.constexpr(0)
 ALPHA = tl.constexpr(1)
@@ -71,8 +71,8 @@ def locate_in_plane(
     tiles = tl.cdiv(size, CELLS)
     sample = tl.program_id(0) // tiles
     offset = tl.program_id(0) % tiles * CELLS + tl.arange(0, CELLS)[None, :]
-    state = offset % states
-    frame = offset // states - state % time
+    row, state = divide(offset, states)
+    frame = row - divide(state, time)[1]
     frame = tl.where(frame < 0, frame + time, frame)
     return offset, places_at(transcripts, sample, frame, state, offset < size, time, states)
 
