@@ -38,6 +38,7 @@ LIMITS = {
     "ctc.lattice.MAX_BLOCK": 256,
     "common.rescale._MAX_PROGRAMS": 2,
     "tokens.total.SPAN": 32,
+    "transducer.lattice.WIDE": 128,
 }
 
 
@@ -79,6 +80,10 @@ CASES = {
     "linear-ctc": Case("linear_ctc_loss", (2, 8, 16, 50_002, 3)),
     "self-conditioned": Case("self_conditioned_ctc", (2, 8, 16, 5_002, 3)),
     "self-conditioned-narrow": Case("self_conditioned_ctc", (2, 40, 16, 29, 9)),
+    "rnnt": Case("rnnt_loss", (2, 9, 4, 301, 0)),
+    "tdt-tiles": Case("rnnt_loss", (1, 150, 135, 9, 5), torch.float32),
+    "joiner": Case("linear_rnnt_loss", (2, 19, 9, 144, 70, 5), change=given(dropout=0.1)),
+    "joiner-float32": Case("linear_rnnt_loss", (1, 3, 130, 48, 280, 0), torch.float32),
     "conv-gate": Case("conv_gate", (2, 300, 64, 31), change=given(dropout_p=0.1)),
     "conv-gate-float32": Case("conv_gate", (2, 300, 32, 31), torch.float32),
     "glu": Case("glu_conv1d", (2, 300, 32, 31)),
@@ -175,6 +180,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name, limit in LIMITS.items():
         mock.patch(f"fastctc.kernels.{name}", limit).start()
+    mock.patch("fastctc._ops.transducer.cell_layer.outweighs_a_wait", return_value=True).start()
     if arguments.without_barriers:
         mock.patch.object(recorder, "execute", execute_without_barriers).start()
     for name in arguments.cases or CASES:

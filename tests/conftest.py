@@ -61,6 +61,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# In the names of tests whose kernels CUDA C++ leaves to Triton, so that they need not run on both.
+_NOT_IN_CUDA = ("rnnt", "transducer", "distillation")
 _LONGEST = ("test_simulated_gpu.py", "test_gpu_check.py", "test_train_parallel.py")
 
 
@@ -79,6 +81,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         tier = "release" if item.get_closest_marker("release") else "quick"
         backend = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if str(backend).startswith("cuda-") and any(word in item.nodeid for word in _NOT_IN_CUDA):
+            return False
         return config.option.tier in (tier, "all") and backend in (only or [backend])
 
     only = config.option.only_backend

@@ -20,6 +20,7 @@ class Counts(NamedTuple):
 
 AHEAD = "frames that loads are issued ahead"
 STARVED = "wide rows' kernels that are starved of loads"
+FIRST_PASS = "bytes of the first pass for a cell, over a hidden row's"
 _CONVOLUTIONS = ("conv_gate", "depthwise_conv1d")
 ROWS = {
     "host-time": Row(
@@ -99,6 +100,7 @@ ROWS = {
             "float64 instructions a row": (0, None),
         },
     ),
+    "transducer": Row("transducer.first_pass", {FIRST_PASS: (1, None)}, backends=("triton",)),
     "compiled": Row(
         "variants.compiled",
         {"wav2vec2": (10, 7), "OWSM": (28, 18), "GPT-2's head": (4, 4)},

@@ -90,8 +90,11 @@ def _select(threads: Registers, modifiers: Modifiers, to: str, a: str, b: str, f
     threads.write(to, chosen)
 
 
-@opcode("IADD3 UIADD3 VIADD", "X")
+@opcode("IADD3 UIADD3 VIADD", "X 64")
 def _sum(threads: Registers, modifiers: Modifiers, to: str, *operands: str) -> None:
+    if "64" in modifiers:
+        first, second, third = (threads.read(text, uint64) for text in operands)
+        return threads.write(to, first + second + third)
     out, values, carries = _carries(threads, operands)
     _add(threads, to, out, [term for text in values for term in _term(threads, text)] + carries)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy import uint32
 
-from devtools.machine_code import floats  # noqa: F401 (it fills the table)
+from devtools.machine_code import floats, tensor_cores  # noqa: F401 (they fill the table)
 from devtools.machine_code.code import INSTRUCTION_BYTES, Instruction, Kernel
 from devtools.machine_code.memory import LOCAL_BYTES, GlobalMemory, Threads, Traffic, access_size
 from devtools.machine_code.observer import Observer, current_observer

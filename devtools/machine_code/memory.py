@@ -179,6 +179,7 @@ def _copy(
 
 
 @opcode("LDGDEPBAR DEPBAR CCTL", "LE E PF1 PF2 IVALL")
+@opcode("MEMBAR FENCE WARPGROUP", "ALL CTA VIEW ASYNC S ARRIVE DEPBAR LE")
 def _only_timing(threads: Threads, modifiers: Modifiers, *operands: str) -> None:
     pass
 

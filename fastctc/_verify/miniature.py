@@ -53,14 +53,15 @@ class Miniature:
         lengths[0] = longest
         return lengths
 
-    def normal(self, like: MaybeTensor, *shape: int) -> MaybeTensor:
-        """Laid out as `like`. The mean is not zero, so that long sums do not cancel."""
+    def normal(self, like: MaybeTensor, *shape: int, unit: float = 1.0) -> MaybeTensor:
+        """Laid out as `like`. The mean is not zero, so that long sums do not cancel. `unit` is the
+        standard deviation, and a power of two."""
         if like is None:
             return None
         strides = _strides(like, shape)
         size = _room(shape, strides)
         values = torch.randn(size, generator=self._generator, dtype=torch.float32, device=HOST)
-        values.add_(0.25).mul_(_STEPS).round_().div_(_STEPS)
+        values.add_(0.25).mul_(_STEPS).round_().mul_(unit / _STEPS)
         return values.to(like.dtype).as_strided(shape, strides, _offset(like))
 
     def factors(self, like: MaybeTensor, *shape: int) -> MaybeTensor:

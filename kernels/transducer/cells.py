@@ -33,6 +33,7 @@ from fastctc.kernels.transducer.places import (
 )
 
 _ROWS = 64  # to a program
+_STRIDED_ROWS = 16  # whose elements each take registers for an address
 _BLOCK_BYTES = 256  # of each row at a time, so that a thread has four loads in flight
 # A chunk's rows are chosen by their values, so neither their number nor the address of their
 # `cells` may make a variant. The strides have 64 bits, so that a large one makes none either.
@@ -191,15 +192,15 @@ def _described(rows: CellRows, fields: Tensor) -> tuple[object, ...]:
     )
 
 
-def _tiling(x: Tensor, fields: Tensor) -> tuple[tuple[int], Settings]:
-    """A block has at least 8 elements for each thread, so that no two threads share one."""
+def _tiling(x: Tensor, fields: Tensor, rows: int) -> tuple[tuple[int], Settings]:
+    """With `_ROWS`, each thread has at least 8 elements of a block, so that none is shared."""
     tile: Settings = {
         "DURATIONS": duration_block(fields.shape[3] - primitive.TOKEN_FIELDS),
-        "ROWS": _ROWS,
+        "ROWS": rows,
         "BLOCK": block_size(x.shape[-1], 32, _BLOCK_BYTES // x.itemsize),
         "num_warps": 8,
     }
-    return (ceil_div(x.shape[:-1].numel(), _ROWS),), tile
+    return (ceil_div(x.shape[:-1].numel(), rows),), tile
 
 
 def _is_in_step(x: Tensor, grad: Tensor) -> bool:
@@ -209,7 +210,8 @@ def _is_in_step(x: Tensor, grad: Tensor) -> bool:
 
 
 def cell_scores(rows: CellRows, scores: Tensor) -> None:
-    grid, tile = _tiling(rows.x, scores)
+    is_contiguous = rows.x.stride(-1) == 1
+    grid, tile = _tiling(rows.x, scores, _ROWS if is_contiguous else _STRIDED_ROWS)
     launch(
         _cell_scores_kernel,
         grid,
@@ -217,14 +219,14 @@ def cell_scores(rows: CellRows, scores: Tensor) -> None:
         scores,
         *_described(rows, scores),
         FROM_LOGITS=rows.from_logits,
-        CONTIGUOUS=rows.x.stride(-1) == 1,
+        CONTIGUOUS=is_contiguous,
         **tile,
     )
 
 
 def cell_gradient(problem: CellGradient) -> None:
     rows, terms, factor, clamp, grad = problem
-    grid, tile = _tiling(rows.x, terms)
+    grid, tile = _tiling(rows.x, terms, _ROWS)
     launch(
         _cell_gradient_kernel,
         grid,

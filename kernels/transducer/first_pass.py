@@ -59,9 +59,7 @@ def _multiply_add(
     return tl.dot(hidden, weights, total, input_precision=PRECISION)
 
 
-@triton.jit(
-    do_not_specialize=["slots", "max_columns", "tokens", "durations", "first_column"]
-)
+@triton.jit(do_not_specialize=["slots", "max_columns", "tokens", "durations", "first_column"])
 def _small_layer_kernel(
     columns: tl.tensor,
     weight: tl.tensor,
@@ -249,5 +247,6 @@ def joiner_scores(problem: JoinerScores) -> None:
         SLOTS=block,
         CHANNELS=_WEIGHT_BYTES // weight.itemsize,
         num_warps=8,
+        num_stages=2 if weight.dtype is torch.float32 else 3,  # within 48 KiB of shared memory
         maxnreg=255,  # or ptxas spills, to fit one more program on an SM
     )

@@ -24,6 +24,8 @@ KERNELS |= {"token_chunk", "total"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
 KERNELS |= {"short_forward", "short_backward", "checkpoint", "path", "scores"}
 KERNELS |= {"time_forward", "time_backward"}
+KERNELS |= {"cell_scores", "cell_gradient", "arcs", "diagonals", "terms", "small_layer"}
+KERNELS |= {"joiner_scores", "joiner_rows", "number_rows", "joiner_gradient"}
 TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2", "along-time")
 WIDE_ROWS = ("gpt", "capped", "stats", "owsm head", "gpt head", "llama head")
 OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}
@@ -49,14 +51,15 @@ def test_every_launch_compiles_for_a_real_gpu(target):
     command = [sys.executable, "-m", "devtools.compile_triton", target]
     output = subprocess.check_output(command, env=environment(TRITON_INTERPRET=None), text=True)
     records = json.loads(output.splitlines()[-1])
-    assert {record["kernel"] for record in records} == {f"_{name}_kernel" for name in KERNELS}
+    assert {record["kernel"].strip("_").removesuffix("_kernel") for record in records} == KERNELS
     for record in records:
         assert record["spilled"] == 0, record
         assert not record["atomics"], record
         assert record["threads"] <= 1024, record
         assert record["shared"] <= 48 << 10, record
-    # Neither B, T nor the absence of lengths makes the convolution compile again.
+    # Neither B, T nor the absence of lengths makes a kernel compile again.
     pairs = [("conv-gate", "conv-shapes"), ("causal", "causal-shapes")]
+    pairs += [("transducer", "transducer shapes")]
     for cases in [*pairs, ("along-time", "along-time-shapes")]:
         first, later = ({r["hash"] for r in records if r["case"] == case} for case in cases)
         assert later <= first

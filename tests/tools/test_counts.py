@@ -57,7 +57,7 @@ def test_the_counts_of_a_step(backend):
 
 
 def is_slow(row, backend):
-    return backend == "cuda" or "conv" in row
+    return backend == "cuda" or "conv" in row or row == "transducer"
 
 
 @pytest.mark.parametrize(

@@ -3,19 +3,24 @@
 
 from collections.abc import Callable, Iterator
 
-from fastctc._verify.trials import conv, ctc, tokens
+from fastctc._verify.trials import conv, ctc, tokens, transducer
 from fastctc._verify.trials.trial import Trial
 
 __all__ = ["TRIALS", "Trial"]
 
 TRIALS: dict[str, Callable[..., Iterator[Trial]]] = {
     "align": ctc.align,
+    "cell_gradient": transducer.cell_gradient,
+    "cell_scores": transducer.cell_scores,
     "conv_backward": conv.conv_backward,
     "conv_forward": conv.conv_forward,
     "ctc_chunk": ctc.ctc_chunk,
     "ctc_forward": ctc.ctc_forward,
     "ctc_labels": ctc.ctc_labels,
     "dead_frames": ctc.dead_frames,
+    "joiner_gradient": transducer.joiner_gradient,
+    "joiner_rows": transducer.joiner_rows,
+    "joiner_scores": transducer.joiner_scores,
     "label_layer": ctc.label_layer,
     "rescale": tokens.rescale,
     "row_gradient": ctc.row_gradient,
@@ -24,4 +29,5 @@ TRIALS: dict[str, Callable[..., Iterator[Trial]]] = {
     "token_loss": tokens.token_loss,
     "token_total": tokens.token_total,
     "total": tokens.total,
+    "transducer_lattice": transducer.transducer_lattice,
 }

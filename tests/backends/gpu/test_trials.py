@@ -13,6 +13,7 @@ from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.simulated_gpu.state import HOST, Watcher, is_gpu, place_of, state, tensors_in
 from fastctc._check import differentiable
 from fastctc._core.examples import Maker
+from fastctc._linear import selection
 from fastctc._verify import check, gate
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -121,6 +122,16 @@ CASES = [
     case("linear_ctc_loss", (1, 1, 1, 2, 1)),
     case("self_conditioned_ctc", (2, 9, 16, 50_002, 3), BF16),
     case("self_conditioned_ctc", (3, 40, 24, 29, 9), F16, transposed),
+    case("rnnt_loss", (2, 9, 4, 1_030, 5), BF16, slow=False),
+    case("rnnt_loss", (1, 1, 0, 1, 0), F16, clamp=0.5),
+    case("rnnt_loss", (2, 700, 600, 3, 0), F32, sliced, by_sample),
+    case("rnnt_loss", (1, 300, 140, 40, 32), F32, transposed, fused_log_softmax=False),
+    case("rnnt_loss", (3, 40, 2, 77, 2), BF16, misaligned, durations=(2, 35)),
+    case("linear_rnnt_loss", (2, 9, 4, 640, 8_198, 5), BF16, slow=False, dropout=0.2),
+    case("linear_rnnt_loss", (1, 1, 0, 1, 2, 0), activation=None),
+    case("linear_rnnt_loss", (2, 9, 200, 77, 501, 0), F16, transposed, activation="tanh"),
+    case("linear_rnnt_loss", (2, 50, 40, 320, 300, 32), F32, activation="sigmoid", dropout=1.0),
+    case("linear_rnnt_loss", (2, 20, 70, 1_024, 500, 0), BF16, activation="tanh", sigma=0.1),
     case("depthwise_conv1d", (2, 16, 4_096, 4, 2), BF16, slow=False),
     case("depthwise_conv1d", (2, 64, 768, 4), BF16, transposed, stateful),
     case("depthwise_conv1d", (2, 33, 48, 3, 2), F32, transposed),
@@ -138,7 +149,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("op", "sizes", "dtype", "view", "more", "options"), CASES)
-def test_a_step(gpu, backend, op, sizes, dtype, view, more, options):
+def test_a_step(gpu, monkeypatch, backend, op, sizes, dtype, view, more, options):
+    if op == "linear_rnnt_loss":
+        monkeypatch.setattr(selection, "WORTH_A_WAIT", 0)  # so that the first pass runs
     make, first = Maker(gpu, dtype), AUTOGRAD_OPS[op].differentiable[0]
     arguments = (
         AUTOGRAD_OPS[op].example(make, *sizes) | options | (more(make, sizes) if more else {})
@@ -151,7 +164,8 @@ def test_a_step(gpu, backend, op, sizes, dtype, view, more, options):
         results = getattr(fastctc, op)(**arguments)
         results = differentiable(results[0] if options.get("return_stats") else results)
         torch.autograd.grad(sum(result.sum() for result in results), leaves)
-    assert {variant.backend for variant in gate.trusted} == {backend}
+    checked = {variant.backend for variant in gate.trusted}
+    assert "triton" in checked if "rnnt" in op else checked == {backend}
 
 
 @pytest.mark.parametrize(

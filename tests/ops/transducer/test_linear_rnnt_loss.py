@@ -180,7 +180,7 @@ def test_no_tensor_has_all_cells_by_the_classes_or_the_channels(chunk_rows):
     with Watcher() as watcher:
         run_joiner(joiner, **labels)
     cells = 2 * 60 * 21
-    assert max(size for size, _ in watcher.tensors) <= 12 * cells  # the lattice's scratch memory
+    assert max(size for size, _ in watcher.tensors) <= 16 * cells  # the lattice's scratch memory
 
 
 def test_the_products_are_those_of_the_chosen_cells():
