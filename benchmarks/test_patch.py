@@ -45,7 +45,7 @@ def owsm() -> Built:
 
 
 def parakeet_tdt() -> Built:
-    """19 million parameters, untrained, with Parakeet's joiner: B 2, T 200, U 50, H 640, V 8,198."""
+    """19 M parameters, untrained, with Parakeet's joiner: B 2, T 200, U 50, H 640, V 8,198."""
     pytest.importorskip("transformers.models.parakeet")
     encoder: Settings = dict(
         hidden_size=256, num_hidden_layers=2, num_attention_heads=4, intermediate_size=1_024

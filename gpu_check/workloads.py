@@ -33,7 +33,7 @@ def workloads() -> dict[str, Workload]:
         "causal-packed": _workload("depthwise_conv1d", 2, B=8, T=4_096, C=4_096, K=4, documents=16),
         "causal-contiguous": _workload("causal_conv1d_fn", 2, B=8, T=4_096, C=4_096, K=4),
         "transducer": _workload(
-            "linear_rnnt_loss", 4, B=32, T=235, U=75, H=640, V=1_029, durations=5
+            "linear_rnnt_loss", 4, B=32, T=235, U=75, H=640, V=1_024, durations=5
         ),
         "rnnt-logits": _workload("rnnt_loss", 2, B=32, T=200, U=50, V=1_025, durations=0),
         "self-conditioned": _workload("self_conditioned_ctc", 2, **head),

@@ -17,11 +17,11 @@ def first_pass(backend: str) -> Counts:
     """The two launches that bound every cell, for one sample of T 235, U 75, H 640 and V 1,024,
     whose band is as wide as Parakeet's. Bytes are counted as in the row `conv-gate`, over those of
     a hidden row in bfloat16. The requested bytes also have what programs share through the cache.
-    The launches are those of the whole forward pass, which takes one round here."""
+    The launches are those of the whole forward pass."""
+    names = ("encoder", "predictor", "linear_weight", "linear_bias")
     with computing():
         joiner, labels = banded_joiner(1, 235, 75, _WIDTH, 1_024)
-    names = ("encoder", "predictor", "linear_weight", "linear_bias")
-    leaves = {name: x.to(GPU, torch.bfloat16) for name, x in zip(names, joiner, strict=True)}
+        leaves = {name: x.to(GPU, torch.bfloat16) for name, x in zip(names, joiner, strict=True)}
     call = Call("linear_rnnt_loss", leaves, labels, upstream=[])
     # One sample is too small a call to skip cells, but it has the counts of each one in a batch.
     with mock.patch("fastctc._ops.transducer.cell_layer.outweighs_a_wait", return_value=True):

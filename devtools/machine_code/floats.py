@@ -201,9 +201,12 @@ def _special_function(threads: Registers, modifiers: Modifiers, to: str, a: str)
     threads.write(to, (_SPECIAL[modifiers[0][:3]](x).view(np.uint64) >> 32).astype(uint32))
 
 
-@opcode("F2FP", "BF16 F16 F32 PACK_AB")
+@opcode("F2FP", "RELU BF16 F16 F32 PACK_AB")
 def _pack(threads: Registers, modifiers: Modifiers, to: str, high: str, low: str) -> None:
-    _write_halves(threads, modifiers, to, [threads.read(text, float32) for text in (low, high)])
+    values = [threads.read(text, float32) for text in (low, high)]
+    if "RELU" in modifiers:
+        values = [np.maximum(value, 0) for value in values]
+    _write_halves(threads, modifiers, to, values)
 
 
 @opcode("F2F", f"{_ROUNDING} F64 F32 F16 BF16")

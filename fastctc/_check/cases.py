@@ -36,7 +36,7 @@ _EVERYWHERE = [
     Case("causal_conv1d_fn", dict(B=2, T=1_024, C=512, K=4), bfloat16),  # with adjacent frames
     Case("forced_align", dict(B=1, T=2_100, V=32, L=1_100), float32),  # tiles and segments
     Case("forced_align", dict(B=4, T=300, V=32, L=80), bfloat16),
-    Case("rnnt_loss", dict(B=2, T=60, U=20, V=8_198, durations=5), float16),
+    Case("rnnt_loss", dict(B=2, T=60, U=20, V=8_193, durations=5), float16),
 ]
 _ON_A_CPU = [  # these take a second chunk
     Case("linear_cross_entropy", dict(N=1_200, D=32, V=20_011), float32),
@@ -54,7 +54,7 @@ _ON_A_GPU = [
     Case("linear_ctc_loss", dict(B=2, T=100, D=64, V=128_256, L=20), float16),
     Case("self_conditioned_ctc", dict(B=2, T=200, D=64, V=50_002, L=50), float16),
     # Large enough for the bound, and for a second chunk.
-    Case("linear_rnnt_loss", dict(B=4, T=200, U=50, H=640, V=4_101, durations=5), float16, 0.1),
+    Case("linear_rnnt_loss", dict(B=4, T=200, U=50, H=640, V=4_097, durations=5), float16, 0.1),
     # A program takes several tiles, and carries a halo between them.
     Case("conv_gate", dict(B=8, T=376, C=2_048, K=31), bfloat16, dropout_p=0.1),
     Case("glu_conv1d", dict(B=8, T=600, C=1_024, K=31), float16),

@@ -75,7 +75,8 @@ class GpuBackends(Backend):
             return self._named or best(self._device, exclusions)
         if self._named:
             return choose("triton", self._device, torch.float32)
-        return best(self._device, (*exclusions, Exclusion("cuda", f"it has no {primitive}")))
+        lacking = Exclusion("cuda", f"it lacks kernels for {self._op}")
+        return best(self._device, (*exclusions, lacking))
 
     def _give_up(self, name: str, cause: KernelError) -> None:
         """A backend that was asked for by name is never replaced."""

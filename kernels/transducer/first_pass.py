@@ -2,8 +2,8 @@
 
     logits(t, u) = dropout(activation(encoder[t] + predictor[u])) @ weight[columns].T + bias
 
-A first launch gathers each sample's *small layer*. Its rows are *slots*: the durations, filled up to
-a power of two, then the columns, and then empty ones up to a whole block.
+A first launch gathers each sample's *small layer*. Its rows are *slots*: the durations, filled up
+to a power of two, then the columns, and then empty ones up to a whole block.
 
 A program of the second takes a rectangle of 16 frames by 8 states. For a few channels at a time, it
 makes their 128 hidden rows from 24 rows of input, and multiplies them by the columns' weights on

@@ -12,21 +12,21 @@ _REMEMBERED = 4096
 _loaded: set[tuple[object, ...]] = set()  # the calls that `load_for_capture` has seen
 
 
-def labels_on(device: torch.device, labels: CtcLabels) -> CtcLabels:
-    """Contiguous, and on `device`."""
+def labels_on(device: torch.device, labels: CtcLabels, name: str = "input_lengths") -> CtcLabels:
+    """Contiguous, and on `device`. `name` is what the op calls the input's lengths."""
     for tensor in labels:
         if tensor is not None and not (tensor.device == device and tensor.is_contiguous()):
-            return _moved(device, labels)
+            return _moved(device, labels, name)
     return labels
 
 
-def _moved(device: torch.device, labels: CtcLabels) -> CtcLabels:
+def _moved(device: torch.device, labels: CtcLabels, name: str) -> CtcLabels:
     targets = to_device("targets", labels.targets, device)
     if labels.input_lengths.device == labels.target_lengths.device != device:
         both = torch.stack((labels.input_lengths, labels.target_lengths))  # for a single copy
-        input_lengths, target_lengths = to_device("input_lengths", both, device).unbind()
+        input_lengths, target_lengths = to_device(name, both, device).unbind()
     else:
-        input_lengths = to_device("input_lengths", labels.input_lengths, device)
+        input_lengths = to_device(name, labels.input_lengths, device)
         target_lengths = to_device("target_lengths", labels.target_lengths, device)
     sample_weight = to_device("sample_weight", labels.sample_weight, device)
     normalizer = to_device("normalizer", labels.normalizer, device)

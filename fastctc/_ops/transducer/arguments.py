@@ -121,16 +121,14 @@ def as_durations(durations: object) -> tuple[int, ...]:
     return found
 
 
-def example_labels(
-    make: Maker, batch: int, classes: int, longest: int, durations: int
-) -> Arguments:
-    """The labels are among the first half of the classes, which leaves room for more durations."""
+def example_labels(make: Maker, batch: int, tokens: int, longest: int, durations: int) -> Arguments:
+    """The labels are among the first half of the tokens, which leaves room for more durations."""
     labels: Arguments = dict(
-        targets=make.labels(classes // 2, batch, longest),
+        targets=make.labels(max(tokens // 2, 2), batch, longest),
         target_lengths=make.lengths(batch, longest),
     )
     if durations:
-        labels["durations"] = tuple(range(durations))
+        labels["durations"] = tuple(range(durations)) if durations > 1 else (1,)
     return labels
 
 

@@ -229,11 +229,12 @@ class LinearRnntLossOp(Head[Inputs, Options, Saved]):
     sizes = (
         dict(B=2, T=5, U=3, H=4, V=29, durations=0),
         dict(B=4, T=100, U=25, H=128, V=1025, durations=0),
-        dict(B=4, T=100, U=25, H=128, V=1030, durations=5),
+        dict(B=4, T=100, U=25, H=128, V=1025, durations=5),
     )
 
     def example(self, make: Maker, *sizes: int) -> Arguments:
-        batch, time, longest, width, classes, durations = sizes
+        batch, time, longest, width, tokens, durations = sizes
+        classes = tokens + durations
         return dict(
             encoder=make.normal(batch, time, width),
             predictor=make.normal(batch, longest + 1, width),
@@ -241,7 +242,7 @@ class LinearRnntLossOp(Head[Inputs, Options, Saved]):
             linear_bias=make.normal(classes),
             input_lengths=make.lengths(batch, time),
             activation="leaky_relu",  # the tests take a gradient of zero to mean padding
-            **example_labels(make, batch, classes, longest, durations),
+            **example_labels(make, batch, tokens, longest, durations),
         )
 
     def operand_dtype(self, options: Options) -> torch.dtype:

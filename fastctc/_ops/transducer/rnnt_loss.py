@@ -195,15 +195,15 @@ class RnntLossOp(AutogradOp[Inputs, Options, Saved]):
     sizes = (
         dict(B=2, T=5, U=3, V=11, durations=0),
         dict(B=4, T=100, U=25, V=1025, durations=0),
-        dict(B=4, T=100, U=25, V=134, durations=5),
+        dict(B=4, T=100, U=25, V=129, durations=5),
     )
 
     def example(self, make: Maker, *sizes: int) -> Arguments:
-        batch, time, longest, classes, durations = sizes
+        batch, time, longest, tokens, durations = sizes
         return dict(
-            logits=make.normal(batch, time, longest + 1, classes),
+            logits=make.normal(batch, time, longest + 1, tokens + durations),
             logit_lengths=make.lengths(batch, time),
-            **example_labels(make, batch, classes, longest, durations),
+            **example_labels(make, batch, tokens, longest, durations),
         )
 
     def forward(

@@ -35,7 +35,8 @@ def read_samples(
     """On the device of `like`. `shape` is `(B, T, U + 1, K)`, for K tokens. Bad values on the host
     raise an error."""
     _, time, states, tokens = shape
-    targets, input_lengths, target_lengths, weight, normalizer = labels_on(like.device, given)
+    moved = labels_on(like.device, given, names.lengths)
+    targets, input_lengths, target_lengths, weight, normalizer = moved
     frames = input_lengths.clamp(0, time)
     sizes = target_lengths.clamp(0, states - 1).clamp(max=targets.shape[1])
     is_valid = (frames == input_lengths) & (sizes == target_lengths)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from fastctc._primitives import frame_mask
 from fastctc._primitives.cells import (
+    BLANK,
     LABEL,
     REST,
     TOKEN_FIELDS,
+    TOP,
     CellGradient,
     CellRows,
     Transcripts,
@@ -41,6 +43,17 @@ def _transcripts(
         sizes=make.holding(like.sizes, make.lengths(batch, states - 1)),
         labels=make.holding(like.labels, make.integers(0, tokens, batch, states)),
     )
+
+
+def _fields(
+    make: Miniature, like: Tensor, shape: tuple[int, ...], transcripts: Transcripts, blank: int
+) -> Tensor:
+    """Scores or terms, in which a label that is the blank has the blank's value."""
+    fields = make.factors(like, *shape)
+    fields[..., REST] += 1  # which includes the top's own term
+    is_blank = (transcripts.labels == blank)[:, None]
+    fields[..., LABEL] = fields[..., BLANK].where(is_blank, fields[..., LABEL])
+    return fields
 
 
 def _few_cells(make: Miniature, real: torch.Size) -> tuple[int, int, int]:
@@ -81,7 +94,9 @@ def cell_scores(make: Miniature, real: CellRows, real_scores: Tensor) -> Iterato
 
 def cell_gradient(make: Miniature, real: CellGradient) -> Iterator[Trial]:
     rows, shape = _cell_rows(make, real.rows, real.terms)
-    terms = make.factors(real.terms, *shape)
+    terms = _fields(make, real.terms, shape, rows.transcripts, rows.blank)
+    terms[..., TOP] = rows.x.max()
+    terms[..., REST] *= 16
     terms[:, ::3, :, REST] = 0
     is_in_place = real.grad is real.rows.x
     problem = CellGradient(
@@ -96,7 +111,7 @@ def cell_gradient(make: Miniature, real: CellGradient) -> Iterator[Trial]:
 
 def _with_paths(transcripts: Transcripts, durations: tuple[int, ...]) -> None:
     """Shortens the samples until the durations can add up to their frames."""
-    if not any(durations):
+    if not durations:
         return
     frames, sizes, _ = transcripts
     of_blank = min(duration for duration in durations if duration > 0)
@@ -124,7 +139,7 @@ def transducer_lattice(
     transcripts = _transcripts(make, real.transcripts, shape, tokens=7)
     _with_paths(transcripts, durations)
 
-    scores = make.factors(real.scores, *shape, fields)
+    scores = _fields(make, real.scores, (*shape, fields), transcripts, blank=0)
     scores[..., LABEL].masked_fill_(~frame_mask(transcripts.sizes, states)[:, None], -inf)
     options = ArcOptions(
         blank=0,

@@ -113,7 +113,9 @@ def test_a_wrong_kernel_gives_the_right_result_and_one_warning(gpu, monkeypatch,
     assert f"a triton kernel of fastctc.{op} failed its check" in warning
     assert f"{primitive} has " in warning
     assert "Please report this message" in warning
-    assert fastctc.available_backends(gpu)[0] != "triton"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # other ops may fall back to another backend
+        assert fastctc.available_backends(gpu)[0] != "triton"
 
 
 def test_a_wrong_alignment(gpu, monkeypatch):

@@ -123,7 +123,7 @@ CASES = [
     case("self_conditioned_ctc", (2, 9, 16, 50_002, 3), BF16),
     case("self_conditioned_ctc", (3, 40, 24, 29, 9), F16, transposed),
     case("rnnt_loss", (2, 9, 4, 1_030, 5), BF16, slow=False),
-    case("rnnt_loss", (1, 1, 0, 1, 0), F16, clamp=0.5),
+    case("rnnt_loss", (1, 1, 0, 2, 0), F16, clamp=0.5),
     case("rnnt_loss", (2, 700, 600, 3, 0), F32, sliced, by_sample),
     case("rnnt_loss", (1, 300, 140, 40, 32), F32, transposed, fused_log_softmax=False),
     case("rnnt_loss", (3, 40, 2, 77, 2), BF16, misaligned, durations=(2, 35)),
