@@ -40,6 +40,8 @@ _SANITIZED = {
         "tests/ops/tokens/test_ce_conformance.py",
         "tests/ops/tokens/test_linear_ce.py",
         "tests/ops/tokens/test_linear_log_probs.py",
+        "tests/ops/transducer/test_linear_rnnt_loss.py",
+        "tests/ops/transducer/test_rnnt_loss.py",
         *("-k", "not (random or any_combination or offsets_past)"),
     ],
     # It is far slower, so these are few tests that reach every use of shared memory.
@@ -62,6 +64,7 @@ _SANITIZED = {
         "tests/ops/ctc/test_linear_ctc.py::test_half_precision_on_every_backend",
         "tests/ops/tokens/test_linear_log_probs.py::test_wide_rows_whose_top_keeps_rising",
         "tests/ops/common/test_rows.py::test_more_columns_than_a_block",
+        "tests/ops/transducer/test_transducer_bound.py::test_a_thin_band_takes_few_cells",
     ],
 }
 _CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
