@@ -244,16 +244,19 @@ def _whole(grad: Tensor | None) -> Tensor | None:
     return grad if gather is None else gather()
 
 
+def _loss_among(outputs: Any) -> Any:
+    """A transducer's is not the first. The others are dropped, as they are in training."""
+    has_named_loss = isinstance(outputs, Mapping) and "loss" in outputs
+    return outputs["loss" if has_named_loss else 0]
+
+
 def step(
     model: nn.Module, batch: Mapping[str, object], call: Callable[..., Any] | None = None
 ) -> StepResult:
     """Runs forward and backward, through `call` if there is one."""
     model.zero_grad()
     forward = model if call is None else call
-    outputs = forward(**copy.deepcopy(batch))
-    # A transducer's loss is not the first of its outputs.
-    has_named_loss = isinstance(outputs, Mapping) and "loss" in outputs
-    loss = outputs["loss" if has_named_loss else 0]
+    loss = _loss_among(forward(**copy.deepcopy(batch)))
     loss.sum().backward()
     grads = {name: _whole(parameter.grad) for name, parameter in model.named_parameters()}
     return StepResult(loss.detach(), grads)

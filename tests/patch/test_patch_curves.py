@@ -150,7 +150,7 @@ def test_a_small_transducer_learns_and_needs_fewer_cells(clips, formed):
         gaps = [f"{gap(losses[:steps], wanted[:steps]):.1e}" for steps in (35, 70, 140, 210)]
         print(f"{name}: from {losses[:7].mean():.3f} to {losses[-7:].mean():.3f}; gaps {gaps}")
     print("shares of the cells:", *(f"{one:.2f}/{other:.2f}" for one, other in shares))
-    assert gap(ours[:35], wanted[:35]) < 1e-3
+    assert gap(ours[:14], wanted[:14]) < 1e-4  # after these, the nudge too has begun to show
     assert gap(ours, wanted) < max(1e-3, 4 * gap(control, wanted))
     assert ours[-7:].sum() < 0.1 * ours[:7].sum()
     assert all(last < 0.75 * first for first, last in zip(shares[0], shares[-1], strict=True))
