@@ -15,7 +15,12 @@ from fastctc._ops.ctc.ctc_loss import CTCLoss, ctc_loss
 from fastctc._ops.ctc.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
 from fastctc._ops.ctc.self_conditioned_ctc import self_conditioned_ctc
 from fastctc._ops.tokens.cross_entropy import CrossEntropyLoss, cross_entropy
+from fastctc._ops.tokens.distillation_loss import DistillationLoss, distillation_loss
 from fastctc._ops.tokens.linear_cross_entropy import LinearCrossEntropyLoss, linear_cross_entropy
+from fastctc._ops.tokens.linear_distillation_loss import (
+    LinearDistillationLoss,
+    linear_distillation_loss,
+)
 from fastctc._ops.tokens.linear_log_probs import LinearLogProbs, linear_log_probs
 from fastctc._ops.transducer.linear_rnnt_loss import LinearRNNTLoss, linear_rnnt_loss
 from fastctc._ops.transducer.rnnt_loss import RNNTLoss, rnnt_loss
@@ -34,9 +39,11 @@ __all__ = [
     "ConvGate",
     "CrossEntropyLoss",
     "DepthwiseConv1d",
+    "DistillationLoss",
     "GluConv1d",
     "LinearCTCLoss",
     "LinearCrossEntropyLoss",
+    "LinearDistillationLoss",
     "LinearLogProbs",
     "LinearRNNTLoss",
     "PatchReport",
@@ -50,11 +57,13 @@ __all__ = [
     "cross_entropy",
     "ctc_loss",
     "depthwise_conv1d",
+    "distillation_loss",
     "forced_align",
     "global_normalizer",
     "glu_conv1d",
     "linear_cross_entropy",
     "linear_ctc_loss",
+    "linear_distillation_loss",
     "linear_log_probs",
     "linear_rnnt_loss",
     "merge_tokens",

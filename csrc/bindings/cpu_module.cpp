@@ -6,6 +6,7 @@
 #include "bindings/common.h"
 #include "bindings/conv.h"
 #include "bindings/ctc.h"
+#include "bindings/divergence.h"
 #include "bindings/direct_launch.h"
 #include "bindings/tokens.h"
 #include "bindings/transducer.h"
@@ -201,6 +202,8 @@ PYBIND11_MODULE(_cpu, m) {
       .def("token_total", method(token_total_params, &Kernels::token_total))
       .def("token_chunk", method(token_chunk_params, &Kernels::token_chunk))
       .def("token_gradient", method(token_gradient_params, &Kernels::token_gradient))
+      .def("divergence", method(divergence_params, &Kernels::divergence))
+      .def("divergence_gradient", method(divergence_gradient_params, &Kernels::divergence_gradient))
       .def("cell_scores", method(cell_scores_params, &Kernels::cell_scores))
       .def("cell_gradient", method(cell_gradient_params, &Kernels::cell_gradient))
       .def("transducer_lattice", method(transducer_params, &Kernels::transducer_lattice_scratch,

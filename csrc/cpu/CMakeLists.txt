@@ -20,7 +20,7 @@ function(add_instruction_set name lanes)
               common/rescale.cpp common/rows.cpp
               conv/arithmetic.cpp conv/launchers.cpp conv/norm.cpp conv/short.cpp conv/tiles.cpp
               ctc/chunk.cpp ctc/lattice.cpp
-              tokens/cross_entropy.cpp
+              tokens/cross_entropy.cpp tokens/divergence.cpp
               transducer/cells.cpp transducer/first_pass.cpp transducer/joiner.cpp
               transducer/lattice.cpp)
   target_compile_definitions(${name} PRIVATE FASTCTC_ISA=${name} FASTCTC_LANES=${lanes})

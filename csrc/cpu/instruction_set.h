@@ -25,6 +25,8 @@ void ctc_chunk(const CtcChunkParams&, int threads);
 void rescale(const RescaleParams&, int threads);
 int64_t align_scratch(const AlignParams&, int threads);
 void align(const AlignParams&, void* scratch, int threads, const bool* stop);
+void divergence(const DivergenceParams&, int threads);
+void divergence_gradient(const DivergenceGradientParams&, int threads);
 void cell_scores(const CellScoresParams&, int threads);
 void cell_gradient(const CellGradientParams&, int threads);
 int64_t transducer_lattice_scratch(const TransducerParams&, int threads);

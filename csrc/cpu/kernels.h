@@ -7,6 +7,7 @@
 #include "shared/common/params.h"
 #include "shared/conv/params.h"
 #include "shared/ctc/params.h"
+#include "shared/tokens/divergence.h"
 #include "shared/tokens/params.h"
 #include "shared/transducer/params.h"
 
@@ -63,6 +64,8 @@ struct Kernels {
   bool (*token_total)(const TokenTotalParams&, int threads);  // whether all labels are valid
   void (*token_gradient)(const TokenGradientParams&, int threads);
   void (*token_chunk)(const TokenChunkParams&, int threads);
+  void (*divergence)(const DivergenceParams&, int threads);
+  void (*divergence_gradient)(const DivergenceGradientParams&, int threads);
   void (*ctc_chunk)(const CtcChunkParams&, int threads);
   void (*rescale)(const RescaleParams&, int threads);
   int64_t (*align_scratch)(const AlignParams&, int threads);  // in bytes

@@ -21,6 +21,10 @@ _IMMUTABLE = {bool, int, float, str, type(None)}
 _Check = TypeVar("_Check", bound=Callable[..., Any])
 
 
+class IsDTensorError(TypeError):
+    """`entry` catches it for an op that can take DTensors after all."""
+
+
 def remembered(check: _Check) -> _Check:
     """Caches a check of options, which seldom change from call to call. That takes several
     microseconds off a tiny call."""
@@ -41,12 +45,13 @@ def require_tensor(name: str, value: object) -> Tensor:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, not {kind}")
     if type(value) not in PLAIN and hasattr(value, "device_mesh"):  # DTensor is slow to import
-        raise TypeError(
+        raise IsDTensorError(
             f"{name} is a DTensor, but fastctc needs a plain tensor. With FSDP, call the op inside "
             "the forward of the module that fully_shard wraps, where parameters are whole. Or "
             f"gather a parameter with {name}.full_tensor(grad_placements=[Partial('avg')] * "
             f"{name}.device_mesh.ndim): a bare full_tensor() drops the other ranks' gradients. "
-            f"For data that is sharded by batch, pass {name}.to_local()"
+            f"For data that is sharded by batch, pass {name}.to_local(). Under tensor parallelism, "
+            "the losses over tokens take DTensors if their input is one too"
         )
     return value
 

@@ -6,20 +6,25 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
 
+from fastctc._core.checks import IsDTensorError
 from fastctc._core.routes import Call
 from fastctc._torch.watchers import is_plain
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_OnDTensors = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], object]
 
 
 def entry(
-    returns: type[_Result],
+    returns: type[_Result], on_dtensors: _OnDTensors | None = None
 ) -> Callable[[Callable[_Parameters, Call | Tensor]], Callable[_Parameters, _Result]]:
     """Makes a public function, which returns a `returns`, of one that only checks its arguments.
 
     That one looks at types and shapes, and ends with `routes.call_with(inputs, options)`. For a
     case that has no kernel, it may compute the result in plain PyTorch and return that instead.
+
+    If it refuses a DTensor, `on_dtensors` gets it and its arguments, and returns the result or
+    NotImplemented. So other calls spend no time on looking for one.
     """
 
     def decorate(check: Callable[_Parameters, Call | Tensor]) -> Callable[_Parameters, _Result]:
@@ -27,7 +32,16 @@ def entry(
 
         @functools.wraps(check)
         def function(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Any:
-            call = check(*args, **kwargs)
+            try:
+                call = check(*args, **kwargs)
+            except IsDTensorError as error:
+                refusal = str(error)
+                call = None
+            if call is None:
+                result = on_dtensors(check, args, kwargs) if on_dtensors else NotImplemented
+                if result is NotImplemented:
+                    raise TypeError(refusal)
+                return result
             if type(call) is not tuple:
                 return call
             routes, inputs, options = call

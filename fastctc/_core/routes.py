@@ -12,7 +12,7 @@ from fastctc._core.public_function import public_function, traced_function
 from fastctc._core.registered import Registered
 from fastctc._torch.autograd import bare_apply
 from fastctc._torch.private import is_jit_tracing
-from fastctc.backends import current, requested_backend
+from fastctc.backends import current, requested_backend, resolve
 
 # A checked call: the op's routes, its inputs and its options. It is a bare tuple, since a named one
 # would add 1% to a tiny call.
@@ -39,18 +39,22 @@ class Routes(Generic[InputsT, OptionsT]):
         return self, inputs, options
 
     def run_directly(
-        self, inputs: InputsT, options: OptionsT, tensors: Tensors | None = None
+        self, inputs: InputsT, options: OptionsT, tensors: Tensors | None = None, shards: str = ""
     ) -> object:
         """The route of ordinary tensors in eager code. It goes straight to the backend, since
         torch's dispatcher would cost as much as a small op.
 
-        The gradients go to `tensors`, which by default are the differentiable inputs.
+        The gradients go to `tensors`, which by default are the differentiable inputs. `shards` is
+        added to the backend's name, if other ranks have a part of the classes.
         """
         op = self.op
         if tensors is None:
             tensors = op.differentiable_tensors(inputs)
         first: Any = tensors[0]
         requested, backend = current(op.name, first)
+        if shards:
+            requested += shards
+            backend = resolve(op.name, requested, first)
         if torch.is_grad_enabled():
             results = self._apply_directly((requested, backend, inputs, options), *tensors)
             return op.public_results(results, options) if op.constants else results
@@ -73,7 +77,11 @@ class Routes(Generic[InputsT, OptionsT]):
             bound.apply_defaults()
             results = self._apply_traced(*bound.arguments.values())
             return op.public_results(results, options) if op.constants else results
-        results = self.registered.call(requested_backend(), inputs, options)
+        return self.run_registered(inputs, options)
+
+    def run_registered(self, inputs: InputsT, options: OptionsT, shards: str = "") -> object:
+        """The route through `torch.ops.fastctc`."""
+        results = self.registered.call(requested_backend() + shards, inputs, options)
         return self._public(results, options)
 
     def _public(self, results: Tensors, options: OptionsT) -> object:

@@ -134,12 +134,13 @@ class OutputLayer:
 
     def _plan_alone(self, weight_dtype: torch.dtype | None) -> ChunkPlan:
         products = self.products
+        classes = products.backend.class_range(self._classes).widest
         saving = 0
         # With a single chunk, a half-precision gradient needs no float32 accumulator.
         is_half = weight_dtype is products.working_dtype is not products.sum_dtype
         if is_half and not self._frozen_columns:
-            saving = 4 * self._matrix.numel()
-        row_bytes = logits_bytes(products, self._classes)
+            saving = 4 * classes * self._matrix.shape[1]
+        row_bytes = logits_bytes(products, classes)
         return plan_chunks(self.source.count, row_bytes, self._matrix.is_cpu, saving)
 
 

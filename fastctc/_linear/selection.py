@@ -45,8 +45,8 @@ def is_worth_a_wait(products: Products, layer: Layer, dtypes: GradientDtypes) ->
     """Whether the products that skipped rows would save can outweigh a wait for a GPU."""
     input_dtype, weight_dtype, _ = dtypes
     product_count = 1 + (input_dtype is not None) + (weight_dtype is not None)
-    multiply_adds = product_count * layer.input.numel() * layer.linear_weight.shape[0]
-    return outweighs_a_wait(products, multiply_adds)
+    classes = products.backend.class_range(layer.linear_weight.shape[0]).widest
+    return outweighs_a_wait(products, product_count * layer.input.numel() * classes)
 
 
 def outweighs_a_wait(products: Products, multiply_adds: int) -> bool:

@@ -161,60 +161,98 @@ def stats_of(z: Tensor, labels: Tensor) -> TokenStats:
     return TokenStats(log_probs, entropy, z.argmax(-1), z.logsumexp(-1), mean_logit)
 
 
-class _Softmax(NamedTuple):
-    """Some tokens' transformed logits, and what follows from them. Shapes end in V or in 1."""
+class RowSummary(NamedTuple):
+    """What a token's loss and terms need of its transformed logits z, with p their softmax."""
 
-    z: Tensor
     top: Tensor  # the largest z, rounded as backward will see it
     log_sum: Tensor  # of exp(z - top)
-    log_p: Tensor
-    label: Tensor
-    nll: Tensor  # -log_p at the label
-    label_slope: Tensor  # dz/dx at the label
+    nll: Tensor  # -log p at the label
+    label_gap: Tensor  # z - top there
+    label_slope: Tensor  # dz/dx there
+    label_weight: Tensor
+    weights: Tensor  # the sum of the class weights w
+    spread: Tensor  # that of -w * log p
+    depth: Tensor  # that of p * (top - z)
 
 
-def _softmax(x: Tensor, label: Tensor, options: TokenOptions, dtype: torch.dtype) -> _Softmax:
-    z, slope = transform(widen(x), options)
-    top = z.amax(-1, keepdim=True).to(dtype)
-    log_sum = (z - top).logsumexp(-1, keepdim=True)
-    log_p = z - top - log_sum
-    nll = -log_p.gather(2, label)
-    return _Softmax(z, top, log_sum, log_p, label, nll, slope.gather(2, label))
+def _summary(
+    z: Tensor, slope: Tensor, label: Tensor, class_weight: Tensor, dtype: torch.dtype
+) -> RowSummary:
+    top = z.amax(-1).to(dtype).clamp(min=torch.finfo(dtype).min)
+    gaps = z - top[..., None]
+    log_sum = gaps.logsumexp(-1)
+    log_p = gaps - log_sum[..., None]
+    label_gap = gaps.gather(-1, label[..., None])[..., 0]
+    return RowSummary(
+        top=top,
+        log_sum=log_sum,
+        nll=log_sum - label_gap,
+        label_gap=label_gap,
+        label_slope=slope.gather(-1, label[..., None])[..., 0],
+        label_weight=class_weight[label],
+        weights=class_weight.sum(),
+        spread=-(class_weight * log_p).sum(-1),
+        depth=-(log_p.exp() * _floored(gaps)).sum(-1),
+    )
 
 
-def _loss_and_terms(
-    softmax: _Softmax, factor: Tensor, class_weight: Tensor, options: TokenOptions
+def loss_and_terms(
+    row: RowSummary, factor: Tensor, classes: int, options: TokenOptions
 ) -> tuple[Tensor, Tensor]:
     """`factor` is each token's weight."""
-    logsumexp = softmax.top + softmax.log_sum
-    label_weight = class_weight[softmax.label]
-    hard = (1 - options.smoothing) * label_weight
-    smooth = options.smoothing / len(class_weight)
-    loss = hard * softmax.nll + options.z_loss * logsumexp * logsumexp
+    hard = (1 - options.smoothing) * row.label_weight
+    smooth = options.smoothing / classes
+    loss = hard * row.nll
+    soft = smooth * row.weights  # with `hard`, the factor of the softmax in the gradient
     if options.smoothing:
-        loss -= smooth * (class_weight * softmax.log_p).sum(-1, keepdim=True)
+        loss = loss + smooth * row.spread
+    if options.z_loss:
+        logsumexp = row.top + row.log_sum
+        loss = loss + options.z_loss * logsumexp * logsumexp
+        soft = soft + 2 * options.z_loss * logsumexp
 
-    # The factor of the softmax in the gradient.
-    dense = hard + smooth * class_weight.sum() + 2 * options.z_loss * logsumexp
-    at_label = (dense * (-softmax.nll).exp() - hard - smooth * label_weight) * softmax.label_slope
+    at_label = hard * (-row.nll).expm1() + soft * (-row.nll).exp() - smooth * row.label_weight
     terms = (
-        softmax.top,
-        factor * dense / softmax.log_sum.exp(),
+        row.top,
+        factor * (hard + soft) / row.log_sum.exp(),
         factor * smooth,
-        factor * at_label,
+        factor * at_label * row.label_slope,
     )
-    return factor * loss, torch.cat(terms, -1)
+    return factor * loss, torch.stack(terms, -1)
 
 
-def _terms_of_stats(softmax: _Softmax, factor: Tensor, upstream: Tensor) -> Tensor:
-    of_label, of_logsumexp, of_entropy = widen(upstream).split(1, -1)
-    gaps = _floored(softmax.z - softmax.top)
-    share = factor / softmax.log_sum.exp()
-    level = of_logsumexp + of_entropy * (softmax.log_p.exp() * gaps).sum(-1, keepdim=True)
-    at_label = (-softmax.nll).exp() * (level - of_entropy * gaps.gather(2, softmax.label))
-    at_label = (at_label - of_label * (-softmax.nll).expm1()) * softmax.label_slope
-    terms = (softmax.top, (level - of_label) * share, -of_entropy * share, factor * at_label)
-    return torch.cat(terms, -1)
+def terms_of_stats(row: RowSummary, factor: Tensor, upstream: Tensor) -> Tensor:
+    of_label, of_logsumexp, of_entropy = widen(upstream).unbind(-1)
+    share = factor / row.log_sum.exp()
+    level = of_logsumexp - of_entropy * row.depth
+    at_label = (-row.nll).exp() * (level - of_entropy * _floored(row.label_gap))
+    at_label = (at_label - of_label * (-row.nll).expm1()) * row.label_slope
+    terms = (row.top, (level - of_label) * share, -of_entropy * share, factor * at_label)
+    return torch.stack(terms, -1)
+
+
+def by_logit(
+    z: Tensor,
+    top: Tensor,
+    dense: Tensor,
+    smooth: Tensor,
+    class_weight: Tensor | None,
+    of_stats: bool,
+) -> Tensor:
+    """The derivative by z outside the label's column, from the first three terms."""
+    if of_stats:
+        return (dense + smooth * _floored(z - top)) * (z - top).exp()
+    return dense * (z - top).exp() - (smooth if class_weight is None else smooth * class_weight)
+
+
+def mask_stats(stats: TokenStats, counts: Tensor, is_valid: Tensor) -> None:
+    for statistic in stats:
+        if statistic is None:
+            continue
+        if statistic.is_floating_point():
+            statistic.masked_fill_(~is_valid, nan).masked_fill_(~counts, 0)
+        else:
+            statistic.masked_fill_(~(counts & is_valid), -1)
 
 
 def token_loss(problem: TokenProblem, out: TokenResults) -> None:
@@ -232,27 +270,22 @@ def token_loss(problem: TokenProblem, out: TokenResults) -> None:
     out.weight.copy_((token_weight.abs() * class_weight[labels].where(valid, 1)).where(counts, 0))
 
     for run in frame_runs(problem.x):
-        label = labels.view(batch, time, 1)[:, run]
-        factor = token_weight.where(valid, nan).view(batch, time, 1)[:, run]
-        softmax = _softmax(problem.x[:, run], label, problem.options, out.terms.dtype)
-        loss, terms = _loss_and_terms(softmax, factor, class_weight, problem.options)
+        label = labels.view(batch, time)[:, run]
+        factor = token_weight.where(valid, nan).view(batch, time)[:, run]
+        z, slope = transform(widen(problem.x[:, run]), problem.options)
+        row = _summary(z, slope, label, class_weight, out.terms.dtype)
+        loss, terms = loss_and_terms(row, factor, classes, problem.options)
         if problem.stats_upstream is not None:
-            upstream = problem.stats_upstream.view(batch, time, 3)[:, run]
-            terms = _terms_of_stats(softmax, factor, upstream)
+            terms = terms_of_stats(row, factor, problem.stats_upstream.view(batch, time, 3)[:, run])
         if problem.stats is not None:
-            for sink, found in zip(problem.stats, stats_of(softmax.z, label[..., 0]), strict=True):
+            for sink, found in zip(problem.stats, stats_of(z, label), strict=True):
                 sink.view(batch, time)[:, run] = found  # type: ignore[union-attr, assignment]
-        out.loss.view(batch, time, 1)[:, run] = loss
+        out.loss.view(batch, time)[:, run] = loss
         out.terms.view(batch, time, 4)[:, run] = terms
 
     out.loss.masked_fill_(~counts, 0)
-    for statistic in problem.stats or ():
-        if statistic is None:
-            continue
-        if statistic.is_floating_point():
-            statistic.masked_fill_(~valid, nan).masked_fill_(~counts, 0)
-        else:
-            statistic.masked_fill_(~(counts & valid), -1)
+    if problem.stats is not None:
+        mask_stats(problem.stats, counts, valid)
 
 
 def token_gradient(problem: TokenGradient) -> None:
@@ -266,11 +299,6 @@ def token_gradient(problem: TokenGradient) -> None:
     for run in frame_runs(problem.x):
         top, dense, smooth, at_label = widen(terms[:, run]).split(1, -1)
         z, slope = transform(widen(problem.x[:, run]), problem.options)
-        if problem.class_weight is not None:
-            smooth = smooth * problem.class_weight
-        if problem.of_stats:
-            by_z = (dense + smooth * _floored(z - top)) * (z - top).exp()
-        else:
-            by_z = dense * (z - top).exp() - smooth
+        by_z = by_logit(z, top, dense, smooth, problem.class_weight, problem.of_stats)
         grad = (slope * by_z).scatter_(2, labels[:, run], at_label)
         problem.grad[:, run] = (factor[:, run] * grad).where(live[:, run], 0)

@@ -2,6 +2,7 @@
 
 `request` knows what the user has asked for, and `availability` what can run on a device. `choice`
 decides from the two. On a GPU, `gpu` then hands each primitive to one of the two backends there.
+`sharded` wraps a backend whose rows are split over ranks.
 """
 
 import functools
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastctc._torch.devices import VARIABLES
-from fastctc.backends import request
+from fastctc.backends import request, sharded
 from fastctc.backends.availability import GPU_NAMES, NAMES, load, why_unavailable
 from fastctc.backends.base import Backend
 from fastctc.backends.choice import available_backends, choose
@@ -47,6 +48,9 @@ def current(op: str, like: Tensor) -> tuple[str, Backend]:
 
 @functools.cache
 def _resolve(op: str, requested: str, device: torch.device, dtype: torch.dtype) -> Backend:
+    own, _, shards = requested.partition(sharded.SEPARATOR)
+    if shards:
+        return sharded.ShardedRows(_resolve(op, own, device, dtype), shards)
     name = choose(requested, device, dtype)
     if name in GPU_NAMES:
         return GpuBackends(op, device, named=None if requested == AUTOMATIC else name)

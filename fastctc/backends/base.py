@@ -1,6 +1,7 @@
 """What a backend provides. fastctc/_primitives says what each of these computes."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from fastctc._primitives.cells import CellGradient, CellRows
 from fastctc._primitives.chunks import CtcChunk
 from fastctc._primitives.conv import ConvGradients, ConvProblem, ConvResults
 from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.divergence import DivergenceGradient, DivergenceProblem
 from fastctc._primitives.joiner import JoinerCells, JoinerGradient, JoinerScores
 from fastctc._primitives.lattice import (
     PLANES,
@@ -32,6 +34,14 @@ from fastctc._primitives.tokens import (
     add_weights,
 )
 from fastctc._primitives.transducer import TransducerProblem, TransducerResults
+
+
+class ClassRange(NamedTuple):
+    """Where the classes of a backend's rows lie among all, which other ranks may have a part of."""
+
+    first: int
+    total: int
+    widest: int  # the most that any rank has, by which all of them plan their chunks
 
 
 class Backend:
@@ -56,6 +66,8 @@ class Backend:
     row_gradient: Callable[[RowGradient], None]
     token_loss: Callable[[TokenProblem, TokenResults], None]
     token_gradient: Callable[[TokenGradient], None]
+    divergence: Callable[[DivergenceProblem], None]
+    divergence_gradient: Callable[[DivergenceGradient], None]
     rescale: Callable[[Tensor, Tensor, Tensor], None]
     cell_scores: Callable[[CellRows, Tensor], None]
     cell_gradient: Callable[[CellGradient], None]
@@ -67,11 +79,21 @@ class Backend:
     # Whether the token kernels take (N, V) for (1, N, V), which saves a small call one view.
     takes_one_sample = False
 
+    def class_range(self, classes: int) -> ClassRange:
+        """For rows of so many. Only sharded.py replaces this method and the next two."""
+        return tuple.__new__(ClassRange, (0, classes, classes))  # which takes half as long
+
+    def sum_of_shards(self, values: Tensor) -> Tensor:
+        return values
+
+    def largest_of_shards(self, values: Tensor) -> Tensor:
+        return values
+
     def token_total(
         self, problem: TokenProblem, normalizer: Tensor | None, reduction: str
     ) -> TokenTotal:
         """`token_loss`, reduced."""
-        each = self._by_token(problem)
+        each = self.by_token(problem)
         # torch's sums are in a fixed order and use the whole device, for millions of tokens too.
         if normalizer is not None:
             divisor = normalizer.clone()
@@ -84,7 +106,7 @@ class Backend:
         loss = each.loss if reduction == "none" else self.total(each.loss, divisor)
         return TokenTotal(loss, divisor, each.labels, each.terms, all_valid=False)
 
-    def _by_token(self, problem: TokenProblem) -> TokenResults:
+    def by_token(self, problem: TokenProblem) -> TokenResults:
         """`token_loss`, into new tensors."""
         count = problem.tokens.target.shape[0]
         out = _results_beside(problem.x.new_empty(count, dtype=result_dtype(problem.x)))

@@ -11,6 +11,7 @@ from fastctc._primitives import ctc_head
 from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.cells import CellGradient, CellRows
 from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.divergence import DivergenceGradient, DivergenceProblem
 from fastctc._primitives.joiner import JoinerCells, JoinerGradient, JoinerScores
 from fastctc._primitives.lattice import ColumnsProblem, CtcProblem, CtcResults, max_columns
 from fastctc._primitives.tokens import (
@@ -130,6 +131,12 @@ class Cpu(Native):
         }
         all_valid = kernels().label_columns(get_num_threads(), arguments)
         return LabelLayer(columns, weight[columns], offsets, targets, sizes), all_valid
+
+    def divergence(self, problem: DivergenceProblem) -> None:
+        kernels().divergence(get_num_threads(), problem)
+
+    def divergence_gradient(self, problem: DivergenceGradient) -> None:
+        kernels().divergence_gradient(get_num_threads(), problem)
 
     def cell_scores(self, rows: CellRows, scores: Tensor) -> None:
         kernels().cell_scores(get_num_threads(), {"rows": rows, "scores": scores})

@@ -6,6 +6,7 @@ from fastctc._primitives import (
     chunks,
     conv,
     ctc_head,
+    divergence,
     joiner,
     lattice,
     rows,
@@ -27,6 +28,8 @@ class Reference(Backend):
     row_gradient = staticmethod(rows.row_gradient)
     token_loss = staticmethod(tokens.token_loss)
     token_gradient = staticmethod(tokens.token_gradient)
+    divergence_gradient = staticmethod(divergence.divergence_gradient)
+    divergence = staticmethod(divergence.divergence)
     rescale = staticmethod(chunks.rescale)
     cell_scores = staticmethod(cells.cell_scores)
     cell_gradient = staticmethod(cells.cell_gradient)

@@ -18,6 +18,7 @@ from fastctc.kernels.ctc.head import dead_frames, label_layer
 from fastctc.kernels.ctc.labels import ctc_labels
 from fastctc.kernels.tokens.chunk import token_chunk
 from fastctc.kernels.tokens.cross_entropy import token_gradient, token_loss
+from fastctc.kernels.tokens.divergence import divergence, divergence_gradient
 from fastctc.kernels.tokens.total import total
 from fastctc.kernels.transducer.cells import cell_gradient, cell_scores
 from fastctc.kernels.transducer.first_pass import joiner_scores
@@ -39,6 +40,8 @@ class Triton(Backend):
     row_gradient = staticmethod(row_gradient)
     token_loss = staticmethod(token_loss)
     token_gradient = staticmethod(token_gradient)
+    divergence = staticmethod(divergence)
+    divergence_gradient = staticmethod(divergence_gradient)
     rescale = staticmethod(rescale)
     cell_scores = staticmethod(cell_scores)
     cell_gradient = staticmethod(cell_gradient)
@@ -52,7 +55,7 @@ class Triton(Backend):
     ) -> TokenTotal:
         if reduction == "none":
             return super().token_total(problem, normalizer, reduction)
-        each = self._by_token(problem)
+        each = self.by_token(problem)
         weights = each.weight if reduction == "mean" and normalizer is None else None
         has_divisor = weights is not None or normalizer is not None
         divisor = each.loss.new_empty(()) if has_divisor else None

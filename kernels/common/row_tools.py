@@ -78,16 +78,18 @@ def weights_at(class_weight: tl.tensor, v: tl.tensor, mask: tl.tensor) -> tl.ten
 
 
 @functools.lru_cache(256)
-def _tile(width: int) -> dict[str, int]:
-    block = block_size(width, 32, _TILE)
+def _tile(width: int, elements: int) -> dict[str, int]:
+    block = block_size(width, 32, elements)
     # At least 8 elements to a thread: in a smaller tile, threads may share elements, and one could
     # overwrite an element in place before another has read it.
-    return {"ROWS": min(_TILE // block, 64), "BLOCK": block, "num_warps": _WARPS}
+    return {"ROWS": min(elements // block, 64), "BLOCK": block, "num_warps": _WARPS}
 
 
-def tiling(batch: int, time: int, width: int) -> tuple[tuple[int], dict[str, int]]:
+def tiling(
+    batch: int, time: int, width: int, elements: int = _TILE
+) -> tuple[tuple[int], dict[str, int]]:
     """The grid and the settings for a kernel whose programs each take some whole rows."""
-    tile = _tile(width)
+    tile = _tile(width, elements)
     return (-(-batch * time // tile["ROWS"]),), tile
 
 

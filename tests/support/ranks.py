@@ -10,10 +10,10 @@ import torch.distributed as dist
 from subprocesses import environment
 
 
-def launch(script, folder, size=2):
+def launch(script, folder, size=2, **variables):
     if sys.platform != "linux" or not dist.is_available():
         pytest.skip("needs gloo on Linux's loopback interface")
-    env = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    env = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **variables)
     logs = [folder / f"{rank}.log" for rank in range(size)]
     processes = []
     for rank, log in enumerate(logs):

@@ -70,21 +70,43 @@ def as_ignore_index(value: int | None) -> int:
 
 
 def as_token_options(
-    logit_scale: float, softcap: float | None, label_smoothing: float, z_loss: float
+    logit_scale: float,
+    softcap: float | None,
+    label_smoothing: float,
+    z_loss: float,
+    prefix: str = "",
 ) -> TokenOptions:
+    """`prefix` is that of the first two arguments' names."""
     options = TokenOptions(
-        scale=as_number("logit_scale", logit_scale),
-        softcap=0.0 if softcap is None else as_number("softcap", softcap),
+        scale=as_number(f"{prefix}logit_scale", logit_scale),
+        softcap=0.0 if softcap is None else as_number(f"{prefix}softcap", softcap),
         smoothing=as_number("label_smoothing", label_smoothing),
         z_loss=as_number("z_loss", z_loss),
     )
     if softcap is not None and options.softcap < 1e-30:  # float32 would make it zero
-        raise ValueError(f"softcap must be positive, or None for no cap, not {softcap}")
+        raise ValueError(f"{prefix}softcap must be positive, or None for no cap, not {softcap}")
     if not 0 <= options.smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
     if options.z_loss < 0:
         raise ValueError(f"z_loss must not be negative, but is {z_loss}")
     return options
+
+
+def as_temperature(value: float, *logits: TokenOptions) -> float:
+    """One with which the options of these logits stay within float32."""
+    temperature = as_number("temperature", value)
+    if temperature <= 0:
+        raise ValueError(f"temperature must be positive, not {value}")
+    for options in logits:
+        scale, softcap, _, _ = tempered(options, temperature)
+        as_token_options(scale, softcap if options.softcap else None, 0.0, 0.0)
+    return temperature
+
+
+def tempered(options: TokenOptions, temperature: float) -> TokenOptions:
+    """Dividing capped logits is the same as dividing both the scale and the cap."""
+    scale, softcap, smoothing, z_loss = options
+    return TokenOptions(scale / temperature, softcap / temperature, smoothing, z_loss)
 
 
 def token_shape(shape: Sequence[int], dim: int) -> tuple[int, ...]:

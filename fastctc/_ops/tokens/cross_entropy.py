@@ -1,6 +1,5 @@
 """`cross_entropy`: one scan of each row in forward, and one map over it in backward."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,24 +8,27 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastctc._core import checks
-from fastctc._core.checks import MAX_CLASSES, as_flag, require_floats, require_tensor
+from fastctc._core.checks import as_flag, require_floats, require_tensor
 from fastctc._core.entry import entry
 from fastctc._core.examples import Maker
 from fastctc._core.modules import describe
 from fastctc._core.op import Arguments, AutogradOp, Needs, Tensors
 from fastctc._core.routes import Call, Routes, register
+from fastctc._ops.tokens import sharded
 from fastctc._ops.tokens.arguments import (
     as_ignore_index,
     as_token_options,
     as_tokens,
-    as_weights,
     check_labels,
     flat_on,
     token_shape,
 )
-from fastctc._ops.tokens.soft_targets import soft_cross_entropy
+from fastctc._ops.tokens.logits import as_rows, class_dimension, from_rows, room_for_gradient
+from fastctc._ops.tokens.soft import on_logits
+from fastctc._ops.tokens.soft.arguments import as_soft_tokens, as_teacher, of_probabilities
+from fastctc._ops.tokens.soft.plain import needs_gradient, plain_soft_cross_entropy
 from fastctc._ops.tokens.statistics import empty_stats, plain_stats, tensors_of
-from fastctc._primitives import empty_gradient, result_dtype
+from fastctc._primitives import result_dtype
 from fastctc._primitives.tokens import TokenGradient, TokenOptions, TokenProblem, Tokens, TokenStats
 from fastctc._torch.autograd import has_version_check
 from fastctc._torch.devices import to_device
@@ -36,7 +38,7 @@ from fastctc.backends.base import Backend
 _DIM_HINT = ": if the classes come last, pass dim=-1"
 
 
-@entry(Tensor)
+@entry(Tensor, on_dtensors=sharded.run)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -60,7 +62,7 @@ def cross_entropy(
     Args:
         input: logits, with any strides.
         target: class indices, shaped like `input` without `dim`. Labels are not shifted.
-            Probabilities, shaped like `input`, run in plain PyTorch.
+            Or probabilities, shaped like `input`.
         weight: `(V,)` class weights.
         ignore_index: the target of a token that does not count.
         reduction: `"none"`, `"sum"`, or `"mean"`, which divides by `total_weight`.
@@ -80,7 +82,7 @@ def cross_entropy(
     """
     shape = require_floats("input", input).shape
     target_shape = require_tensor("target", target).shape
-    dim = _class_dimension(shape, dim)
+    dim = class_dimension(shape, dim)
     is_unbatched = len(shape) == 1
     options = _as_options(
         dim, is_unbatched, ignore_index, reduction, softcap, label_smoothing, z_loss
@@ -88,30 +90,22 @@ def cross_entropy(
     if as_flag("inplace_backward", inplace_backward):
         options = options._replace(in_place=_may_overwrite(input))
     classes = shape[dim]
-    if not 0 < classes <= MAX_CLASSES:
-        raise ValueError(
-            f"input must have between 1 and {MAX_CLASSES} classes, but has shape {tuple(shape)} "
-            f"with dim={dim}"
-        )
     divisor = checks.as_normalizer(normalizer, reduction, input)
     return_stats = as_flag("return_stats", return_stats)
     tokens_shape = token_shape(shape, dim)
 
     if target_shape == shape and target.is_floating_point():
-        if return_stats:
-            raise ValueError("return_stats needs class indices, but target holds probabilities")
-        require_floats("target", target)
-        weights = as_weights(weight, token_weight, mask, tokens_shape, input, classes)
-        if options.ignore_index >= 0:
-            raise ValueError(
-                f"ignore_index is {options.ignore_index}, but target holds probabilities: pass a "
-                "mask instead"
-            )
-        logits = input.movedim(dim, -1)
-        target = target.movedim(dim, -1)
-        return soft_cross_entropy(
-            logits, target, weights, divisor, options.logits, options.reduction
+        loss = of_probabilities(
+            options.logits, options.ignore_index, options.reduction, return_stats
         )
+        tokens = as_soft_tokens(None, weight, token_weight, mask, input, tokens_shape, classes)
+        if needs_gradient(target):
+            logits = input.movedim(dim, -1)
+            return plain_soft_cross_entropy(logits, target.movedim(dim, -1), tokens, divisor, loss)
+        inputs = on_logits.Inputs(
+            input, as_teacher("target", target, input, shape), tokens, divisor
+        )
+        return _ROUTES_OF_PROBABILITIES.call_with(inputs, on_logits.Options(loss, dim))
 
     if target_shape != tokens_shape and not (is_unbatched and target_shape == (1,)):
         hint = _DIM_HINT if dim != len(shape) - 1 else ""
@@ -283,7 +277,8 @@ class CrossEntropyOp(AutogradOp[Inputs, Options, Saved]):
         )
         if not all_valid:
             hint = "" if options.dim == input.dim() - 1 else _DIM_HINT
-            check_labels(tokens, options.ignore_index, rows.shape[-1], "input", hint)
+            classes = backend.class_range(rows.shape[-1]).total
+            check_labels(tokens, options.ignore_index, classes, "input", hint)
 
         # Unlike views, resized results may be changed in place by the caller.
         results = [loss]
@@ -306,13 +301,7 @@ class CrossEntropyOp(AutogradOp[Inputs, Options, Saved]):
         input, weight, divisor, labels, terms = saved
         in_place = may_overwrite and options.in_place
         rows = _as_rows(input.detach() if in_place else input, options.dim, backend)
-        if in_place:
-            gradient = rows
-        elif rows.is_cpu:
-            # The C++ kernels are as fast in the input's own layout, which saves autograd a copy.
-            gradient = torch.empty_like(rows)
-        else:
-            gradient = empty_gradient(rows)
+        gradient = rows if in_place else room_for_gradient(rows)
         factor = upstream[0]
         if factor.dim() > 1:
             factor = factor.reshape(-1)
@@ -328,8 +317,7 @@ class CrossEntropyOp(AutogradOp[Inputs, Options, Saved]):
             torch.autograd.graph.increment_version(input)
         if rows is input:
             return (gradient,)
-        classes_last = gradient.view(*token_shape(input.shape, options.dim), rows.shape[-1])
-        return (classes_last.movedim(-1, options.dim),)
+        return (from_rows(gradient, input.shape, options.dim),)
 
 
 class CrossEntropyWithStatsOp(CrossEntropyOp):
@@ -342,20 +330,16 @@ class CrossEntropyWithStatsOp(CrossEntropyOp):
         return results[0], TokenStats._make(results[1:])
 
 
+class CrossEntropyOfProbabilitiesOp(on_logits.SoftLossOp):
+    function_name = CrossEntropyOp.function_name
+    chosen_by = "a target of probabilities"
+    name_suffix = "_of_probabilities"
+    teacher_name = "target"
+
+
+_ROUTES_OF_PROBABILITIES = Routes(CrossEntropyOfProbabilitiesOp(cross_entropy, plain_cross_entropy))
 _ROUTES = register(CrossEntropyOp(cross_entropy, plain_cross_entropy))
 _ROUTES_WITH_STATS = Routes(CrossEntropyWithStatsOp(cross_entropy, plain_cross_entropy))
-
-
-def _class_dimension(shape: torch.Size, dim: int) -> int:
-    """`dim`, checked and counted from the front."""
-    count = len(shape)
-    if count == 0:
-        raise ValueError("input must have a class dimension, but has shape ()")
-    dim = checks.as_integer("dim", dim)
-    is_default_for_unbatched = count == 1 and dim == 1
-    if not (-count <= dim < count or is_default_for_unbatched):
-        raise ValueError(f"dim is {dim}, but input has shape {tuple(shape)}")
-    return dim % count
 
 
 @checks.remembered
@@ -377,22 +361,9 @@ def _as_options(
 
 
 def _as_rows(input: Tensor, dim: int, backend: Backend) -> Tensor:
-    """`(B, T, V)`, with the tokens in order. It is a view, unless more than two dimensions of
-    tokens have strides that do not merge."""
-    count = input.dim()
-    if count == 2 and dim == 1 and backend.takes_one_sample:
+    if dim == 1 and backend.takes_one_sample and input.dim() == 2:
         return input
-    rows = input if dim == count - 1 else input.movedim(dim, -1)
-    if count == 3:
-        return rows
-    if count == 2:
-        return rows.unsqueeze(0)
-    if count == 1:
-        return rows[None, None]
-    split = dim if 0 < dim < count - 1 else 1
-    batch = math.prod(rows.shape[:split])
-    time = math.prod(rows.shape[split:-1])
-    return rows.reshape(batch, time, rows.shape[-1])
+    return as_rows(input, dim)
 
 
 def _may_overwrite(input: Tensor) -> bool:

@@ -1,27 +1,26 @@
 """What the heads over tokens share: cross-entropy's kernel on each chunk of an output layer."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from fastctc._core.checks import require_tensor
 from fastctc._core.examples import Maker
 from fastctc._core.op import Arguments, Needs, Tensors
-from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer, check_layer
+from fastctc._linear.arguments import GradientDtypes, Layer
 from fastctc._linear.head import gradient_dtypes
 from fastctc._linear.layer import output_layer
 from fastctc._linear.memory import WHOLE
 from fastctc._linear.products import Products
 from fastctc._linear.selection import ALL_ROWS, is_worth_a_wait, select_rows
 from fastctc._ops.tokens.arguments import check_labels, flat_on
-from fastctc._ops.tokens.statistics import empty_stats, value_if_masked
+from fastctc._ops.tokens.picking import at, by_token, stats_at, tokens_at
+from fastctc._ops.tokens.statistics import empty_stats
 from fastctc._primitives.tokens import TokenChunk, TokenOptions, TokenProblem, Tokens, TokenStats
 from fastctc.backends.base import Backend
 
 EXAMPLE_SIZES = (dict(N=8, D=4, V=100), dict(N=1024, D=128, V=16_000))
-_ByToken = TypeVar("_ByToken", Tensor, Tensor | None)
 
 
 class Saved(NamedTuple):
@@ -76,12 +75,8 @@ class TokenLayer:
     def run(self, upstream: Upstream, with_stats: bool) -> tuple[Tensor, TokenStats | None]:
         """The chunk loop. It gives the losses and statistics of the rows that are not skipped."""
         layer = self._layer
-        tokens = self._tokens
-        if self._picked is not None:
-            # The mask stays, since a graph capture needs it. Without it here, the capture's warm-up
-            # would compile another Triton kernel.
-            tokens = _tokens_at(tokens, self._picked)
-            upstream = _upstream_at(upstream, self._picked)
+        tokens = tokens_at(self._tokens, self._picked)
+        upstream = _upstream_at(upstream, self._picked)
         losses = tokens.target.new_empty(layer.plan.rows, dtype=layer.products.sum_dtype)
         stats = empty_stats(losses, layer.plan.rows) if with_stats else None
 
@@ -90,41 +85,32 @@ class TokenLayer:
             of_losses, divisor, of_stats = _upstream_at(upstream, span)
             problem = TokenProblem(
                 chunk.logits,
-                _tokens_at(tokens, span),
+                tokens_at(tokens, span),
                 self._ignore_index,
                 self._options,
-                _stats_at(stats, span),
+                stats_at(stats, span),
                 of_stats,
             )
             layer.products.backend.token_chunk(
-                TokenChunk(problem, _at(losses, span), self._trains, of_losses, divisor)
+                TokenChunk(problem, at(losses, span), self._trains, of_losses, divisor)
             )
             layer.backpropagate(chunk)
         return losses, stats
 
     def by_token(self, by_row: Sequence[Tensor], shape: torch.Size) -> list[Tensor]:
-        """Results of `run`, for all tokens. They are no views, so callers may change them."""
-        results = []
-        for values in by_row:
-            if self._picked is not None:
-                masked = values.new_full([shape.numel()], value_if_masked(values))
-                values = masked.index_copy_(0, self._picked, values)
-            results.append(values.resize_(shape))
-        return results
+        """Results of `run`, for all tokens."""
+        return by_token(by_row, self._picked, shape)
 
     def gradients(self) -> Tensors:
         """After `run`: those of the input, the weight and the bias."""
         return self._layer.gradients()
 
 
-def check_head(layer: Layer, target: Tensor) -> Dtypes:
-    dtypes = check_layer(layer)
-    if require_tensor("target", target).shape != layer.input.shape[:-1]:
-        raise ValueError(
-            f"target must have shape {tuple(layer.input.shape[:-1])}, for input of shape "
-            f"{tuple(layer.input.shape)}, not {tuple(target.shape)}"
-        )
-    return dtypes
+def refuse_target(layer: Layer, target: Tensor, other_shape: str) -> NoReturn:
+    raise ValueError(
+        f"target must have shape {tuple(layer.input.shape[:-1])}, for input of shape "
+        f"{tuple(layer.input.shape)}, {other_shape}, not {tuple(target.shape)}"
+    )
 
 
 def example_head(make: Maker, count: int, width: int, classes: int) -> Arguments:
@@ -145,7 +131,7 @@ def count_tokens(
 ) -> tuple[Tokens, Tensor | None]:
     """The checked tokens as `TokenLayer` takes them, and with `total_dtype` their total weight."""
     tokens = flat_on(layer.input.device, given)
-    classes = layer.linear_weight.shape[0]
+    classes = backend.class_range(layer.linear_weight.shape[0]).total
     counts, total, all_valid = backend.count_tokens(tokens, ignore_index, classes, total_dtype)
     if not all_valid:
         check_labels(given, ignore_index, classes, "linear_weight")
@@ -187,27 +173,7 @@ def gradients_from_inputs(
     return layer.gradients()
 
 
-def _at(values: _ByToken, rows: slice | Tensor) -> _ByToken:
-    """Some tokens' entries. A tensor with no dimensions holds for all of them."""
-    if rows is WHOLE or values is None or values.dim() == 0:
-        return values
-    return values[rows]
-
-
-def _tokens_at(tokens: Tokens, rows: slice | Tensor) -> Tokens:
-    if rows is WHOLE:
-        return tokens
-    target, mask, token_weight, class_weight = tokens
-    return Tokens(_at(target, rows), _at(mask, rows), _at(token_weight, rows), class_weight)
-
-
-def _upstream_at(upstream: Upstream, rows: slice | Tensor) -> Upstream:
-    if rows is WHOLE:
+def _upstream_at(upstream: Upstream, rows: slice | Tensor | None) -> Upstream:
+    if rows is WHOLE or rows is None:
         return upstream
-    return Upstream._make(_at(tensor, rows) for tensor in upstream)
-
-
-def _stats_at(stats: TokenStats | None, rows: slice) -> TokenStats | None:
-    if rows is WHOLE or stats is None:
-        return stats
-    return TokenStats._make(_at(tensor, rows) for tensor in stats)
+    return Upstream._make(at(tensor, rows) for tensor in upstream)

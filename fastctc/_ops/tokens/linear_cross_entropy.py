@@ -14,21 +14,33 @@ from fastctc._core.examples import Maker
 from fastctc._core.modules import describe
 from fastctc._core.op import Arguments, Needs, Tensors
 from fastctc._core.routes import Call, Routes, register
-from fastctc._linear.arguments import NO_GRADIENTS, Dtypes, GradientDtypes, Layer, is_plain_linear
+from fastctc._linear.arguments import (
+    NO_GRADIENTS,
+    Dtypes,
+    GradientDtypes,
+    Layer,
+    check_layer,
+    is_plain_linear,
+)
 from fastctc._linear.head import TrainsOneLayer
-from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for, largest_size
+from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for
 from fastctc._linear.products import Products
-from fastctc._ops.tokens import head
+from fastctc._ops.tokens import head, sharded
 from fastctc._ops.tokens.arguments import as_ignore_index, as_token_options, as_tokens
 from fastctc._ops.tokens.cross_entropy import cross_entropy, plain_cross_entropy
+from fastctc._ops.tokens.gradient_bound import largest_gradient
 from fastctc._ops.tokens.head import Saved, TokenLayer, Upstream
+from fastctc._ops.tokens.soft import head as soft_head
+from fastctc._ops.tokens.soft.arguments import as_soft_tokens, as_teacher, of_probabilities
+from fastctc._ops.tokens.soft.plain import needs_gradient, plain_soft_cross_entropy
+from fastctc._ops.tokens.soft.teacher import Teacher
 from fastctc._ops.tokens.statistics import empty_stats, tensors_of
 from fastctc._primitives import result_dtype
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats
 from fastctc._torch.devices import to_device
 
 
-@entry(Tensor)
+@entry(Tensor, on_dtensors=sharded.run)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -46,7 +58,7 @@ def linear_cross_entropy(
     softcap: float | None = None,
     logit_scale: float = 1.0,
     return_stats: bool = False,
-) -> Call:
+) -> Call | Tensor:
     """`cross_entropy(logit_scale * F.linear(input, linear_weight, linear_bias), target, dim=-1,
     ...)`, holding one chunk of logits at a time. Tokens that do not count cost no products, except
     in a small call on a GPU, which would lose more by waiting to learn which they are.
@@ -54,18 +66,33 @@ def linear_cross_entropy(
     Args:
         input: `(..., D)`.
         linear_weight: `(V, D)`.
-        target: `(...)` class indices. Labels are not shifted.
+        target: `(...)` class indices, or `(..., V)` probabilities. Labels are not shifted.
         linear_bias: `(V,)`.
         logit_scale: multiplies the logits, before the softcap.
 
     `cross_entropy` describes the other arguments and the result.
     """
     layer = Layer(input, linear_weight, linear_bias)
-    dtypes = head.check_head(layer, target)
+    dtypes = check_layer(layer)
     return_stats = checks.as_flag("return_stats", return_stats)
-    tokens = as_tokens(target, weight, token_weight, mask, input, linear_weight.shape[0])
     options = _as_options(ignore_index, reduction, logit_scale, softcap, label_smoothing, z_loss)
     divisor = checks.as_normalizer(normalizer, reduction, input)
+    classes = linear_weight.shape[0]
+    shape = input.shape[:-1]
+
+    if checks.require_tensor("target", target).shape != shape:
+        if not (target.is_floating_point() and target.shape == (*shape, classes)):
+            head.refuse_target(layer, target, f"or {(*shape, classes)} with probabilities")
+        loss = of_probabilities(*options, return_stats)
+        tokens = as_soft_tokens(None, weight, token_weight, mask, input, tuple(shape), classes)
+        if needs_gradient(target):
+            return plain_soft_cross_entropy(F.linear(*layer), target, tokens, divisor, loss)
+        probabilities = as_teacher("target", target, input, target.shape).to(input.device)
+        inputs = soft_head.Inputs(layer, Teacher(probabilities, None, None), tokens, divisor)
+        soft_options = soft_head.Options(dtypes, probabilities.dtype, loss)
+        return _ROUTES_OF_PROBABILITIES.call_with(inputs, soft_options)
+
+    tokens = as_tokens(target, weight, token_weight, mask, input, classes)
     routes = _ROUTES_WITH_STATS if return_stats else _ROUTES
     return routes.call_with(Inputs(layer, tokens, divisor), Options(dtypes, *options))
 
@@ -75,7 +102,7 @@ class LinearCrossEntropyLoss(nn.Module):
 
     It takes the arguments and state dict of torch's module of this name; `options`, which tunes
     torch's chunks, has no effect. The full logits are formed only for what cannot be fused:
-    `out_features`, probabilities as targets, and a `linear` that has been wrapped or hooked.
+    `out_features`, and a `linear` that has been wrapped or hooked.
     """
 
     weight: Tensor | None
@@ -138,8 +165,7 @@ class LinearCrossEntropyLoss(nn.Module):
             return_stats=return_stats,
         )
         linear = self.linear
-        has_probabilities = isinstance(target, Tensor) and target.is_floating_point()
-        if has_probabilities or self.out_features or not is_plain_linear(linear):
+        if self.out_features or not is_plain_linear(linear):
             logits = linear(input).unflatten(-1, (self.num_classes, *self.out_features))
             if self.logit_scale != 1:
                 logits = logits * self.logit_scale
@@ -213,7 +239,9 @@ class LinearCrossEntropyOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
             gradient_scale = gradient_scale_for(
                 products,
                 inputs.layer.input,
-                lambda: _largest_gradient(inputs.layer, tokens, options.logits, divisor),
+                lambda: largest_gradient(
+                    products.backend, inputs.layer, tokens, options.logits, divisor
+                ),
             )
         layer = TokenLayer(
             products, inputs.layer, dtypes, tokens, options.ignore_index, options.logits
@@ -272,6 +300,15 @@ class LinearCrossEntropyWithStatsOp(LinearCrossEntropyOp):
         return results[0], TokenStats._make(results[1:])
 
 
+class LinearCrossEntropyOfProbabilitiesOp(soft_head.SoftHead):
+    function_name = LinearCrossEntropyOp.function_name
+    chosen_by = "a target of probabilities"
+    name_suffix = "_of_probabilities"
+
+
+_ROUTES_OF_PROBABILITIES = Routes(
+    LinearCrossEntropyOfProbabilitiesOp(linear_cross_entropy, plain_linear_cross_entropy)
+)
 _ROUTES = register(LinearCrossEntropyOp(linear_cross_entropy, plain_linear_cross_entropy))
 _ROUTES_WITH_STATS = Routes(
     LinearCrossEntropyWithStatsOp(linear_cross_entropy, plain_linear_cross_entropy)
@@ -309,33 +346,3 @@ def _none_if_zero(divisor: Tensor | None, tokens: Tokens, ignore_index: int) -> 
         return tokens
     counts = tokens.counting(ignore_index) if tokens.mask is None else tokens.mask
     return tokens._replace(mask=counts.logical_and_(divisor))
-
-
-def _largest_gradient(
-    layer: Layer, tokens: Tokens, options: TokenOptions, divisor: Tensor | None
-) -> Tensor:
-    """A bound on the derivative of a token's loss by a logit, whose formula is in
-    csrc/shared/tokens/arithmetic.h."""
-    class_weight = layer.input.new_ones(1).float() if tokens.weight is None else tokens.weight
-    bound = largest_size(class_weight)
-    if options.z_loss:
-        largest_logit = options.softcap or _largest_logit(layer, tokens, options)
-        largest_logsumexp = largest_logit + math.log(len(layer.linear_weight))
-        bound = bound + 2 * options.z_loss * largest_logsumexp
-    if tokens.token_weight is not None:
-        bound = bound * _largest_that_counts(tokens.token_weight, tokens)
-    return bound * abs(options.scale) / (1 if divisor is None else divisor)
-
-
-def _largest_logit(layer: Layer, tokens: Tokens, options: TokenOptions) -> Tensor:
-    """By the Cauchy-Schwarz inequality."""
-    input_norms = torch.linalg.vector_norm(layer.input, dim=-1, dtype=torch.float32)
-    weight_norms = torch.linalg.vector_norm(layer.linear_weight, dim=-1, dtype=torch.float32)
-    bound = _largest_that_counts(input_norms.flatten(), tokens) * largest_size(weight_norms)
-    if layer.linear_bias is not None:
-        bound = bound + largest_size(layer.linear_bias)
-    return abs(options.scale) * bound
-
-
-def _largest_that_counts(by_token: Tensor, tokens: Tokens) -> Tensor:
-    return largest_size(by_token if tokens.mask is None else by_token.where(tokens.mask, 0))

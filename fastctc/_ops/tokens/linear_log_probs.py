@@ -12,19 +12,26 @@ from fastctc._core.entry import entry
 from fastctc._core.examples import Maker
 from fastctc._core.modules import describe
 from fastctc._core.op import Arguments, Needs, Tensors
-from fastctc._core.routes import Call, register
-from fastctc._linear.arguments import NO_GRADIENTS, Dtypes, Layer, is_plain_linear
+from fastctc._core.routes import Call, Routes, register
+from fastctc._linear.arguments import NO_GRADIENTS, Dtypes, Layer, check_layer, is_plain_linear
 from fastctc._linear.head import Head, TrainsOneLayer
 from fastctc._linear.products import Products
-from fastctc._ops.tokens import head
-from fastctc._ops.tokens.arguments import as_ignore_index, as_token_options, as_tokens
+from fastctc._ops.tokens import head, several_targets, sharded
+from fastctc._ops.tokens.arguments import (
+    as_ignore_index,
+    as_temperature,
+    as_token_options,
+    as_tokens,
+    as_weights,
+    tempered,
+)
 from fastctc._ops.tokens.head import Saved, TokenLayer, Upstream
 from fastctc._ops.tokens.statistics import empty_stats, plain_stats
 from fastctc._primitives import result_dtype
 from fastctc._primitives.tokens import TokenOptions, Tokens, TokenStats, transform
 
 
-@entry(TokenStats)
+@entry(TokenStats, on_dtensors=sharded.run)
 def linear_log_probs(
     input: Tensor,
     linear_weight: Tensor,
@@ -45,9 +52,11 @@ def linear_log_probs(
     Args:
         input: `(..., D)`.
         linear_weight: `(V, D)`.
-        target: `(...)` class indices. Labels are not shifted.
+        target: `(...)` class indices, or `(..., K)` for K of them a token, whose
+            `log_probs` then have that shape too. Labels are not shifted.
         linear_bias: `(V,)`.
-        ignore_index: the target of a token that does not count.
+        ignore_index: the target of a token that does not count. Among several, its
+            log-probability is zero.
         mask: false, or zero, for a token that does not count.
         logit_scale: multiplies the logits first.
         softcap: then caps them as `softcap * tanh(logits / softcap)`.
@@ -59,10 +68,15 @@ def linear_log_probs(
         `entropy` have gradients.
     """
     layer = Layer(input, linear_weight, linear_bias)
-    dtypes = head.check_head(layer, target)
-    tokens = as_tokens(target, None, None, mask, input, linear_weight.shape[0])
+    dtypes = check_layer(layer)
+    shape = input.shape[:-1]
+    has_one_target = checks.require_tensor("target", target).shape == shape
+    if not has_one_target and not _has_several(target, shape):
+        head.refuse_target(layer, target, "or one more dimension for several targets a token")
+    tokens = _as_tokens(target, mask, input, shape)
     options = _as_options(ignore_index, logit_scale, softcap, temperature, entropy)
-    return _ROUTES.call_with(Inputs(layer, tokens), Options(dtypes, *options))
+    routes = _ROUTES if has_one_target else _ROUTES_OF_SEVERAL
+    return routes.call_with(Inputs(layer, tokens), Options(dtypes, *options))
 
 
 class LinearLogProbs(nn.Module):
@@ -187,7 +201,53 @@ class LinearLogProbsOp(TrainsOneLayer, Head[Inputs, Options, Saved]):
         return TokenStats._make([log_probs, entropy, argmax, logsumexp, mean_logit])
 
 
+class LinearLogProbsOfSeveralOp(LinearLogProbsOp):
+    chosen_by = "a target of several classes"
+    name_suffix = "_of_several"
+
+    def compute_results(
+        self, products: Products, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        results = several_targets.compute_results(
+            products, *inputs, options.ignore_index, options.logits
+        )
+        return results, head.save_inputs(*inputs)
+
+    def compute_gradients(
+        self,
+        products: Products,
+        saved: Saved,
+        options: Options,
+        needs: Needs,
+        upstream: Sequence[Tensor],
+    ) -> Tensors:
+        return several_targets.compute_gradients(
+            products, saved, needs, options.ignore_index, options.logits, upstream
+        )
+
+    def forward_shapes(
+        self, inputs: Inputs, options: Options, needs: Needs
+    ) -> tuple[Tensors, Saved]:
+        shape = inputs.tokens.target.shape
+        stats = empty_stats(inputs.layer.input, *shape[:-1])
+        stats = stats._replace(log_probs=stats.log_probs.new_empty(shape))
+        return _as_results(stats), head.save_inputs(*inputs)
+
+
 _ROUTES = register(LinearLogProbsOp(linear_log_probs, plain_linear_log_probs))
+_ROUTES_OF_SEVERAL = Routes(LinearLogProbsOfSeveralOp(linear_log_probs, plain_linear_log_probs))
+
+
+def _has_several(target: Tensor, shape: torch.Size) -> bool:
+    """`shape` is that of the tokens, here and in the next function."""
+    return target.dim() == len(shape) + 1 and target.shape[:-1] == shape and target.shape[-1] > 0
+
+
+def _as_tokens(target: Tensor, mask: Tensor | None, like: Tensor, shape: torch.Size) -> Tokens:
+    tokens = as_tokens(target, None, None, None, like, None)
+    if mask is None:
+        return tokens
+    return Tokens(tokens.target, *as_weights(None, None, mask, shape, like, None))
 
 
 @checks.remembered
@@ -200,12 +260,7 @@ def _as_options(
 ) -> tuple[TokenOptions, int, bool]:
     """The fields of `Options` after the dtypes."""
     given = as_token_options(logit_scale, softcap, 0.0, 0.0)
-    divisor = checks.as_number("temperature", temperature)
-    if divisor <= 0:
-        raise ValueError(f"temperature must be positive, not {temperature}")
-    # Dividing capped logits is the same as dividing both the scale and the cap.
-    cap = given.softcap / divisor if given.softcap else None
-    logits = as_token_options(given.scale / divisor, cap, 0.0, 0.0)
+    logits = tempered(given, as_temperature(temperature, given))
     return logits, as_ignore_index(ignore_index), checks.as_flag("entropy", entropy)
 
 
@@ -238,16 +293,18 @@ def _stats_of_logits(
 ) -> TokenStats:
     """The op's results from whole logits, in plain PyTorch."""
     options, ignore_index, _ = _as_options(ignore_index, logit_scale, softcap, temperature, entropy)
-    if checks.require_tensor("target", target).shape != logits.shape[:-1]:
-        raise ValueError(
-            f"target must have shape {tuple(logits.shape[:-1])}, not {tuple(target.shape)}"
-        )
-    given = as_tokens(target, None, None, mask, logits, None)
+    shape = logits.shape[:-1]
+    if checks.require_tensor("target", target).shape != shape and not _has_several(target, shape):
+        raise ValueError(f"target must have shape {tuple(shape)}, not {tuple(target.shape)}")
+    given = _as_tokens(target, mask, logits, shape)
     tokens = Tokens._make(
         [None if tensor is None else tensor.to(logits.device) for tensor in given]
     )
     logits = logits.to(result_dtype(logits))
     if options.scale != 1 or options.softcap:
         logits, _ = transform(logits, options)
-    stats = plain_stats(logits, tokens.target, tokens.counting(ignore_index))
+    if target.shape == shape:
+        stats = plain_stats(logits, tokens.target, tokens.counting(ignore_index))
+    else:
+        stats = several_targets.plain_results(logits, tokens, ignore_index)
     return stats if entropy else stats._replace(entropy=None)

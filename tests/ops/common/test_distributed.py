@@ -90,8 +90,8 @@ def check_dtensors():
     x, target = X[:, :4].chunk(2)[rank], TARGET.clamp(min=0).chunk(2)[rank]
     with pytest.raises(TypeError, match=r"linear_weight is a DTensor, .*grad_placements"):
         fastctc.linear_cross_entropy(x, weight, target)
-    with pytest.raises(TypeError, match="input is a DTensor"):
-        fastctc.cross_entropy(weight, torch.zeros(7, dtype=torch.long))
+    with pytest.raises(TypeError, match="x is a DTensor"):
+        fastctc.depthwise_conv1d(weight[None], torch.ones(4, 1, 3))
     with pytest.raises(TypeError, match="linear_weight is a DTensor"):
         fastctc.linear_ctc_loss(x[None], weight, target[:1], [12], [1])
 
