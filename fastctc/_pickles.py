@@ -38,6 +38,7 @@ KEYS = {
     "espnet_ctc.Owsm": "espnet.conditioning:OwsmModel",
     "heads.Head": "heads:LinearHead",
     "heads.PointwiseHead": "heads:PointwiseHead",
+    "heads.ShardedHead": "torch.tensor_parallel:ShardedHead",
     "hybrid_lm.Mixer": "transformers.hybrid.mixer:Mixer",
     "hybrid_lm.PackingMixer": "transformers.hybrid.mixer:PackingMixer",
     "hybrid_packing.Backbone": "transformers.hybrid.packing:Backbone",

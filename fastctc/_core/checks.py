@@ -44,7 +44,7 @@ def require_tensor(name: str, value: object) -> Tensor:
     if value.layout is not torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, not {kind}")
-    if type(value) not in PLAIN and hasattr(value, "device_mesh"):  # DTensor is slow to import
+    if type(value) not in PLAIN and hasattr(type(value), "device_mesh"):  # DTensor imports slowly
         raise IsDTensorError(
             f"{name} is a DTensor, but fastctc needs a plain tensor. With FSDP, call the op inside "
             "the forward of the module that fully_shard wraps, where parameters are whole. Or "

@@ -32,6 +32,30 @@ def has_only_fsdp_hooks(module: nn.Module) -> bool:
     return not (any(backward) or len(private.global_backward_hooks)) and max(forward) <= allowed
 
 
+def is_wrapped_for_dtensors(module: nn.Module) -> bool:
+    """Whether a plan of tensor parallelism has given it hooks, or another `forward`."""
+    return any(map(_is_of_tensor_parallelism, _wrappers(module)))
+
+
+def is_wrapped_only_for_dtensors(module: nn.Module) -> bool:
+    has_backward_hooks = any(count_hooks(module, kind) for kind in BACKWARD_HOOKS)
+    if has_backward_hooks or len(private.global_backward_hooks):
+        return False
+    wrappers = _wrappers(module)
+    return 0 < len(wrappers) <= 2 and all(map(_is_of_tensor_parallelism, wrappers))
+
+
+def _wrappers(module: nn.Module) -> list[object]:
+    found = [hook for kind in FORWARD_HOOKS for hook in getattr(module, kind, {}).values()]
+    return [*found, module.forward] if "forward" in module.__dict__ else found
+
+
+def _is_of_tensor_parallelism(wrapper: object) -> bool:
+    home = getattr(wrapper, "__module__", None) or ""
+    is_of_transformers = home.startswith("transformers.") and home.endswith(".tensor_parallel")
+    return is_of_transformers or home.startswith("torch.distributed.tensor.")
+
+
 def is_under_fsdp(module: nn.Module) -> bool:
     """Its parameters' memory may then be freed as soon as its forward returns."""
     return getattr(module, "_is_fsdp_managed_module", False)

@@ -273,24 +273,21 @@ def other_trainer(name, folder):
     import transformers
 
     home = trl if name == "Reward" else importlib.import_module(f"trl.experimental.{name.lower()}")
-    model, more = language_model(), {}
+    model = language_model()
     if name == "Reward":
         model = transformers.LlamaForSequenceClassification(language_model(num_labels=1).config)
-    elif name == "GKD":
-        more = dict(teacher_model=language_model())
-    rows = [chat(i) if name == "GKD" else pair(i) for i in range(4)]
+    rows = [pair(i) for i in range(4)]
     with mock.patch("trl.trainer.base_trainer.send_telemetry", mock.Mock()):
         return getattr(home, f"{name}Trainer")(
             model=model,
             args=getattr(home, f"{name}Config")(str(folder), **SETTINGS | dict(max_steps=1)),
             train_dataset=datasets.Dataset.from_list(rows),
             processing_class=tokenizer(),
-            **more,
         )
 
 
 @pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
-@pytest.mark.parametrize("name", ["GKD", "Reward", "ORPO", "CPO"])
+@pytest.mark.parametrize("name", ["Reward", "ORPO", "CPO"])
 def test_a_trainer_that_runs_no_loss_of_ours_is_reported_as_left(name, tmp_path, calls):
     trainer = other_trainer(name, tmp_path)
     with pytest.warns(UserWarning, match=f"nothing to swap in {name}Trainer"):

@@ -22,7 +22,7 @@ from fastctc._patch.swap.sharing import shared
 from fastctc._patch.swap.swapped import Swapped
 from fastctc._patch.swap.usage import NO_LOSS, Usage, count_with, note, note_in_graph, usage_of
 from fastctc._torch.compiler import must_be_one_graph, never_compiled
-from fastctc._torch.hooks import has_only_fsdp_hooks, is_under_fsdp
+from fastctc._torch.hooks import has_only_fsdp_hooks, is_under_fsdp, is_wrapped_for_dtensors
 
 OutputLayer = nn.Linear | nn.Conv1d
 _Layer = TypeVar("_Layer", bound=nn.Module)
@@ -84,7 +84,13 @@ def _outputs(layer: OutputLayer) -> int:
 
 
 def _swap_for(layer: OutputLayer) -> type[Swap[Any]]:
-    return PointwiseHead if isinstance(layer, nn.Conv1d) else LinearHead
+    if isinstance(layer, nn.Conv1d):
+        return PointwiseHead
+    if not is_wrapped_for_dtensors(layer):
+        return LinearHead
+    from fastctc._patch.libraries.torch.tensor_parallel import ShardedHead  # slow to import
+
+    return ShardedHead
 
 
 def adopt(model: nn.Module, head: nn.Module) -> None:
@@ -176,6 +182,19 @@ def why_hooked(head: nn.Module) -> str | None:
 
 def _why_not_put_off(head: nn.Module, layer: Layer) -> str | None:
     """Why the head has to compute its logits now."""
+    if reason := why_not_for_a_loss(head, layer):
+        return reason
+    if "forward" in head.__dict__:
+        return _HOOKS
+    if reason := why_logits_are_watched(head):
+        return reason
+    if is_dynamo_compiling() and must_be_one_graph() and not _may_return_stand_in(head):
+        return ONE_GRAPH
+    return None
+
+
+def why_not_for_a_loss(head: nn.Module, layer: Layer) -> str | None:
+    """Why no fused loss could take this call."""
     x, weight, bias = layer
     if reason := why_not_plain_call(x, weight, bias):
         return reason
@@ -183,18 +202,10 @@ def _why_not_put_off(head: nn.Module, layer: Layer) -> str | None:
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
     if not (head.training and needs_gradient) and not _is_only_loss_wanted():
         return "it was in eval mode, or needed no gradient"
-    if "forward" in head.__dict__:
-        return _HOOKS
-    if reason := why_logits_are_watched(head):
-        return reason
     has_rows = x.dim() > 1 and x.numel() > 0
     if not (can_be_multiplied(given) and has_rows and x.shape[-1] == weight.shape[1]):
         return "its input was empty, had one dimension or did not match its weight"
-    if len(weight) <= 1:
-        return "it has one class"
-    if is_dynamo_compiling() and must_be_one_graph() and not _may_return_stand_in(head):
-        return ONE_GRAPH
-    return None
+    return "it has one class" if len(weight) <= 1 else None
 
 
 def why_logits_are_watched(module: nn.Module) -> str | None:
@@ -247,7 +258,7 @@ def logits_for(
 ) -> Tensor:
     """What a head or a joiner returns. The report says `until_fused` before its first loss."""
     # Or a rank that reads its logits would take another path than the others.
-    if not is_under_fsdp(head):
+    if not is_under_fsdp(head) and projection.shards is None:
         projection.source.pause = _pauses.get(head) or _pauses.setdefault(head, Pause())
     projection.between_graphs = between_graphs
     usage = usage_of(head)

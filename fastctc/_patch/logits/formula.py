@@ -84,19 +84,29 @@ class Formula(NamedTuple):
         """Whether more terms and biases can still be added."""
         return self.curve.cap is None and not self.normalised and self.classes is None
 
+    def is_one_whole_layer(self) -> bool:
+        """Whether nothing has been added to it, and no class cut off."""
+        return len(self.terms) == 1 and not self.biases and self.classes is None
+
     def moved(self, dim: int, move: Move) -> "Formula":
         """After a step that rearranges or picks rows, and leaves the classes in `dim`."""
         return self._replace(dim=dim, moves=(*self.moves, move))
 
     def as_layer(self, scale: float) -> JoinedLayer:
-        """The sum times `scale`, with the classes cut and the rows moved."""
+        """The sum times `scale`, with the classes cut and the rows moved. A sharded head,
+        which must be one whole layer, gives DTensors."""
         inputs = [times(projection.rows(), scale * factor) for projection, factor in self.terms]
         input = inputs[0]
         if len(inputs) > 1:
             input = torch.cat([part.to(self.first.dtype) for part in inputs], -1)
         for move in self.moves:
             input = move(input)
-        return JoinedLayer(input, *self.weights_and_bias(scale))
+        weights, bias = self.weights_and_bias(scale)
+        if (shards := self.first.shards) is not None:
+            input = shards.as_replicated(input)
+            weights = [shards.as_sharded(weights[0])]
+            bias = None if bias is None else shards.as_sharded(bias)
+        return JoinedLayer(input, weights, bias)
 
     def weights_and_bias(self, scale: float) -> tuple[list[Tensor], Tensor | None]:
         """Those of `as_layer`. Only the bias has the scale and the terms' factors."""

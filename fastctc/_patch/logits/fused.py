@@ -12,6 +12,7 @@ from fastctc._core.refusals import refuse_second_derivative
 from fastctc._patch.logits import gradients
 from fastctc._patch.logits.formula import Formula
 from fastctc._patch.logits.plans import Loss, Plan, plan_for
+from fastctc._patch.logits.shards import whole
 from fastctc._patch.logits.snapshot import nan_unless
 from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._patch.swap.usage import NO_LABELS, NO_LOSS, NO_TRANSDUCER_LOSS
@@ -108,7 +109,9 @@ class _Route(torch.autograd.Function):
             return to_fused_loss
         if loss is None:
             raise RuntimeError(INSIDE_GRAPH)
-        return None, _gradient_by_logits(loss, formula, upstream), None, None
+        # DTensor's backward pass fails where it gets no gradient at all.
+        unused = None if formula.first.shards is None else torch.zeros_like(upstream)
+        return unused, _gradient_by_logits(loss, formula, upstream), None, None
 
 
 def _gradient_by_logits(loss: Loss, formula: Formula, upstream: Tensor) -> Tensor:
@@ -117,7 +120,7 @@ def _gradient_by_logits(loss: Loss, formula: Formula, upstream: Tensor) -> Tenso
     for projection in formula.projections():
         projection.source.note_use("differentiated")
     with no_autocast(upstream):
-        logits = formula.evaluate().detach().requires_grad_()
+        logits = whole(formula.evaluate()).detach().requires_grad_()
     with torch.enable_grad():
         result = _nll_loss(logits, **loss.arguments) if formula.for_nll else unfused(loss, logits)
         (gradient,) = torch.autograd.grad(result, logits, upstream)

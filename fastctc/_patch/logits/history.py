@@ -52,7 +52,12 @@ class LinearHistory(torch.autograd.Function):
 
         input, weight = ctx.saved_tensors
         needs = (needs_input, needs_weight, needs_bias)
-        return None, None, *_linear_gradients(upstream, input, weight, ctx.dtype, needs)
+        if ctx.shards is not None:
+            upstream = ctx.shards.own_part(upstream)
+        of_input, *of_layer = _linear_gradients(upstream, input, weight, ctx.dtype, needs)
+        if ctx.shards is not None and of_input is not None:
+            of_input = ctx.shards.added_up(of_input)
+        return None, None, of_input, *of_layer
 
 
 class JointHistory(torch.autograd.Function):
@@ -101,6 +106,7 @@ def _remember(ctx: Any, projection: Projection, weight: Tensor) -> None:
     ctx.set_materialize_grads(False)
     ctx.source = projection.source
     ctx.dtype = projection.dtype
+    ctx.shards = projection.shards
     ctx.weight = weakref.ref(base_of(weight))
     projection.node = weakref.ref(ctx)
 

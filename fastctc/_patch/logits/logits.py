@@ -23,6 +23,7 @@ from fastctc._patch.logits.formula import Formula
 from fastctc._patch.logits.history import with_history
 from fastctc._patch.logits.plans import Loss
 from fastctc._patch.logits.projection import Projection, Source
+from fastctc._patch.logits.shards import Shards
 from fastctc._patch.logits.steps import RULES, Operator, aten, side_by_side
 from fastctc._patch.logits.value import Value, value_after, value_of
 from fastctc._patch.swap.sharing import shared, sharing
@@ -69,6 +70,7 @@ _OPS: dict[Callable[..., Tensor], str] = {
 class Logits(Deferred):
     _value: Value | None  # None once it has memory of its own
     _sources: list[Source]
+    _shards: Shards | None = None
 
     @never_compiled
     def run_op(self, name: str, arguments: Arguments) -> Any:
@@ -78,9 +80,9 @@ class Logits(Deferred):
     @never_compiled
     def _run_loss(self, loss: Loss) -> Any:
         def on_values() -> Any:
-            return fused.unfused(loss, _with_values(self))
+            return fused.unfused(loss, with_values(self))
 
-        formula = _pending_formula(self)
+        formula = pending_formula(self)
         if formula is None:
             return on_values()
         plan = fused.try_to_plan(loss, self, formula)
@@ -98,13 +100,13 @@ class Logits(Deferred):
         if any(issubclass(each, losses.Targets) for each in types):
             return NotImplemented
         name = _name_of(func)
-        if name in _NEED_VALUES or not {Logits, TraceableLogits, Tensor}.issuperset(types):
+        if name in _NEED_VALUES or not {cls, Logits, TraceableLogits, Tensor}.issuperset(types):
             with no_fake_tensors():  # the compiler looks at its inputs' storage
-                plain_args, plain_kwargs = tree_map_only(Logits, _with_values, (args, kwargs))
+                plain_args, plain_kwargs = tree_map_only(Logits, with_values, (args, kwargs))
             return func(*plain_args, **plain_kwargs)
 
         with no_subclass_functions():
-            formula = _pending_formula(args[0]) if func in _OPS else None
+            formula = pending_formula(args[0]) if func in _OPS else None
             if formula is not None and _can_fuse(func, args[0], formula):
                 return _fuse(func, formula, args, kwargs)
             if name in _CUT_HISTORY:
@@ -176,6 +178,7 @@ class Logits(Deferred):
         logits: Logits = without_memory(type(self), result, result.device)
         logits._take_memory(result)
         logits._sources = self._sources
+        logits._shards = self._shards
         return logits
 
 
@@ -190,7 +193,7 @@ class TraceableLogits(Logits):
         if self._traced is not None:
             return self._traced
         with torch.no_grad(), no_fake_tensors():
-            return _with_values(self).detach()
+            return with_values(self).detach()
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["wrapped"], None
@@ -234,7 +237,7 @@ def run_loss(loss: Loss, logits: Tensor) -> Tensor:
 
 def tied_to_graph(loss: Tensor, logits: Tensor) -> Tensor:
     """A loss that a compiled graph has fused, with these logits in its history."""
-    formula = _pending_formula(logits)
+    formula = pending_formula(logits)
     return loss if formula is None else fused.tied(loss, logits, formula, None)
 
 
@@ -247,21 +250,22 @@ def usages_counted_for(logits: object) -> list[Usage]:
 
 def _logits_of(value: Value) -> Logits:
     first = value.projections()[0]
-    cls = Logits if first.between_graphs else TraceableLogits
+    cls = first.logits_type or (Logits if first.between_graphs else TraceableLogits)
     logits: Logits = without_memory(cls, value.like, first.input.device)
     logits._value = value
     logits._sources = [projection.source for projection in value.projections()]
+    logits._shards = first.shards
     return logits
 
 
-def _with_values(logits: Logits) -> Tensor:
+def with_values(logits: Logits) -> Tensor:
     """An ordinary tensor with its memory and its history."""
     with no_subclass_functions():
         result: Tensor = aten.alias(logits)
     return result
 
 
-def _pending_formula(logits: object) -> Formula | None:
+def pending_formula(logits: object) -> Formula | None:
     """What a fused head would have to compute in their place, or None if they have to be computed.
 
     A custom Function can give a tensor another history, unseen by any operator. It then has the
@@ -321,7 +325,7 @@ def _fuse(func: Callable[..., Tensor], formula: Formula, args: Any, kwargs: Argu
 
 def _compute_for(name: str, logits: Logits) -> None:
     _note_use(name, logits)
-    _with_values(logits)
+    with_values(logits)
 
 
 def _asks_for_gradient(func: object, args: Sequence[object], kwargs: Arguments) -> bool:
@@ -352,11 +356,11 @@ def _as_step(operator: Operator, args: Sequence[object], kwargs: Arguments) -> V
         operator = aten.slice.Tensor  # for slices that cut nothing off, torch calls only this
     if operator is aten.cat.default:
         parts = cast(Sequence[object], args[0])
-        if len(args) != 2 or len(parts) != 2 or not all(map(_pending_formula, parts)):
+        if len(args) != 2 or len(parts) != 2 or not all(map(pending_formula, parts)):
             return None
         operator = side_by_side
         args = (*parts, args[1])
-    if not args or any(isinstance(each, Logits) and not _pending_formula(each) for each in args):
+    if not args or any(isinstance(each, Logits) and not pending_formula(each) for each in args):
         return None
     values = [each._value if isinstance(each, Logits) else each for each in args]
     return value_after(operator, values, kwargs)

@@ -7,17 +7,21 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from fastctc._core.op import Arguments
 from fastctc._linear.adapted import adapted
 from fastctc._patch.logits.formula import Formula, Move, times
 from fastctc._patch.logits.joint import JointProjection
+from fastctc._patch.logits.shards import whole
 from fastctc._torch.autocast import no_autocast
+from fastctc._torch.private import tree_map_only
 from fastctc._torch.tensors import base_of
 
 # These speak of the logits' tensor, which a fused head does not have.
 _ABOUT_THE_LOGITS = ("dim", "inplace_backward", "from_logits", "batch_first", "exact_grad")
 _ONLY_OF_RNNT_LOSS = ("logit_lengths", "clamp", "fused_log_softmax")
+_TAKE_DTENSORS = ("cross_entropy", "distillation_loss")
 
 
 class Loss(NamedTuple):
@@ -41,7 +45,8 @@ class HeadPlan(NamedTuple):
     def run(self, formula: Formula) -> Any:
         with no_autocast(formula.first.input):
             input, weights, bias = formula.as_layer(self.scale)
-        return adapted(self.op, self.arrange(input), weights, linear_bias=bias, **self.arguments)
+        result = adapted(self.op, self.arrange(input), weights, linear_bias=bias, **self.arguments)
+        return result if formula.first.shards is None else tree_map_only(Tensor, whole, result)
 
 
 class JointPlan(NamedTuple):
@@ -69,6 +74,9 @@ def plan_for(loss: Loss, formula: Formula, dimensions: int) -> Plan | None:
     """`dimensions` is how many the logits have."""
     if loss.name not in _PLANNERS:
         return None
+    is_sharded = any(projection.shards for projection in formula.projections())
+    if is_sharded and not (loss.name in _TAKE_DTENSORS and formula.is_one_whole_layer()):
+        return None
     return _PLANNERS[loss.name](loss, formula, dimensions)
 
 
@@ -81,11 +89,29 @@ def _cross_entropy(loss: Loss, formula: Formula, dimensions: int) -> Plan | None
         return None
     if arguments.get("softcap") is not None and formula.curve.cap is not None:
         return None
+    arguments = _for_a_head(arguments)
+    target = arguments.get("target")
+    if target is not None and target.is_floating_point():
+        arguments["target"] = target.movedim(formula.dim, -1)
     return HeadPlan(
         op="linear_cross_entropy",
         arrange=lambda hidden: hidden.movedim(formula.dim, -1),
         scale=1.0,
-        arguments=_for_a_head(arguments) | formula.curve.options(),
+        arguments=arguments | formula.curve.options(),
+    )
+
+
+def _distillation_loss(loss: Loss, formula: Formula, dimensions: int) -> Plan | None:
+    """A log-softmax before it changes nothing."""
+    arguments = _for_a_head(loss.arguments)
+    if dimensions < 2 or loss.arguments.get("dim", -1) % dimensions != formula.dim:
+        return None
+    arguments["teacher_input"] = arguments.pop("teacher").detach().movedim(formula.dim, -1)
+    return HeadPlan(
+        op="linear_distillation_loss",
+        arrange=lambda hidden: hidden.movedim(formula.dim, -1),
+        scale=1.0,
+        arguments=arguments | formula.curve.options(),
     )
 
 
@@ -147,5 +173,6 @@ def _for_a_head(arguments: Arguments) -> Arguments:
 _PLANNERS: dict[str, Callable[[Loss, Formula, int], Plan | None]] = {
     "cross_entropy": _cross_entropy,
     "ctc_loss": _ctc_loss,
+    "distillation_loss": _distillation_loss,
     "rnnt_loss": _rnnt_loss,
 }

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastctc._core.checks import product_dtype
 from fastctc._patch.logits.pausing import Pause
+from fastctc._patch.logits.shards import Shards
 from fastctc._patch.logits.snapshot import Snapshot, nan_unless
 from fastctc._patch.swap.usage import Usage, users_line
 from fastctc._torch.autocast import no_autocast
@@ -50,18 +51,28 @@ _living_lock = threading.Lock()
 
 class Projection:
     """`F.linear(input, weight, bias)`, as it would have run when this was made. The memory of a
-    `borrowed` weight may be freed at any time."""
+    `borrowed` weight may be freed at any time. With `shards`, the weight is this rank's part."""
 
-    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None, borrowed: bool) -> None:
+    def __init__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        borrowed: bool,
+        shards: Shards | None = None,
+    ) -> None:
         # The call. The model may reuse the memory of its input.
         self.input = input.clone(memory_format=torch.contiguous_format)
         self.weight = Snapshot(weight, copy=borrowed)
         self.bias = None if bias is None else Snapshot(bias, copy=True)
+        self.shards = shards
+        self.classes = len(weight) if shards is None else shards.classes
         self.dtype = product_dtype("input", input)
         self.autocast = torch.is_autocast_enabled(input.device.type)
         self.with_grad = torch.is_grad_enabled()
         self._hooks = saved_tensor_hooks()
         self.between_graphs = False  # whether torch.compile has stopped for it
+        self.logits_type: type[Tensor] | None = None  # if it is not the usual one
 
         # What has become of it.
         self.logits: Tensor | None = None
@@ -111,12 +122,16 @@ class Projection:
             input = nan_unless(self.weight.check(wait), self.rows().detach())
             bias = None if self.bias is None else self.bias.values
             self.logits = linear_in(self.dtype, input, self.weight.values, bias)
+            if self.shards is not None:
+                self.logits = self.shards.as_sharded(self.logits, -1).full_tensor()
         return self.logits
 
     def note_backward(self) -> None:
         """Computes logits that somebody still has, if they are small. Keeping a part of the logits
         must not take more memory than its values do, as a copy of the weight would."""
         self._had_backward = True
+        if self.shards is not None:  # all ranks would have to agree to it
+            return
         held = list(self.held.values())
         weight_bytes = self.weight.original.nbytes
         if self.logits is None and any(logits.nbytes <= weight_bytes for logits in held):

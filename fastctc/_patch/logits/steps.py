@@ -136,7 +136,7 @@ def _rejoin(
     is_same_otherwise = formula == right.formula._replace(classes=formula.classes)
     if not is_same_otherwise or dim % like.dim() != formula.dim or like.dtype != right.like.dtype:
         return None
-    every_class = range(len(formula.first.weight.original))
+    every_class = range(formula.first.classes)
     first = every_class[formula.classes]
     second = every_class[right.formula.classes]
     if first.step != 1 or second.step != 1 or first.stop != second.start:

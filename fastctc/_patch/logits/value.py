@@ -58,7 +58,7 @@ class Value:
 
 
 def value_of(projection: Projection) -> Value:
-    shape = (*projection.shape_of_rows(), len(projection.weight.original))
+    shape = (*projection.shape_of_rows(), projection.classes)
     like = torch.empty(shape, dtype=projection.dtype, device="meta")
     formula = Formula(terms=(Term(projection, 1.0),), dim=len(shape) - 1)
     return Value(Pending(formula, like), _Step(projection.compute, (), {}))

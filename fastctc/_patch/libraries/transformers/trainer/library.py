@@ -20,6 +20,7 @@ from fastctc._patch.libraries.transformers.trainer.trainer import (
     refuse_packed_weights,
 )
 from fastctc._patch.libraries.transformers.weights.weights import TOKEN_WEIGHT
+from fastctc._patch.libraries.trl import distillation
 from fastctc._patch.libraries.trl import forward as trl_forward
 from fastctc._patch.libraries.trl.library import choice_under
 from fastctc._patch.swap.base import Choice
@@ -42,6 +43,8 @@ class Trainers(Library):
         refuse_packed_weights(trainer)  # before anything has changed
         if not traits.trl_classes(trainer):
             return ()
+        if loss := _distillation_loss(trainer):
+            return _choices_for_distillation(model, loss)
         reason = _why_trl_is_not_served(trainer)
         return _choices_under_trl(trainer, model) if reason is None else _leave(model, reason)
 
@@ -53,7 +56,10 @@ class Trainers(Library):
             vars(trainer).pop("_eval_dataloaders", None)  # they have the collator as it was
         trainer._fastctc.heads = self.heads
         _swap_smoother(trainer, report)
-        if traits.trl_classes(trainer) and (reason := _why_trl_is_not_served(trainer)):
+        if loss := _distillation_loss(trainer):
+            report.swapped["trainer"] = loss.description
+            report.calls["trainer"] = trainer._fastctc.usage
+        elif traits.trl_classes(trainer) and (reason := _why_trl_is_not_served(trainer)):
             report.left["trainer"] = reason
         _report_weights(trainer, report)
 
@@ -63,15 +69,40 @@ class Trainers(Library):
         if type(smoother) is Smoother:
             trainer.label_smoother = LabelSmoother(smoother.epsilon, smoother.ignore_index)
         if isinstance(trainer, Served):
-            trainer.__class__ = type(trainer).__bases__[-1]
+            trainer.__class__ = _own_class(trainer)
             attributes = trainer.__dict__
             attributes.pop("_fastctc", None)
             attributes.pop("_eval_dataloaders", None)
             attributes["_signature_columns"] = None
 
 
+def _own_class(trainer: Trainer) -> type:
+    return type(trainer).__bases__[-1] if isinstance(trainer, Served) else type(trainer)
+
+
+def _distillation_loss(trainer: Trainer) -> distillation.TrainersLoss | None:
+    """If it has one that is replaced."""
+    original = _own_class(trainer)
+    return distillation.loss_of(original) if distillation.members(original) else None
+
+
+def _choices_for_distillation(
+    model: nn.Module, loss: distillation.TrainersLoss
+) -> Iterator[Choice]:
+    """The models compute no loss of their own."""
+    for module in model.modules():
+        if not hasattr(module, "get_output_embeddings"):
+            continue
+        yield Choice(module, None)
+        for head in heads_of(module):
+            for choice in heads.choices(head):
+                yield choice if loss.takes_logits else Choice(choice.module, None)
+
+
 def _why_trl_is_not_served(trainer: Trainer) -> str | None:
     """Why one of TRL's trainers would run no loss of ours."""
+    if loss := distillation.loss_of(_own_class(trainer)):
+        return f"TRL's own loss runs, since {loss.why_unproven()}"
     has_head = any(map(trl_forward.find, trainer.model.modules()))
     if has_head and (traits.has_sft_loss(trainer) or not traits.is_sft(trainer)):
         return None

@@ -23,6 +23,7 @@ from fastctc._patch.libraries.transformers.weights.weights import (
     refusal,
     weights_in,
 )
+from fastctc._patch.libraries.trl import distillation
 from fastctc._patch.swap.sharing import shared, sharing
 from fastctc._patch.swap.swapped import Swapped
 from fastctc._patch.swap.usage import Usage, count_with, usage_of
@@ -43,7 +44,7 @@ class State(Protocol):
     """What a patched trainer keeps. It is a plain namespace, so a pickle names no private class."""
 
     heads: list[str]  # as `patch` was given them
-    usage: Usage  # of its weights
+    usage: Usage  # of its weights, or in a distillation trainer of its loss
     step: list[Share]  # for the microbatches that are still to come; absent before the first step
 
 
@@ -57,12 +58,13 @@ class Served(Trainer):  # type: ignore[misc]
     @staticmethod
     @functools.cache
     def subclass_of(original: type[Any]) -> type[Any]:
-        members = {
+        members: dict[str, object] = {
             "__module__": original.__module__,
             "__qualname__": original.__qualname__,
             "__doc__": original.__doc__,
         }
         metaclass: type[type] = type(original)
+        members |= distillation.members(original)
         return metaclass(original.__name__, (Served, original), members)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
