@@ -21,6 +21,7 @@ _LONGEST_LAST = (
     "causal-conv",
     "conv-shapes",
     "rnnt-logits",
+    "distillation-logits",
     "memory",
     "scaling-ctc",
     "scaling-ce",
@@ -32,6 +33,8 @@ _LONGEST_LAST = (
     "linear-ce",
     "linear-ce-stats",
     "log-probs",
+    "sharded-head",
+    "distillation",
     "self-conditioned",
     "transducer",
     "transducer-untrained",
@@ -42,7 +45,7 @@ _LONGEST_LAST = (
     "patch-memory",
 )
 FACTORS = (3, 10)
-_TINY = dict(B=2, T=12, V=40, L=3, U=3, D=8, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)
+_TINY = dict(B=2, T=12, V=40, L=3, U=3, D=8, E=12, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)
 
 
 class Row(NamedTuple):

@@ -77,6 +77,13 @@ CASES = {
     "linear-ce-streamed": Case("linear_cross_entropy", (3, 16, 90_001)),
     "linear-ce-narrow": Case("linear_cross_entropy", (70, 16, 21)),
     "log-probs": Case("linear_log_probs", (5, 16, 9_001)),
+    "distillation": Case("distillation_loss", (5, 9_001), change=given(beta=0.5)),
+    "linear-distillation": Case(
+        "linear_distillation_loss", (5, 16, 9_001), change=given(hard_weight=0.5)
+    ),
+    "linear-distillation-narrow": Case(
+        "linear_distillation_loss", (70, 16, 21), change=given(beta=1.0)
+    ),
     "linear-ctc": Case("linear_ctc_loss", (2, 8, 16, 50_002, 3)),
     "self-conditioned": Case("self_conditioned_ctc", (2, 8, 16, 5_002, 3)),
     "self-conditioned-narrow": Case("self_conditioned_ctc", (2, 40, 16, 29, 9)),

@@ -24,6 +24,7 @@ CONFORMANCE = [
     "tests/backends",
     "--ignore=tests/backends/gpu",
     "--ignore=tests/ops/common/test_distributed.py",
+    "--ignore=tests/ops/tokens/test_sharded.py",
     "--ignore=tests/ops/ctc/test_real_speech.py",
     "--ignore=tests/ops/align/test_real_alignment.py",
 ]
@@ -38,6 +39,7 @@ _SANITIZED = {
         "tests/ops/ctc/test_ctc_conformance.py",
         "tests/ops/ctc/test_linear_ctc.py",
         "tests/ops/tokens/test_ce_conformance.py",
+        "tests/ops/tokens/test_distillation_loss.py",
         "tests/ops/tokens/test_linear_ce.py",
         "tests/ops/tokens/test_linear_log_probs.py",
         "tests/ops/transducer/test_linear_rnnt_loss.py",

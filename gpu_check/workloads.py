@@ -41,6 +41,8 @@ def workloads() -> dict[str, Workload]:
         "linear-ce": _workload("linear_cross_entropy", 256, N=4_096, D=1_024, V=128_256),
         "linear-ce-gpt": _workload("linear_cross_entropy", 256, N=8_192, D=768, V=50_257),
         "log-probs": _workload("linear_log_probs", 256, N=4_096, D=1_024, V=128_256),
+        "distillation": _workload("linear_distillation_loss", 256, N=4_096, D=1_024, V=128_256),
+        "distillation-logits": _workload("distillation_loss", 256, N=4_096, V=128_256),
         "ce-llama": _workload("cross_entropy", 256, N=8_192, V=128_256),
         "ctc-char": _workload("ctc_loss", 32, B=32, T=750, V=32, L=200),
         "ctc-owsm": _workload("ctc_loss", 2, B=32, T=376, V=50_002, L=100),

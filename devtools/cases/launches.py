@@ -17,6 +17,13 @@ from fastctc._primitives.align import Alignment, AlignProblem
 from fastctc._primitives.cells import TOKEN_FIELDS, CellGradient, CellRows, Transcripts
 from fastctc._primitives.chunks import CHUNK_MODES, CtcChunk, Lattice
 from fastctc._primitives.ctc_head import LabelLayer
+from fastctc._primitives.divergence import (
+    DivergenceGradient,
+    DivergenceOptions,
+    DivergenceProblem,
+    DivergenceRows,
+    HardTerms,
+)
 from fastctc._primitives.dropout import dropout_rule
 from fastctc._primitives.joiner import Joiner, JoinerCells, JoinerGradient, JoinerScores
 from fastctc._primitives.lattice import (
@@ -185,6 +192,32 @@ def call_stats(width: int, dtype: torch.dtype, options: TokenOptions = PLAIN) ->
     backend.token_chunk(TokenChunk(backward, by_token, with_gradient=True))
 
 
+def call_divergence(
+    width: int,
+    dtype: torch.dtype,
+    kind: str,
+    *,
+    softcap: float = 0.0,
+    hard: bool = False,
+    transposed: bool = False,
+) -> None:
+    """As the soft losses do, on whole rows and on a shard's."""
+    x = torch.empty(1, width, 3, dtype=dtype).mT if transposed else empty_chunk(width, dtype)[None]
+    by_token = torch.empty(3)
+    is_soft = kind == "probabilities"
+    rows = DivergenceRows(
+        x=x,
+        teacher=torch.empty(x.shape) if is_soft else x,
+        live=by_token.bool(),
+        class_weight=torch.empty(width) if is_soft else None,
+        options=DivergenceOptions(kind, 0.5, 1.0, softcap, 1.0, 0.0 if is_soft else softcap, 0.0),
+    )
+    for with_scan, with_sums in [(True, True), (True, False), (False, True)]:
+        backend.divergence(DivergenceProblem(rows, by_token, with_scan, with_sums))
+    terms = HardTerms(by_token.int(), by_token, 2.0, 0.5) if hard else None
+    backend.divergence_gradient(DivergenceGradient(rows, by_token, by_token, 0.0, terms, x))
+
+
 def call_head(width: int, dtype: torch.dtype, modes: Sequence[str]) -> None:
     """The kernels of the fused CTC heads."""
     logits = empty_chunk(width, dtype)
@@ -267,6 +300,11 @@ HEAD_CASES: Cases = {
     "float32 token head": lambda: call_chunk(32_000, F32),
     "narrow token head": lambda: call_chunk(300, BF16, options=EVERY_OPTION, weighted=True),
     "one token class": lambda: call_chunk(1, F32),
+    "distillation": lambda: call_divergence(128_256, BF16, "forward"),
+    "reverse distillation": lambda: call_divergence(50_257, F32, "reverse", hard=True),
+    "mixed distillation": lambda: call_divergence(256_000, F16, "mixed", softcap=30.0, hard=True),
+    "probabilities": lambda: call_divergence(1_000, BF16, "probabilities", softcap=30.0),
+    "distilled pixels": lambda: call_divergence(21, F32, "mixed", transposed=True),
     "owsm head": lambda: call_head(50_002, BF16, CHUNK_MODES),
     "widest held": lambda: call_head(65_536, F16, ["gradient", "feedback"]),
     "wide head": lambda: call_head(128_256, F16, ["gradient", "feedback"]),

@@ -31,6 +31,7 @@ class Case(NamedTuple):
 _EVERYWHERE = [
     Case("cross_entropy", dict(N=128, V=50_257), float16),  # wide rows at every alignment
     Case("cross_entropy", dict(N=64, V=128_256), bfloat16),
+    Case("distillation_loss", dict(N=64, V=50_257), float16),
     Case("ctc_loss", dict(B=2, T=100, V=50_002, L=20), float16),
     Case("conv_gate", dict(B=4, T=600, C=512, K=31), float16, dropout_p=0.1),
     Case("causal_conv1d_fn", dict(B=2, T=1_024, C=512, K=4), bfloat16),  # with adjacent frames
@@ -51,6 +52,7 @@ _ON_A_GPU = [
     # Rows that stay on the chip, and rows that are too wide for it.
     Case("linear_cross_entropy", dict(N=256, D=64, V=128_256), float16),
     Case("linear_log_probs", dict(N=256, D=64, V=50_257), float16),
+    Case("linear_distillation_loss", dict(N=256, D=64, V=128_256), float16),
     Case("linear_ctc_loss", dict(B=2, T=100, D=64, V=128_256, L=20), float16),
     Case("self_conditioned_ctc", dict(B=2, T=200, D=64, V=50_002, L=50), float16),
     # Large enough for the bound, and for a second chunk.

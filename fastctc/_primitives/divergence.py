@@ -230,6 +230,7 @@ def _mixed_with_hard(
     labels = hard.labels.view(*shape, 1)[:, run].clamp(min=0).long()
     of_hard = dense * (-hard.temperature * depth).exp() * hard.temperature * slope
     of_hard.scatter_(2, labels, at_label)
-    if hard.hard_weight == 1:  # the divergence may be infinite
-        return of_hard
-    return (1 - hard.hard_weight) * grad + hard.hard_weight * of_hard
+    mixed: Tensor = hard.hard_weight * of_hard
+    if hard.hard_weight < 1:  # the divergence may be infinite
+        mixed += (1 - hard.hard_weight) * grad
+    return mixed

@@ -143,8 +143,9 @@ class ShardedRows(Backend):
             terms = terms_of_stats(row, factor, problem.stats_upstream)
         class_weight = None if tokens.weight is None else tokens.weight[column]
         of_stats = problem.stats_upstream is not None
-        ordinary = slope * by_logit(z, *terms.unbind(1)[:3], class_weight, of_stats)
-        terms[:, 3] = terms[:, 3].where(has_label, ordinary)
+        _, dense, smooth, at_label = terms.unbind(1)
+        ordinary = slope * by_logit(z, top, dense, smooth, class_weight, of_stats)
+        terms[:, 3] = at_label.where(has_label, ordinary)
 
         out.loss.copy_(loss.where(counts, 0))
         out.weight.copy_((token_weight.abs() * row.label_weight).where(counts, 0))

@@ -20,16 +20,16 @@ from fastctc.kernels.ctc import lattice
 
 KERNELS = {"labels", "stats", "emissions", "sweep", "posterior", "reduce", "gradient"}
 KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer", "dead_frames"}
-KERNELS |= {"token_chunk", "total"}
+KERNELS |= {"token_chunk", "total", "divergence", "divergence_gradient"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
 KERNELS |= {"short_forward", "short_backward", "checkpoint", "path", "scores"}
 KERNELS |= {"time_forward", "time_backward"}
 KERNELS |= {"cell_scores", "cell_gradient", "arcs", "diagonals", "terms", "small_layer"}
 KERNELS |= {"joiner_scores", "joiner_rows", "number_rows", "joiner_gradient"}
 TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2", "along-time")
-WIDE_ROWS = ("gpt", "capped", "stats", "owsm head", "gpt head", "llama head")
+WIDE_ROWS = ("gpt", "capped", "stats", "owsm head", "gpt head", "llama head", "distillation")
 OF_ROWS = {"_token_loss_kernel", "_token_gradient_kernel", "_ctc_chunk_kernel"}
-OF_ROWS |= {"_token_chunk_kernel"}
+OF_ROWS |= {"_token_chunk_kernel", "_divergence_kernel", "_divergence_gradient_kernel"}
 
 
 @pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -72,7 +72,7 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         for record in records:
             if record["case"] in WIDE_ROWS and record["kernel"] in OF_ROWS:
                 assert record["wide_loads"], record
-                writes = record["kernel"] in ("_token_gradient_kernel", "_token_chunk_kernel")
+                writes = record["kernel"].endswith(("_gradient_kernel", "_token_chunk_kernel"))
                 assert record["wide_stores"] or not writes, record
             if record["case"] in TUNED:
                 assert record["wide_loads"], record

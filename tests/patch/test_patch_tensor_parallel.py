@@ -78,7 +78,7 @@ def changed_in_place(logits):
 
 def train(model, loss_of, tokens=TOKENS):
     """Each step's loss, the last gradients, and the type of the loss."""
-    optimiser = torch.optim.SGD(model.parameters(), 0.5, foreach=False)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
     losses = []
     for _ in range(5):  # more than a head takes to stop fusing
         optimiser.zero_grad()
@@ -164,11 +164,12 @@ def check_with_fsdp():
 
 
 def check_a_llama():
-    import transformers
+    import transformers.distributed
 
     os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2")
     load = transformers.AutoModelForCausalLM.from_pretrained
-    stock, model = (load(os.environ["LLAMA"], tp_plan="auto").train() for _ in range(2))
+    plan = transformers.distributed.DistributedConfig(tp_size=2, tp_plan="auto")
+    stock, model = (load(os.environ["LLAMA"], distributed_config=plan).train() for _ in range(2))
     report = fastctc.patch(model)
     assert model.lm_head.weight.placements == (Shard(0),)
 

@@ -60,7 +60,8 @@ def example(name, sizes=None, seed=0, dtype=torch.float32, plain=False):
 
 def small_tensors(call):
     """Its labels, lengths, masks and the like, which may be on the host."""
-    return {name: value for name, value in call.options.items() if torch.is_tensor(value)}
+    options = {name: value for name, value in call.options.items() if "teacher" not in name}
+    return {name: value for name, value in options.items() if torch.is_tensor(value)}
 
 
 def assert_matches_plain(results, name, call):

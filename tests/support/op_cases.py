@@ -23,6 +23,7 @@ def _options(arguments):
     """Values for options by their names, of which an op takes those that it has."""
     found = dict(label_smoothing=0.1, z_loss=0.01, softcap=4.0, logit_scale=0.7, normalizer=2.5)
     found |= dict(residual=True, padding="causal", eps=1e-3, zero_infinity=True, temperature=1.3)
+    found |= dict(beta=0.3, hard_weight=0.2, teacher_softcap=3.0)
     if "target" in arguments:
         count = len(arguments["target"])
         logits = arguments.get("linear_weight")
@@ -133,7 +134,8 @@ def example(label, scale=1, dtype=torch.float32, seed=0):
     elif variant == "options":
         arguments = {k: v for k, v in _options(arguments).items() if k in parameters} | arguments
     elif variant == "bare":
-        arguments = {k: v for k, v in arguments.items() if parameters[k].default is not None}
+        optional = {k for k in arguments if parameters[k].default is None} - {"teacher_weight"}
+        arguments = {k: v for k, v in arguments.items() if k not in optional}
     elif variant:
         arguments = _gated(variant, arguments, Maker("cpu", dtype, seed + 1))
     inputs = {k: arguments.pop(k) for k in op.differentiable if k in arguments}

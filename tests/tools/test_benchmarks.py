@@ -86,7 +86,7 @@ def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, cap
         if record["workload"].startswith(("align-", "linear-ce-stats")):
             continue
         # Eager cannot hold a long recording's cells, or draw the same dropout.
-        has_eager = record["workload"] != "transducer-long"
+        has_eager = record["workload"] not in ("transducer-long", "sharded-head")
         has_eager &= not record["sizes"].get("dropout_percent")
         assert results.timed(record).keys() >= ({"fastctc", "eager"} if has_eager else {"fastctc"})
         assert record["workload"] == "owsm-step" or {"copy", "products"} & {*record["contenders"]}

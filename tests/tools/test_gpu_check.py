@@ -1,11 +1,13 @@
 """`python -m gpu_check`, as far as it can be tried without a GPU."""
 
+import io
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -153,18 +155,18 @@ def test_a_sanitizer_that_cannot_run_stops_nothing(run, tmp_path, monkeypatch, s
     assert (status, [stage["status"] for stage in saved.values()]) == (0, ["unavailable", "passed"])
 
 
-def test_a_stage_prints_as_it_goes(session, tmp_path, capsys):
+def test_a_stage_prints_as_it_goes(session, tmp_path, monkeypatch):
     """The command ends only after its first words have been seen."""
     seen = tmp_path / "seen"
-    printed = ""
+    monkeypatch.setattr(sys, "stdout", printed := io.StringIO())
     script = f"printf ear; printf ly; until [ -e '{seen}' ]; do sleep 0.01; done; echo late"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(session.run, ["sh", "-c", script])
-        while not (printed.endswith("early") or running.done()):
-            printed += capsys.readouterr().out
+        while not (printed.getvalue().endswith("early") or running.done()):
+            time.sleep(0.01)
         seen.touch()
     assert running.exception() is None
-    assert (capsys.readouterr().out, session.output()) == ("late\n", "earlylate\n")
+    assert printed.getvalue() == session.output() == "earlylate\n"
 
 
 WORKER = """

@@ -103,7 +103,7 @@ def cross_entropy(
             logits = input.movedim(dim, -1)
             return plain_soft_cross_entropy(logits, target.movedim(dim, -1), tokens, divisor, loss)
         inputs = on_logits.Inputs(
-            input, as_teacher("target", target, input, shape), tokens, divisor
+            input, as_teacher("target", target.to(input.device), input, shape), tokens, divisor
         )
         return _ROUTES_OF_PROBABILITIES.call_with(inputs, on_logits.Options(loss, dim))
 
@@ -334,7 +334,6 @@ class CrossEntropyOfProbabilitiesOp(on_logits.SoftLossOp):
     function_name = CrossEntropyOp.function_name
     chosen_by = "a target of probabilities"
     name_suffix = "_of_probabilities"
-    teacher_name = "target"
 
 
 _ROUTES_OF_PROBABILITIES = Routes(CrossEntropyOfProbabilitiesOp(cross_entropy, plain_cross_entropy))

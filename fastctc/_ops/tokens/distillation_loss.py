@@ -173,7 +173,6 @@ def _kl(log_first: Tensor, log_second: Tensor) -> Tensor:
 
 class DistillationLossOp(SoftLossOp):
     function_name = "DistillationLossFunction"
-    teacher_name = "teacher"
     sizes = (dict(N=8, V=100), dict(N=512, V=16_000))
 
     def example(self, make: Maker, *sizes: int) -> Arguments:

@@ -87,7 +87,7 @@ def linear_cross_entropy(
         tokens = as_soft_tokens(None, weight, token_weight, mask, input, tuple(shape), classes)
         if needs_gradient(target):
             return plain_soft_cross_entropy(F.linear(*layer), target, tokens, divisor, loss)
-        probabilities = as_teacher("target", target, input, target.shape).to(input.device)
+        probabilities = as_teacher("target", target.to(input.device), input, target.shape)
         inputs = soft_head.Inputs(layer, Teacher(probabilities, None, None), tokens, divisor)
         soft_options = soft_head.Options(dtypes, probabilities.dtype, loss)
         return _ROUTES_OF_PROBABILITIES.call_with(inputs, soft_options)

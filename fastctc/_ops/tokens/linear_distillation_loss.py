@@ -20,7 +20,7 @@ from fastctc._ops.tokens.soft.head import Inputs, Options, SoftHead, SoftHeadWit
 from fastctc._ops.tokens.soft.teacher import Teacher
 from fastctc._ops.tokens.statistics import plain_stats
 from fastctc._primitives import result_dtype
-from fastctc._primitives.tokens import TokenStats
+from fastctc._primitives.tokens import Tokens, TokenStats
 
 _TEACHERS_NAMES = LayerNames("teacher_input", "teacher_weight", "teacher_bias")
 
@@ -277,7 +277,7 @@ def _stats_of(
     loss = of_distillation(0.0, temperature, target is not None, 0.0, ignore_index, "none")
     *shape, classes = logits.shape
     given = as_soft_tokens(target, None, token_weight, mask, logits, tuple(shape), classes)
-    tokens = given._make([None if each is None else each.to(logits.device) for each in given])
+    tokens = Tokens._make([None if each is None else each.to(logits.device) for each in given])
     tempered = logits.to(result_dtype(logits)) / temperature
     log_probs, *rest = plain_stats(tempered, tokens.target, tokens.counting(loss.ignore_index))
     return TokenStats._make([None if target is None else log_probs, *rest])

@@ -214,7 +214,8 @@ def _by_target(
     log_p = targets.below_best + stats.log_probs[:, None]
     surprise = (log_p + stats.entropy[:, None]).clamp(min=-1e4)
     level = of_logsumexp - others - of_entropy * surprise
-    return targets.slope * (log_p.exp() * level - own * log_p.expm1())
+    by_z: Tensor = log_p.exp() * level - own * log_p.expm1()
+    return targets.slope * by_z
 
 
 def _write_targets(gradient: Tensor, targets: _Targets, by_target: Tensor) -> None:

@@ -250,7 +250,7 @@ def usages_counted_for(logits: object) -> list[Usage]:
 
 def _logits_of(value: Value) -> Logits:
     first = value.projections()[0]
-    cls = first.logits_type or (Logits if first.between_graphs else TraceableLogits)
+    cls: type[Any] = first.logits_type or (Logits if first.between_graphs else TraceableLogits)
     logits: Logits = without_memory(cls, value.like, first.input.device)
     logits._value = value
     logits._sources = [projection.source for projection in value.projections()]

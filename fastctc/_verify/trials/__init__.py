@@ -3,7 +3,7 @@
 
 from collections.abc import Callable, Iterator
 
-from fastctc._verify.trials import conv, ctc, tokens, transducer
+from fastctc._verify.trials import conv, ctc, divergence, tokens, transducer
 from fastctc._verify.trials.trial import Trial
 
 __all__ = ["TRIALS", "Trial"]
@@ -18,6 +18,8 @@ TRIALS: dict[str, Callable[..., Iterator[Trial]]] = {
     "ctc_forward": ctc.ctc_forward,
     "ctc_labels": ctc.ctc_labels,
     "dead_frames": ctc.dead_frames,
+    "divergence": divergence.divergence,
+    "divergence_gradient": divergence.divergence_gradient,
     "joiner_gradient": transducer.joiner_gradient,
     "joiner_rows": transducer.joiner_rows,
     "joiner_scores": transducer.joiner_scores,

@@ -139,7 +139,7 @@ def without(op, names, device):
     arguments = AUTOGRAD_OPS[op].example(
         Maker(device, torch.float32), *AUTOGRAD_OPS[op].sizes[0].values()
     )
-    arguments |= dict.fromkeys(arguments.keys() & names)
+    arguments |= dict.fromkeys((arguments.keys() - {"teacher_weight"}) & {*names})
     function, first = getattr(fastctc, op), arguments[AUTOGRAD_OPS[op].differentiable[0]]
     with torch.no_grad():
         function(**arguments)

@@ -88,6 +88,8 @@ WRONG = [
     ("linear_cross_entropy", "token_chunk"),
     ("linear_cross_entropy", "rescale"),
     ("linear_log_probs", "token_chunk"),
+    ("distillation_loss", "divergence"),
+    ("linear_distillation_loss", "divergence_gradient"),
     ("linear_ctc_loss", "label_layer"),
     ("linear_ctc_loss", "ctc_chunk"),
     ("self_conditioned_ctc", "ctc_chunk"),
@@ -109,7 +111,9 @@ def test_each_op_gets_a_wrong_kernel():
 @pytest.mark.parametrize(("op", "primitive"), WRONG)
 def test_a_wrong_kernel_gives_the_right_result_and_one_warning(gpu, monkeypatch, op, primitive):
     plant(monkeypatch, "triton", primitive)
-    (warning,) = warnings_of_two_steps(op, gpu)
+    warning, *others = warnings_of_two_steps(op, gpu)
+    # CUDA C++ has only some of distillation's kernels, so that falls back to two backends.
+    assert len(others) == ("distillation" in op)
     assert f"a triton kernel of fastctc.{op} failed its check" in warning
     assert f"{primitive} has " in warning
     assert "Please report this message" in warning

@@ -117,6 +117,14 @@ CASES = [
     case("linear_cross_entropy", (1, 1, 2), BF16, return_stats=True),
     case("linear_log_probs", (9, 8, 50_257), BF16, softcap=30.0, temperature=0.7),
     case("linear_log_probs", (40, 8, 300), F16),
+    case("distillation_loss", (5, 50_257), BF16, slow=False, beta=0.5),
+    case("distillation_loss", (1, 2), F16, beta=1.0, reduction="none"),
+    case("distillation_loss", (7_000, 21), F32, transposed, hard_weight=0.5, temperature=2.0),
+    case("distillation_loss", (9, 1_000), BF16, misaligned, beta=1.0),
+    case("distillation_loss", (3, 300_001), F32, sliced),
+    case("linear_distillation_loss", (9, 8, 50_257), BF16, slow=False),
+    case("linear_distillation_loss", (40, 8, 300), F16, softcap=30.0, beta=0.1, return_stats=True),
+    case("linear_distillation_loss", (9, 8, 700), teacher_softcap=3.0, hard_weight=1.0),
     case("linear_ctc_loss", (2, 9, 16, 50_002, 3), BF16, slow=False),
     case("linear_ctc_loss", (2, 300, 3_000, 700, 280), F16, more=by_sample),
     case("linear_ctc_loss", (1, 1, 1, 2, 1)),
@@ -165,7 +173,21 @@ def test_a_step(gpu, monkeypatch, backend, op, sizes, dtype, view, more, options
         results = differentiable(results[0] if options.get("return_stats") else results)
         torch.autograd.grad(sum(result.sum() for result in results), leaves)
     checked = {variant.backend for variant in gate.trusted}
-    assert "triton" in checked if "rnnt" in op else checked == {backend}
+    assert "triton" in checked if "rnnt" in op or "distillation" in op else checked == {backend}
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_probability_targets(gpu, backend, is_fused):
+    make = Maker(gpu, BF16)
+    x, weight = make.normal(9, 8).requires_grad_(), make.normal(300, 8)
+    target = make.normal(9, 300).float().softmax(1)
+    with fastctc.use_backend(backend):
+        if is_fused:
+            loss = fastctc.linear_cross_entropy(x, weight, target, **weighted(make, (9, 300)))
+        else:
+            loss = fastctc.cross_entropy(x @ weight.t(), target)
+        loss.backward()
+    assert "triton" in {variant.backend for variant in gate.trusted}
 
 
 @pytest.mark.parametrize(

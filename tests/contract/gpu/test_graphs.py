@@ -55,8 +55,9 @@ def test_a_captured_graph_follows_its_inputs(device, op):
     graph, results = capture(step_of(static, leaves), device)
     for leaf, value in zip(leaves, later.inputs, strict=True):
         leaf.detach().copy_(value)
-    for name, value in small_tensors(later).items():
-        static.options[name].copy_(value)
+    for name, value in later.options.items():
+        if torch.is_tensor(value):
+            static.options[name].copy_(value)
     graph.replay()
     assert_matches_plain(results, op, later)
 

@@ -121,7 +121,7 @@ def test_no_samples_or_no_frames(device, out, shape):
 @pytest.mark.parametrize("skip", [True, False], ids=["skipped", "zeroed"])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_what_is_masked_is_never_used(device, chunk_rows, monkeypatch, reduction, skip):
-    monkeypatch.setattr(selection, "_can_skip", lambda *args: skip)
+    monkeypatch.setattr(selection, "can_skip", lambda *args: skip)
     chunk_rows(8)
     (hidden, *rest), labels = make_head(3, 6, 4, 9, 2, sample_weight=torch.tensor([1, 2, 0]))
     labels |= dict(input_lengths=torch.tensor([6, 4, 6]), reduction=reduction)
@@ -136,7 +136,7 @@ def test_what_is_masked_is_never_used(device, chunk_rows, monkeypatch, reduction
 def test_nan_in_padding_stays_out_of_gradients_if_its_conditioning_is_unused(
     device, monkeypatch, skip
 ):
-    monkeypatch.setattr(selection, "_can_skip", lambda *args: skip)
+    monkeypatch.setattr(selection, "can_skip", lambda *args: skip)
     (hidden, *rest), labels = make_head(2, 6, 4, 9, 2, 3)
     labels |= dict(input_lengths=torch.tensor([6, 4]), upstream=upstream_for((hidden, *rest)))
     labels["upstream"][1][1, 4:] = 0

@@ -61,7 +61,7 @@ def test_strided_arguments_and_a_wide_vocabulary(device, chunk_rows):
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_what_is_masked_is_never_used(device, chunk_rows, monkeypatch, reduction, skip):
     """Rows are zeroed during graph capture, where the host cannot wait to learn which count."""
-    monkeypatch.setattr(selection, "_can_skip", lambda *args: skip)
+    monkeypatch.setattr(selection, "can_skip", lambda *args: skip)
     chunk_rows(8)
     target, options = make_tokens((20,), 9, *OPTIONS)
     x, *rest = make_layer((20,), 4, 9)

@@ -185,7 +185,8 @@ def test_a_loss_near_zero_keeps_its_digits_although_its_alignment_is_uncertain(d
     logits[:, :, range(5), range(5)] += 22
     logits[:, -1, :5, -1] -= 22  # in the last frame, the labels that are left must come
     assert 1e-9 < expected(logits, **labels)[0] < 1e-5
-    assert_all_close(*([1e9 * x for x in f(logits, **labels)] for f in (run, expected)), 1e-5)
+    both = (run(logits, device, **labels), expected(logits, **labels))
+    assert_all_close(*([1e9 * x for x in results] for results in both), 1e-5)
     check(device, logits, 1e-5, **labels)
 
 

@@ -129,6 +129,8 @@ def as_teacher(name: str, value: object, like: Tensor, shape: tuple[int, ...]) -
             f"{name} must have the shape of the student's logits, {tuple(shape)}, not "
             f"{tuple(teacher.shape)}"
         )
+    if teacher.device != like.device:
+        raise ValueError(f"{name} is on {teacher.device}, but input on {like.device}")
     teacher = teacher.detach()
     return teacher.to(result_dtype(like)) if teacher.dtype is torch.float64 else teacher
 

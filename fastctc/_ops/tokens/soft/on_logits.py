@@ -44,7 +44,6 @@ class SoftLossOp(AutogradOp[Inputs, Options, Saved]):
     options_type = Options
     saved_type = Saved
     differentiable = ("input",)
-    teacher_name: str  # that of the function's argument
 
     def forward(
         self, backend: Backend, inputs: Inputs, options: Options, needs: Needs
@@ -55,8 +54,7 @@ class SoftLossOp(AutogradOp[Inputs, Options, Saved]):
         tokens, divisor = soft.count_tokens(
             backend, x, given, normalizer, loss, x.shape[2], owner="input"
         )
-        teacher_rows = self._teacher_rows(teacher, x, dim)
-        rows = soft.rows_of(backend, x, teacher_rows, tokens.mask, tokens.weight, loss)
+        rows = soft.rows_of(backend, x, as_rows(teacher, dim), tokens.mask, tokens.weight, loss)
         losses, scanned = soft.scan(backend, rows, tokens, loss, stats=None)
         if loss.reduction == "none":
             result = losses.resize_(given.target.shape)  # unlike a view, the caller may change it
@@ -79,7 +77,7 @@ class SoftLossOp(AutogradOp[Inputs, Options, Saved]):
     ) -> Tensors:
         loss, dim = options
         x = as_rows(saved.input, dim)
-        teacher_rows = self._teacher_rows(saved.teacher, x, dim)
+        teacher_rows = as_rows(saved.teacher, dim)
         weight = to_device("weight", saved.weight, x.device)
         rows = soft.rows_of(backend, x, teacher_rows, contiguous(saved.counts), weight, loss)
         scanned = soft.Scanned(
@@ -89,8 +87,3 @@ class SoftLossOp(AutogradOp[Inputs, Options, Saved]):
         gradient = room_for_gradient(x)
         soft.write_gradient(backend, rows, scanned, factor.contiguous(), loss, gradient)
         return (from_rows(gradient, saved.input.shape, dim),)
-
-    def _teacher_rows(self, teacher: Tensor, like: Tensor, dim: int) -> Tensor:
-        if teacher.device != like.device:
-            teacher = to_device(self.teacher_name, teacher, like.device)
-        return as_rows(teacher, dim)

@@ -44,10 +44,9 @@ class TorchaudioJoiner(JoinerSwap[Joiner]):
     def join(cls, joiner: Joiner, encoder: Tensor, predictor: Tensor) -> Tensor:
         frames = torch.tensor([1, 2])
         states = torch.tensor([3, 4])
-        logits: Tensor
-        logits, *lengths = joiner(encoder, frames, predictor, states)
-        torch.testing.assert_close(lengths, [frames, states])
-        return logits
+        results: tuple[Tensor, ...] = joiner(encoder, frames, predictor, states)
+        torch.testing.assert_close(results[1:], (frames, states))
+        return results[0]
 
     def run(
         self,

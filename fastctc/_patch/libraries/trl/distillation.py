@@ -5,7 +5,6 @@ gets a copy of the calling method, in which that function's name means ours. `GK
 method that takes both models' logits, of which the student's are those of a swapped head.
 """
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,7 +62,6 @@ class TrainersLoss(NamedTuple):
         return caller(trainer, *args, **kwargs)
 
 
-@functools.cache
 def members(original: type) -> dict[str, _Function]:
     """Those that the subclass of a patched trainer's class gets."""
     loss = loss_of(original)

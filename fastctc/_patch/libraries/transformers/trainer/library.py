@@ -83,7 +83,9 @@ def _own_class(trainer: Trainer) -> type:
 def _distillation_loss(trainer: Trainer) -> distillation.TrainersLoss | None:
     """If it has one that is replaced."""
     original = _own_class(trainer)
-    return distillation.loss_of(original) if distillation.members(original) else None
+    loss = distillation.loss_of(original)
+    is_replaced = loss is not None and loss.name in vars(Served.subclass_of(original))
+    return loss if is_replaced else None
 
 
 def _choices_for_distillation(
