@@ -35,18 +35,21 @@ def logits_bytes(products: Products, classes: int) -> int:
     return padded_stride(classes) * products.working_dtype.itemsize
 
 
-def plan_chunks(rows: int, row_bytes: int, on_cpu: bool, lone_chunk_saves: int = 0) -> ChunkPlan:
+def plan_chunks(
+    rows: int, row_bytes: int, on_cpu: bool, lone_chunk_saves: int = 0, layers: int = 1
+) -> ChunkPlan:
     """Chunks of about equal size.
 
     Args:
         row_bytes: what a row takes in the chunks of all the layers that will share the plan.
         lone_chunk_saves: the bytes that are saved elsewhere if there is only one chunk. That may
             then be larger by as much.
+        layers: how many will share the plan. Together they hold as many rows as one would.
     """
     if on_cpu:
-        limit = max(CPU_ROWS, CPU_BYTES // row_bytes)
+        limit = max(_divide_up(CPU_ROWS, layers), CPU_BYTES // row_bytes)
     else:
-        limit = max(GPU_ROWS, GPU_BYTES // row_bytes)
+        limit = max(_divide_up(GPU_ROWS, layers), GPU_BYTES // row_bytes)
     if (rows - limit) * row_bytes <= lone_chunk_saves:
         return ChunkPlan(rows, max(rows, 1), min(rows, 1))
     even_share = _divide_up(rows, _divide_up(rows, limit))

@@ -22,10 +22,10 @@ def flops(function, *inputs):
 def test_the_count_is_near_that_of_plain_pytorch(label):
     """Padding costs us less. Label columns, and computing again in backward, cost more."""
     case = example(label)
-    plain, _ = flops(case.loss("plain"), *case.tensors)
+    plain, plain_step = flops(case.loss("plain"), *case.tensors)
     forward, step = flops(case.loss(), *case.tensors)
     assert 0.6 * plain <= forward <= 1.2 * plain
-    assert 3 * 0.6 * plain <= step <= 4.2 * plain
+    assert 0.6 * plain_step <= step <= 4.2 * plain
     with FlopCounterMode(display=False):
         case.check(*differentiate(case.loss(), case.tensors))
 

@@ -203,7 +203,7 @@ def test_forward_mode_and_second_derivatives_are_refused(label, way, backend, en
 def test_a_gradient_by_a_weight_that_gets_none_is_refused(label):
     case = example(label)
     for name, weight in case.constants.items():
-        if weight.is_floating_point():
+        if weight.is_floating_point() and "teacher" not in name:  # which is detached
             with pytest.raises(ValueError, match=f"{name} requires grad"):
                 func.grad(lambda w, name=name: case.loss()(*case.tensors, **{name: w}))(weight)
 

@@ -150,7 +150,7 @@ def _run(
     classes = backend.class_range(inputs.layer.linear_weight.shape[0]).widest
     row_bytes = logits_bytes(products, classes)
     row_bytes += teachers.row_bytes(teachers_products, inputs.teacher, classes)
-    plan = plan_chunks(count, row_bytes, tokens.target.is_cpu)
+    plan = plan_chunks(count, row_bytes, tokens.target.is_cpu, layers=2)
     layer = output_layer(products, inputs.layer, dtypes, selection, plan)
     teachers_chunks = teachers.chunks(teachers_products, inputs.teacher, selection, plan)
 
