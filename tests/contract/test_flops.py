@@ -25,7 +25,8 @@ def test_the_count_is_near_that_of_plain_pytorch(label):
     plain, plain_step = flops(case.loss("plain"), *case.tensors)
     forward, step = flops(case.loss(), *case.tensors)
     assert 0.6 * plain <= forward <= 1.2 * plain
-    assert 0.6 * plain_step <= step <= 4.2 * plain
+    least = min(3 * plain, plain_step)  # a teacher's product has no backward pass
+    assert 0.6 * least <= step <= 4.2 * plain
     with FlopCounterMode(display=False):
         case.check(*differentiate(case.loss(), case.tensors))
 

@@ -77,7 +77,9 @@ def registered_calls(label):
 
 
 def registered_name(label):
-    return label.replace("-stats", "_with_stats").partition("-")[0]
+    name, _, variant = label.partition("-")
+    suffixes = dict(stats="_with_stats", probabilities="_of_probabilities", several="_of_several")
+    return name + suffixes.get(variant, "")
 
 
 def overloads_with_examples():

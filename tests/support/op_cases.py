@@ -19,6 +19,11 @@ def _parameters(name):
     return inspect.signature(getattr(fastctc, name)).parameters
 
 
+def _classes(arguments):
+    weight = arguments.get("linear_weight")
+    return arguments["input"].shape[1] if weight is None else len(weight)
+
+
 def _options(arguments):
     """Values for options by their names, of which an op takes those that it has."""
     found = dict(label_smoothing=0.1, z_loss=0.01, softcap=4.0, logit_scale=0.7, normalizer=2.5)
@@ -26,9 +31,7 @@ def _options(arguments):
     found |= dict(beta=0.3, hard_weight=0.2, teacher_softcap=3.0)
     if "target" in arguments:
         count = len(arguments["target"])
-        logits = arguments.get("linear_weight")
-        classes = arguments["input"].shape[1] if logits is None else len(logits)
-        found["weight"] = torch.linspace(0.5, 2, classes)
+        found["weight"] = torch.linspace(0.5, 2, _classes(arguments))
         found["token_weight"] = torch.linspace(0, 2, count)
         found["mask"] = torch.arange(count) % 5 != 3
     if "targets" in arguments:
@@ -133,6 +136,13 @@ def example(label, scale=1, dtype=torch.float32, seed=0):
         arguments["return_stats"] = True
     elif variant == "options":
         arguments = {k: v for k, v in _options(arguments).items() if k in parameters} | arguments
+    elif variant == "probabilities":
+        shape = len(arguments["target"]), _classes(arguments)
+        arguments["target"] = Maker("cpu", dtype, seed + 1).normal(*shape).softmax(1)
+        arguments["mask"] = torch.arange(shape[0]) % 16 != 1
+    elif variant == "several":
+        first = arguments["target"]
+        arguments["target"] = torch.stack([first, first.roll(2).where(first >= 0, first)], 1)
     elif variant == "bare":
         optional = {k for k in arguments if parameters[k].default is None} - {"teacher_weight"}
         arguments = {k: v for k, v in arguments.items() if k not in optional}
@@ -143,13 +153,15 @@ def example(label, scale=1, dtype=torch.float32, seed=0):
 
 
 def variants(name):
-    """Unreduced, with many options, without the tensors that are optional, with statistics, and
-    for a convolution with an initial state and with packed rows."""
+    """Unreduced, with many options, without the tensors that are optional, with statistics, with
+    other kinds of target, and for a convolution with an initial state and with packed rows."""
     optional = any(
         _parameters(name)[k].default is None for k in AUTOGRAD_OPS[name].differentiable if k
     )
     kinds = ["none"] * ("reduction" in _parameters(name)) + ["options"] + ["bare"] * optional
     kinds += ["stats"] * ("return_stats" in _parameters(name))
+    kinds += ["probabilities"] * name.endswith("cross_entropy")
+    kinds += ["several"] * (name == "linear_log_probs")
     kinds += ["stream", "packed"] * ("seq_idx" in _parameters(name))
     return [f"{name}-{kind}" for kind in kinds]
 

@@ -166,7 +166,8 @@ def test_a_stage_prints_as_it_goes(session, tmp_path, monkeypatch):
             time.sleep(0.01)
         seen.touch()
     assert running.exception() is None
-    assert printed.getvalue() == session.output() == "earlylate\n"
+    _command, output = printed.getvalue().split("\n", 1)
+    assert output == session.output() == "earlylate\n"
 
 
 WORKER = """

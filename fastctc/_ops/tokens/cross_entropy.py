@@ -25,7 +25,7 @@ from fastctc._ops.tokens.arguments import (
 )
 from fastctc._ops.tokens.logits import as_rows, class_dimension, from_rows, room_for_gradient
 from fastctc._ops.tokens.soft import on_logits
-from fastctc._ops.tokens.soft.arguments import as_soft_tokens, as_teacher, of_probabilities
+from fastctc._ops.tokens.soft.arguments import as_probabilities, as_soft_tokens, of_probabilities
 from fastctc._ops.tokens.soft.plain import needs_gradient, plain_soft_cross_entropy
 from fastctc._ops.tokens.statistics import empty_stats, plain_stats, tensors_of
 from fastctc._primitives import result_dtype
@@ -102,9 +102,7 @@ def cross_entropy(
         if needs_gradient(target):
             logits = input.movedim(dim, -1)
             return plain_soft_cross_entropy(logits, target.movedim(dim, -1), tokens, divisor, loss)
-        inputs = on_logits.Inputs(
-            input, as_teacher("target", target.to(input.device), input, shape), tokens, divisor
-        )
+        inputs = on_logits.Inputs(input, as_probabilities(target, input), tokens, divisor)
         return _ROUTES_OF_PROBABILITIES.call_with(inputs, on_logits.Options(loss, dim))
 
     if target_shape != tokens_shape and not (is_unbatched and target_shape == (1,)):
@@ -195,26 +193,31 @@ def plain_cross_entropy(
         logits = softcap * torch.tanh(logits / softcap)
     if weight is not None:
         weight = weight.to(logits)
-    if mask is not None:
-        target = target.where(mask, ignore_index)
-    factor = (target != ignore_index).to(logits)
+    has_probabilities = target.is_floating_point()
+    if has_probabilities:
+        target = target.movedim(dim, -1).reshape(-1, logits.shape[-1]).to(logits)
+        factor = logits.new_ones(logits.shape[:-1]) if mask is None else mask.to(logits)
+    else:
+        if mask is not None:
+            target = target.where(mask, ignore_index)
+        factor = (target != ignore_index).to(logits)
     if token_weight is not None:
         factor = factor * token_weight.to(logits)
 
     losses = F.cross_entropy(
         logits.reshape(-1, logits.shape[-1]),
-        target.flatten(),
+        target if has_probabilities else target.flatten(),
         weight,
         ignore_index=ignore_index,
         reduction="none",
         label_smoothing=label_smoothing,
-    ).view_as(target)
+    ).view_as(factor)
     if z_loss:
         losses = losses + z_loss * logits.logsumexp(-1) ** 2
     loss = factor * losses
 
     if normalizer is None and reduction == "mean":
-        class_weight = 1 if weight is None else weight[target.clamp(min=0)]
+        class_weight = 1 if weight is None or has_probabilities else weight[target.clamp(min=0)]
         normalizer = (factor.abs() * class_weight).sum()
     if reduction != "none":
         loss = loss.sum() / (1 if normalizer is None else normalizer)

@@ -31,7 +31,7 @@ from fastctc._ops.tokens.cross_entropy import cross_entropy, plain_cross_entropy
 from fastctc._ops.tokens.gradient_bound import largest_gradient
 from fastctc._ops.tokens.head import Saved, TokenLayer, Upstream
 from fastctc._ops.tokens.soft import head as soft_head
-from fastctc._ops.tokens.soft.arguments import as_soft_tokens, as_teacher, of_probabilities
+from fastctc._ops.tokens.soft.arguments import as_probabilities, as_soft_tokens, of_probabilities
 from fastctc._ops.tokens.soft.plain import needs_gradient, plain_soft_cross_entropy
 from fastctc._ops.tokens.soft.teacher import Teacher
 from fastctc._ops.tokens.statistics import empty_stats, tensors_of
@@ -87,7 +87,7 @@ def linear_cross_entropy(
         tokens = as_soft_tokens(None, weight, token_weight, mask, input, tuple(shape), classes)
         if needs_gradient(target):
             return plain_soft_cross_entropy(F.linear(*layer), target, tokens, divisor, loss)
-        probabilities = as_teacher("target", target.to(input.device), input, target.shape)
+        probabilities = as_probabilities(target, input)
         inputs = soft_head.Inputs(layer, Teacher(probabilities, None, None), tokens, divisor)
         soft_options = soft_head.Options(dtypes, probabilities.dtype, loss)
         return _ROUTES_OF_PROBABILITIES.call_with(inputs, soft_options)

@@ -158,7 +158,6 @@ def test_a_total_weight_that_overflows_gives_nan_and_not_zeros(device, name, wei
     options = {name: given if name == "token_weight" else given.abs()}
     found = run_ce(x, target, device, **options)
     found += run_linear([x, torch.eye(2)], target, device, **options)
-    found += run_ce(x, torch.eye(2), token_weight=given)
     assert all(tensor.isnan().all() for tensor in found)
     assert fastctc.total_weight(target, **options).isnan()
 

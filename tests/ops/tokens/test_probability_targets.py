@@ -104,3 +104,9 @@ def test_under_torch_compile(fused):
 
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
     assert_all_close(differentiate(compiled, layer), differentiate(loss, layer))
+
+
+@pytest.mark.parametrize("weights", [[torch.inf, 1], [3e38, -3e38]])
+def test_a_total_weight_that_overflows_gives_nan_and_not_zeros(device, weights):
+    found = run_ce(9 * torch.eye(2), torch.eye(2), device, token_weight=torch.tensor(weights))
+    assert all(tensor.isnan().all() for tensor in found)

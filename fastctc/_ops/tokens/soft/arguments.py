@@ -135,6 +135,13 @@ def as_teacher(name: str, value: object, like: Tensor, shape: tuple[int, ...]) -
     return teacher.to(result_dtype(like)) if teacher.dtype is torch.float64 else teacher
 
 
+def as_probabilities(target: Tensor, like: Tensor) -> Tensor:
+    """Like labels, they are moved to the device of `like`, if they have values to move."""
+    if not target.is_meta:
+        target = target.to(like.device)
+    return as_teacher("target", target, like, target.shape)
+
+
 def _as_share(name: str, value: float) -> float:
     share = checks.as_number(name, value)
     if not 0 <= share <= 1:
