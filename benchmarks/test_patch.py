@@ -22,7 +22,7 @@ from devtools.cases.models import (
     step,
     text_batch,
 )
-from devtools.cases.transducer_models import transducer, transducer_batch
+from devtools.cases.transducer_models import NO_DROPOUT, transducer, transducer_batch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 Built: TypeAlias = tuple[nn.Module, dict[str, Tensor]]  # a model and its batch
@@ -54,10 +54,24 @@ def parakeet_tdt() -> Built:
     return model, transducer_batch((200, 200), (50, 50), 8_193, bins=80)
 
 
-SPEED_UPS = {parakeet_tdt: (1.5, 2.0)}  # what it must reach and what it aims at, if more than 1
+def parakeet_ctc() -> Built:
+    """Eight layers of width 256, without dropout, on two clips of 1,600 frames."""
+    transformers = pytest.importorskip("transformers")
+    encoder: Settings = dict(
+        hidden_size=256, num_hidden_layers=8, num_attention_heads=4, intermediate_size=1_024
+    )
+    torch.manual_seed(0)
+    config = transformers.ParakeetCTCConfig(encoder_config=encoder | NO_DROPOUT)
+    batch = transducer_batch((200, 200), (50, 50), config.vocab_size, bins=80)
+    del batch["decoder_input_ids"]
+    return transformers.ParakeetForCTC(config).train(), batch
 
 
-@pytest.mark.parametrize("build", [causal_lm, owsm, parakeet_tdt])
+# What each must reach and what it aims at, if more than 1.
+SPEED_UPS = {parakeet_ctc: (1.5, 2.0), parakeet_tdt: (1.5, 2.0)}
+
+
+@pytest.mark.parametrize("build", [causal_lm, owsm, parakeet_ctc, parakeet_tdt])
 def test_step(benchmark: BenchmarkFixture, report: Record, build: Callable[[], Built]) -> None:
     stock, batch = build()
     stock = stock.to(DEVICE)

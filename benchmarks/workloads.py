@@ -20,6 +20,8 @@ _LONGEST_LAST = (
     "glu-conv",
     "causal-conv",
     "conv-shapes",
+    "subsample",
+    "subsampling",
     "rnnt-logits",
     "distillation-logits",
     "memory",

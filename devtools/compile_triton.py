@@ -27,7 +27,7 @@ from fastctc.kernels.common.launch import Setting, options_for
 
 CASES = CTC_CASES | HEAD_CASES | TRANSDUCER_CASES | CONV_CASES
 # A convolution takes seconds to compile, so by default only sm_90 gets more than these.
-EVERYWHERE = ["conv-gate", "glu", "causal", "causal-packed", "along-time"]
+EVERYWHERE = ["conv-gate", "glu", "causal", "causal-packed", "along-time", "subsample"]
 
 
 def _number(pattern: str, text: str) -> int:

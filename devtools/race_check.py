@@ -93,6 +93,7 @@ CASES = {
     "joiner-float32": Case("linear_rnnt_loss", (1, 3, 130, 48, 280, 0), torch.float32),
     "conv-gate": Case("conv_gate", (2, 300, 64, 31), change=given(dropout_p=0.1)),
     "conv-gate-float32": Case("conv_gate", (2, 300, 32, 31), torch.float32),
+    "subsample": Case("subsample_conv2d", (2, 21, 7, 144)),
     "glu": Case("glu_conv1d", (2, 300, 32, 31)),
     "conv-packed": Case("depthwise_conv1d", (2, 300, 32, 31, 3), change=with_documents),
     "conv-short": Case("depthwise_conv1d", (2, 300, 128, 4, 3), change=with_documents),

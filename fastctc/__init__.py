@@ -11,6 +11,7 @@ from fastctc._ops.conv.causal_conv1d import causal_conv1d_fn
 from fastctc._ops.conv.conv_gate import ConvGate, conv_gate
 from fastctc._ops.conv.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
 from fastctc._ops.conv.glu_conv1d import GluConv1d, glu_conv1d
+from fastctc._ops.conv.subsample_conv2d import SubsampleConv2d, subsample_conv2d
 from fastctc._ops.ctc.ctc_loss import CTCLoss, ctc_loss
 from fastctc._ops.ctc.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
 from fastctc._ops.ctc.self_conditioned_ctc import self_conditioned_ctc
@@ -48,6 +49,7 @@ __all__ = [
     "LinearRNNTLoss",
     "PatchReport",
     "RNNTLoss",
+    "SubsampleConv2d",
     "TokenSpan",
     "TokenStats",
     "autograd",
@@ -70,6 +72,7 @@ __all__ = [
     "patch",
     "rnnt_loss",
     "self_conditioned_ctc",
+    "subsample_conv2d",
     "total_weight",
     "unpatch",
     "use_backend",

@@ -62,7 +62,14 @@ settings.load_profile("seeded")
 
 
 # In the names of tests whose kernels CUDA C++ leaves to Triton, so that they need not run on both.
-_NOT_IN_CUDA = ("rnnt", "transducer", "distillation", "probability_targets", "-probabilities")
+_NOT_IN_CUDA = (
+    "rnnt",
+    "transducer",
+    "distillation",
+    "subsampl",
+    "probability_targets",
+    "-probabilities",
+)
 _LONGEST = ("test_simulated_gpu.py", "test_gpu_check.py", "test_train_parallel.py")
 
 

@@ -8,6 +8,7 @@
 #include "bindings/ctc.h"
 #include "bindings/direct_launch.h"
 #include "bindings/divergence.h"
+#include "bindings/subsample.h"
 #include "bindings/tokens.h"
 #include "bindings/transducer.h"
 #include "cpu/kernels.h"
@@ -190,6 +191,12 @@ PYBIND11_MODULE(_cpu, m) {
            method(conv_forward_params, &Kernels::conv_forward_scratch, &Kernels::conv_forward))
       .def("conv_backward",
            method(conv_backward_params, &Kernels::conv_backward_scratch, &Kernels::conv_backward))
+      .def("subsample_forward",
+           method(subsample_forward_params, &Kernels::subsample_forward_scratch,
+                  &Kernels::subsample_forward))
+      .def("subsample_backward",
+           method(subsample_backward_params, &Kernels::subsample_backward_scratch,
+                  &Kernels::subsample_backward))
       .def("ctc_forward", method(ctc_forward))
       .def("ctc_labels", method(ctc_labels))
       .def("label_columns", method(label_columns))

@@ -30,6 +30,10 @@ const Kernels kernels = {FASTCTC_NAME(FASTCTC_ISA),
                          joiner_rows,
                          joiner_scores_scratch,
                          joiner_scores,
-                         joiner_gradient};
+                         joiner_gradient,
+                         subsample_forward_scratch,
+                         subsample_forward,
+                         subsample_backward_scratch,
+                         subsample_backward};
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

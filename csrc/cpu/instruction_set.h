@@ -35,6 +35,10 @@ void joiner_rows(const JoinerRowsParams&, int threads);
 int64_t joiner_scores_scratch(const JoinerScoresParams&, int threads);
 void joiner_scores(const JoinerScoresParams&, void* scratch, int threads);
 void joiner_gradient(const JoinerGradientParams&, int threads);
+int64_t subsample_forward_scratch(const SubsampleForwardParams&, int threads);
+void subsample_forward(const SubsampleForwardParams&, void* scratch, int threads);
+int64_t subsample_backward_scratch(const SubsampleBackwardParams&, int threads);
+void subsample_backward(const SubsampleBackwardParams&, void* scratch, int threads);
 
 extern const Kernels kernels;
 

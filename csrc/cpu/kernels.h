@@ -6,6 +6,7 @@
 #include "shared/align/params.h"
 #include "shared/common/params.h"
 #include "shared/conv/params.h"
+#include "shared/conv/subsample.h"
 #include "shared/ctc/params.h"
 #include "shared/tokens/divergence.h"
 #include "shared/tokens/params.h"
@@ -78,6 +79,10 @@ struct Kernels {
   int64_t (*joiner_scores_scratch)(const JoinerScoresParams&, int threads);
   void (*joiner_scores)(const JoinerScoresParams&, void* scratch, int threads);
   void (*joiner_gradient)(const JoinerGradientParams&, int threads);
+  int64_t (*subsample_forward_scratch)(const SubsampleForwardParams&, int threads);
+  void (*subsample_forward)(const SubsampleForwardParams&, void* scratch, int threads);
+  int64_t (*subsample_backward_scratch)(const SubsampleBackwardParams&, int threads);
+  void (*subsample_backward)(const SubsampleBackwardParams&, void* scratch, int threads);
 };
 
 // The i-th build that this processor can run, or null past the last.

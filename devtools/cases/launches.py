@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+import fastctc
 from devtools.cases.conv import Case, causal, depthwise_case, gate_case, glu_case, run
 from fastctc._linear.memory import padded_stride
 from fastctc._primitives import empty_gradient
@@ -451,6 +452,21 @@ def along_time_at_other_shapes() -> None:
     along_time(16, 704, 4, BF16)
 
 
+def call_subsample(
+    shape: Sequence[int], dtype: torch.dtype, trains_input: bool = False, **options: Any
+) -> None:
+    *sizes, channels = shape
+    x = torch.empty(sizes, dtype=dtype, requires_grad=trains_input)
+    module = fastctc.SubsampleConv2d(channels, dtype=dtype)
+    out = fastctc.subsample_conv2d(x, *module.parameters(), **options)
+    out.backward(torch.empty_like(out))
+
+
+def subsample_at_other_shapes() -> None:
+    call_subsample((1, 1, 1, 256), BF16, lengths=[1])
+    call_subsample((16, 64, 80, 256), BF16, lengths=[1] * 16, padding="causal")
+
+
 CONV_CASES: Cases = {
     "conv-gate": lambda: run(gate_case(2, 9, 2048, 31, dtype=BF16), lengths=[9, 4], **GELU),
     "conv-shapes": lambda: [
@@ -478,6 +494,9 @@ CONV_CASES: Cases = {
     "along-time-odd": lambda: along_time(2, 9, 4, F16, is_packed=True),
     "along-time-mixed": lambda: along_time(2, 10, 4, BF16, state=3, mixed=True),
     "along-time-long": lambda: along_time(2, 16, 31, BF16, state=30),
+    "subsample": lambda: call_subsample((2, 40, 128, 256), BF16, lengths=[40, 9]),
+    "subsample-shapes": subsample_at_other_shapes,
+    "subsample-input": lambda: call_subsample((2, 9, 5, 77), F32, True, activation="silu"),
     "lfm2": lambda: run(depthwise_case(2, 9, 2048, 3, dtype=BF16, **GATES), padding="causal"),
     "short-everything": lambda: with_everything(2048, 4, F16),
     "short-unaligned": lambda: with_everything(77, 4, F32),

@@ -43,6 +43,7 @@ _LIBRARIES = (
     _Listed("espnet.library:Espnet", needs="espnet2"),
     _Listed("transducer.library:Transducers"),
     _Listed("conformer.library:Conformers"),
+    _Listed("subsampling.library:Subsamplings"),
     _Listed("heads:UsualHeads"),
     _Listed("torch.library:Torch"),
     _Listed("composer:Composer", needs="composer.models.huggingface"),

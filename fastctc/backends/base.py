@@ -23,6 +23,7 @@ from fastctc._primitives.lattice import (
     max_columns,
 )
 from fastctc._primitives.rows import RowGradient
+from fastctc._primitives.subsample import SubsampleGradients, SubsampleProblem
 from fastctc._primitives.tokens import (
     TokenChunk,
     TokenCount,
@@ -58,6 +59,8 @@ class Backend:
     align: Callable[[AlignProblem, Alignment], None]
     conv_forward: Callable[[ConvProblem, ConvResults], None]
     conv_backward: Callable[[ConvProblem, Tensor | None, Tensor, ConvGradients], None]
+    subsample_forward: Callable[[SubsampleProblem, Tensor], None]
+    subsample_backward: Callable[[SubsampleProblem, Tensor, SubsampleGradients], None]
     ctc_forward: Callable[[CtcProblem, CtcResults], bool]
     ctc_labels: Callable[[ColumnsProblem, CtcColumns], None]
     label_layer: Callable[[CtcColumns, Tensor, Tensor | None, LabelLayer], None]

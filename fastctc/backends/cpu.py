@@ -14,6 +14,7 @@ from fastctc._primitives.ctc_head import LabelLayer
 from fastctc._primitives.divergence import DivergenceGradient, DivergenceProblem
 from fastctc._primitives.joiner import JoinerCells, JoinerGradient, JoinerScores
 from fastctc._primitives.lattice import ColumnsProblem, CtcProblem, CtcResults, max_columns
+from fastctc._primitives.subsample import SubsampleGradients, SubsampleProblem
 from fastctc._primitives.tokens import (
     TokenChunk,
     TokenCount,
@@ -53,6 +54,21 @@ class Cpu(Native):
     def align(self, problem: AlignProblem, out: Alignment) -> None:
         arguments = {"problem": problem, "out": out, "allocator": allocator(problem.x)}
         kernels().align(get_num_threads(), arguments)
+
+    def subsample_forward(self, problem: SubsampleProblem, out: Tensor) -> None:
+        arguments = {"problem": problem, "out": out.flatten(1, 2), "allocator": allocator(out)}
+        kernels().subsample_forward(get_num_threads(), arguments)
+
+    def subsample_backward(
+        self, problem: SubsampleProblem, upstream: Tensor, out: SubsampleGradients
+    ) -> None:
+        arguments = {
+            "problem": problem,
+            "upstream": upstream.flatten(1, 2),
+            "out": out,
+            "allocator": allocator(upstream),
+        }
+        kernels().subsample_backward(get_num_threads(), arguments)
 
     def ctc_forward(self, problem: CtcProblem, out: CtcResults) -> bool:
         arguments = {"problem": problem, "out": out, "allocator": allocator(problem.x)}

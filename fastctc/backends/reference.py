@@ -10,6 +10,7 @@ from fastctc._primitives import (
     joiner,
     lattice,
     rows,
+    subsample,
     tokens,
     transducer,
 )
@@ -20,6 +21,8 @@ class Reference(Backend):
     align = staticmethod(align.align)
     conv_forward = staticmethod(conv.conv_forward)
     conv_backward = staticmethod(conv.conv_backward)
+    subsample_forward = staticmethod(subsample.subsample_forward)
+    subsample_backward = staticmethod(subsample.subsample_backward)
     ctc_forward = staticmethod(lattice.ctc_forward)
     ctc_labels = staticmethod(lattice.ctc_labels)
     label_layer = staticmethod(ctc_head.label_layer)

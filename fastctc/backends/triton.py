@@ -12,6 +12,7 @@ from fastctc.kernels.common import launch
 from fastctc.kernels.common.rescale import probe, rescale
 from fastctc.kernels.common.rows import row_gradient
 from fastctc.kernels.conv.launchers import conv_backward, conv_forward
+from fastctc.kernels.conv.subsample import subsample_backward, subsample_forward
 from fastctc.kernels.ctc.chunk import ctc_chunk
 from fastctc.kernels.ctc.forward import ctc_forward
 from fastctc.kernels.ctc.head import dead_frames, label_layer
@@ -32,6 +33,8 @@ class Triton(Backend):
     align = staticmethod(align)
     conv_forward = staticmethod(conv_forward)
     conv_backward = staticmethod(conv_backward)
+    subsample_forward = staticmethod(subsample_forward)
+    subsample_backward = staticmethod(subsample_backward)
     ctc_forward = staticmethod(ctc_forward)
     ctc_labels = staticmethod(ctc_labels)
     label_layer = staticmethod(label_layer)

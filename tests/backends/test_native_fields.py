@@ -19,6 +19,7 @@ from fastctc._primitives import (
     joiner,
     lattice,
     rows,
+    subsample,
     tokens,
     transducer,
 )
@@ -35,6 +36,7 @@ PRIMITIVES = (
     joiner,
     lattice,
     rows,
+    subsample,
     tokens,
     transducer,
 )

@@ -23,7 +23,7 @@ KERNELS |= {"token_loss", "token_gradient", "ctc_chunk", "rescale", "label_layer
 KERNELS |= {"token_chunk", "total", "divergence", "divergence_gradient"}
 KERNELS |= {"norm_stats", "conv_forward", "conv_backward", "norm_backward", "partials"}
 KERNELS |= {"short_forward", "short_backward", "checkpoint", "path", "scores"}
-KERNELS |= {"time_forward", "time_backward"}
+KERNELS |= {"time_forward", "time_backward", "subsample_forward", "subsample_backward"}
 KERNELS |= {"cell_scores", "cell_gradient", "arcs", "diagonals", "terms", "small_layer"}
 KERNELS |= {"joiner_scores", "joiner_rows", "number_rows", "joiner_gradient"}
 TUNED = ("conv-gate", "conv-merge", "glu", "causal", "causal-packed", "lfm2", "along-time")
@@ -59,7 +59,7 @@ def test_every_launch_compiles_for_a_real_gpu(target):
         assert record["shared"] <= 48 << 10, record
     # Neither B, T nor the absence of lengths makes a kernel compile again.
     pairs = [("conv-gate", "conv-shapes"), ("causal", "causal-shapes")]
-    pairs += [("transducer", "transducer shapes")]
+    pairs += [("transducer", "transducer shapes"), ("subsample", "subsample-shapes")]
     for cases in [*pairs, ("along-time", "along-time-shapes")]:
         first, later = ({r["hash"] for r in records if r["case"] == case} for case in cases)
         assert later <= first

@@ -146,6 +146,18 @@ struct Row {
   }
 };
 
+// `count` numbers, and then zeros.
+FASTCTC_INLINE Floats load_some(const float* from, int64_t count) {
+  if (count == kLanes) return load<Floats>(from);
+  return generate<Floats>([=](int i) { return i < count ? from[i] : 0.0f; });
+}
+
+template <class Format>
+FASTCTC_INLINE void write_some(const Row<Format>& to, int64_t c, int64_t count, Floats values) {
+  if (count == kLanes) return to.write(c, values);
+  to.place(count, [c](int i) { return c + i; }, values);
+}
+
 // How many of a sample's columns are in use: the rest of the list is -1.
 FASTCTC_INLINE int64_t count_columns(const int32_t* columns, int64_t max_columns) {
   int64_t low = 0, high = max_columns;

@@ -51,18 +51,6 @@ FASTCTC_INLINE void for_each_vector(int64_t begin, int64_t end, F visit) {
   if (c < end) visit(c, end - c);
 }
 
-// `count` numbers, and then zeros.
-FASTCTC_INLINE Floats load_some(const float* from, int64_t count) {
-  if (count == kLanes) return load<Floats>(from);
-  return generate<Floats>([=](int i) { return i < count ? from[i] : 0.0f; });
-}
-
-template <class Format>
-FASTCTC_INLINE void write_some(const Row<Format>& to, int64_t c, int64_t count, Floats values) {
-  if (count == kLanes) return to.write(c, values);
-  to.place(count, [c](int i) { return c + i; }, values);
-}
-
 // What one cell's hidden row is made of.
 struct CellInputs {
   const float *encoder, *predictor;

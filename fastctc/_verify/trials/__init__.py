@@ -3,7 +3,7 @@
 
 from collections.abc import Callable, Iterator
 
-from fastctc._verify.trials import conv, ctc, divergence, tokens, transducer
+from fastctc._verify.trials import conv, ctc, divergence, subsample, tokens, transducer
 from fastctc._verify.trials.trial import Trial
 
 __all__ = ["TRIALS", "Trial"]
@@ -26,6 +26,8 @@ TRIALS: dict[str, Callable[..., Iterator[Trial]]] = {
     "label_layer": ctc.label_layer,
     "rescale": tokens.rescale,
     "row_gradient": ctc.row_gradient,
+    "subsample_backward": subsample.subsample_backward,
+    "subsample_forward": subsample.subsample_forward,
     "token_chunk": tokens.token_chunk,
     "token_gradient": tokens.token_gradient,
     "token_loss": tokens.token_loss,

@@ -93,6 +93,8 @@ WRONG = [
     ("linear_ctc_loss", "label_layer"),
     ("linear_ctc_loss", "ctc_chunk"),
     ("self_conditioned_ctc", "ctc_chunk"),
+    ("subsample_conv2d", "subsample_forward"),
+    ("subsample_conv2d", "subsample_backward"),
     ("rnnt_loss", "cell_scores"),
     ("rnnt_loss", "transducer_lattice"),
     ("rnnt_loss", "cell_gradient"),

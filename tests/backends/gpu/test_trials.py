@@ -149,6 +149,8 @@ CASES = [
     case("depthwise_conv1d", (40, 376, 64, 9, 3), BF16),
     case("depthwise_conv1d", (24, 376, 1_024, 4), BF16),
     case("glu_conv1d", (2, 9, 1_024, 31), BF16, sliced),
+    case("subsample_conv2d", (2, 40, 80, 256), BF16, activation="relu"),
+    case("subsample_conv2d", (1, 3, 1, 7), F32, padding="causal"),
     case("glu_conv1d", (2, 9, 6, 4), F32, gate="silu"),
     case("conv_gate", (2, 9, 3_072, 31), BF16, dropout_p=0.1),
     case("conv_gate", (2, 9, 2, 7), F32, transposed, eps=0.0),

@@ -1,0 +1,1 @@
+"""The convolutions with which a FastConformer shortens its input."""
