@@ -292,8 +292,9 @@ def recording(backend: str, executes: bool = False) -> Iterator[Recording]:
     _start_triton_afresh("compile" if executes else "specialise")
     with contextlib.ExitStack() as stack:
         stack.enter_context(fastctc.use_backend(backend))
-        kernels = _kernels_of(backend, executes)
-        stack.enter_context(mock.patch.dict(vars(backends.load(backend)), kernels))
+        for name in {backend, "triton"}:  # which runs the primitives that CUDA C++ lacks
+            kernels = _kernels_of(name, executes)
+            stack.enter_context(mock.patch.dict(vars(backends.load(name)), kernels))
         stack.enter_context(mock.patch.object(_recorder, "executes", executes))
         if backend == "cuda":
             # The simulation's own module would hide the scratch from torch's mode.

@@ -36,14 +36,14 @@ def check(name: str, case: Case, tiny: bool) -> bool:
     try:
         run.ours()
     except KernelError as refusal:
-        print(f"{name:<19}REFUSED   {refusal}")
+        print(f"{name:<20} REFUSED   {refusal}")
         os.environ["FASTCTC_VERIFY"] = "0"
         is_admitted = False
     errors = run.errors(repeats=1 if tiny else _REPEATS)
     labels = ("result", "gradient", "torch's gradient")
     pairs = zip(labels, errors[:3], strict=True)
     figures = ", ".join(f"{label} {error:.1e}" for label, error in pairs if error is not None)
-    print(f"{name:<19}{errors.verdict:<10}errors against float64: {figures}")
+    print(f"{name:<20} {errors.verdict:<10}errors against float64: {figures}")
     return is_admitted and errors.verdict == "ok"
 
 
@@ -53,11 +53,11 @@ def time(name: str, case: Case, tiny: bool) -> bool:
     for step in steps:
         step()
     if tiny:
-        print(f"{name:<19}ran       {case.label()}: a dry run has no timings")
+        print(f"{name:<20} ran       {case.label()}: a dry run has no timings")
         return True
     ours, *others = milliseconds(steps, GPU, _SECONDS)
     beside = "".join(f", eager {eager:.3f} ms, {eager / ours:.2f}x" for eager in others)
-    print(f"{name:<19}{ours:.3f} ms{beside}  ({case.label()})")
+    print(f"{name:<20} {ours:.3f} ms{beside}  ({case.label()})")
     return True
 
 
@@ -80,7 +80,7 @@ def main() -> int:
         try:
             has_passed &= task(name, case.tiny() if args.tiny else case, args.tiny)
         except Exception:
-            print(f"{name:<19}FAILED    {traceback.format_exc(limit=-3)}")
+            print(f"{name:<20} FAILED    {traceback.format_exc(limit=-3)}")
             has_passed = False
     return int(not has_passed)
 

@@ -32,6 +32,7 @@ def workloads() -> dict[str, Workload]:
         "depthwise": _workload("depthwise_conv1d", 8, B=32, T=376, C=2_048, K=31),
         "causal-packed": _workload("depthwise_conv1d", 2, B=8, T=4_096, C=4_096, K=4, documents=16),
         "causal-contiguous": _workload("causal_conv1d_fn", 2, B=8, T=4_096, C=4_096, K=4),
+        "subsample": _workload("subsample_conv2d", 2, B=32, T=1_600, F=128, C=256),
         "transducer": _workload(
             "linear_rnnt_loss", 4, B=32, T=235, U=75, H=640, V=1_024, durations=5
         ),

@@ -100,7 +100,9 @@ ROWS = {
             "float64 instructions a row": (0, None),
         },
     ),
-    "transducer": Row("transducer.first_pass", {FIRST_PASS: (1, None)}, backends=("triton",)),
+    "transducer": Row(
+        "transducer.first_pass", {FIRST_PASS: (1, None)}, backends=("triton",), judged=("triton",)
+    ),
     "compiled": Row(
         "variants.compiled",
         {"wav2vec2": (10, 7), "OWSM": (28, 18), "GPT-2's head": (4, 4)},

@@ -19,7 +19,7 @@ Durations: TypeAlias = Sequence[int] | None
 
 
 class LossOptions(NamedTuple):
-    blank: int  # counted from the first class
+    blank: int  # as it was given, so that a traced program may have any number of classes
     durations: str  # such as "0 1 2", because an op's schema has no tuples
     sigma: float
     fastemit_lambda: float
@@ -30,9 +30,13 @@ class LossOptions(NamedTuple):
     def duration_count(self) -> int:
         return len(_parsed(self.durations))
 
-    def arcs(self, from_logits: bool) -> ArcOptions:
+    def blank_among(self, classes: int) -> int:
+        """Counted from the first class."""
+        return self.blank if self.blank >= 0 else self.blank + classes - self.duration_count()
+
+    def arcs(self, classes: int, from_logits: bool) -> ArcOptions:
         return ArcOptions(
-            blank=self.blank,
+            blank=self.blank_among(classes),
             durations=_parsed(self.durations),
             from_logits=from_logits,
             sigma=self.sigma,
@@ -81,14 +85,14 @@ def as_transducer_labels(
         checks.as_int64("targets", targets, "class indices"),
         input_lengths,
         target_lengths,
-        blank + tokens if blank < 0 else blank,
+        0,  # the blank, which has been checked above
         reduction,
         zero_infinity,
         sample_weight,
         normalizer,
     )
     options = LossOptions(
-        blank=checked.blank,
+        blank=blank,
         durations=" ".join([str(duration) for duration in frames_of_durations]),
         sigma=checks.as_number("sigma", sigma),
         fastemit_lambda=fastemit_lambda,

@@ -258,7 +258,8 @@ class LinearRnntLossOp(Head[Inputs, Options, Saved]):
         shape = (batch, time, states, inputs.linear_weight.shape[0] - durations)
         samples = read_samples(backend, inputs.encoder, shape, inputs.labels, _NAMES)
         layer = _cell_layer(products, inputs, options, samples.transcripts)
-        problem = TransducerProblem(scores, layer.transcripts, options.loss.arcs(from_logits=True))
+        arcs = options.loss.arcs(inputs.linear_weight.shape[0], from_logits=True)
+        problem = TransducerProblem(scores, layer.transcripts, arcs)
 
         known = None
         if bound.is_worth_a_bound(layer, durations):
@@ -342,7 +343,7 @@ def _cell_layer(
         seed=given.seed,
         dropout=dropout_rule(options.dropout),
     )
-    blank = options.loss.blank
+    blank = options.loss.blank_among(given.linear_weight.shape[0])
     return CellLayer(products, joiner, given.linear_weight, given.linear_bias, transcripts, blank)
 
 

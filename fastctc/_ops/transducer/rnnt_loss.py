@@ -218,10 +218,11 @@ class RnntLossOp(AutogradOp[Inputs, Options, Saved]):
 
         real = result_dtype(logits)
         scores = logits.new_empty(batch, time, states, TOKEN_FIELDS + durations, dtype=real)
-        rows = CellRows(logits, None, transcripts, options.loss.blank, options.from_logits)
+        arcs = options.loss.arcs(classes, options.from_logits)
+        rows = CellRows(logits, None, transcripts, arcs.blank, options.from_logits)
         backend.cell_scores(rows, scores)
 
-        problem = TransducerProblem(scores, transcripts, options.loss.arcs(options.from_logits))
+        problem = TransducerProblem(scores, transcripts, arcs)
         terms = scores if any(needs) else None
         found = TransducerResults(nll=scores.new_empty(batch), shares=None, terms=terms)
         backend.transducer_lattice(problem, found)
@@ -240,7 +241,8 @@ class RnntLossOp(AutogradOp[Inputs, Options, Saved]):
         assert saved.terms is not None  # forward knew that a gradient would be needed
         transcripts = Transcripts(saved.frames, saved.sizes, saved.labels)
         transcripts, factor = with_gradient(transcripts, saved.scale, upstream[0])
-        rows = CellRows(saved.logits, None, transcripts, options.loss.blank, options.from_logits)
+        blank = options.loss.blank_among(saved.logits.shape[3])
+        rows = CellRows(saved.logits, None, transcripts, blank, options.from_logits)
         gradient = torch.empty_like(saved.logits, memory_format=torch.contiguous_format)
         terms = saved.terms.contiguous()
         backend.cell_gradient(CellGradient(rows, terms, factor, options.clamp, gradient))

@@ -166,7 +166,7 @@ def check_results(mesh):
 
 def check_traffic_and_products(mesh):
     """No collective has more than the input's gradient, and a scalar loss takes three products."""
-    x, weight, _ = make_layer((24,), 16, 1_200)
+    x, weight, _ = make_layer((24,), 64, 1_200)
     target = torch.randint(1_200, (24,), generator=torch.Generator().manual_seed(0))
     layer = dict(input=x, linear_weight=weight)
     teacher = dict(teacher_input=x, teacher_weight=weight.flip(0), beta=0.5)
@@ -179,7 +179,7 @@ def check_traffic_and_products(mesh):
         with Watched() as watched:
             step(op, given)
         assert 0 < watched.largest <= x.numel()
-        assert watched.multiply_adds == products * 24 * 16 * 1_200 // mesh.size()
+        assert watched.multiply_adds == products * 24 * 64 * 1_200 // mesh.size()
         with FlopCounterMode(display=False):  # under which the op takes another route
             found = step(op, given)
         assert_all_close(whole(found), expected(op, arguments), 1e-5)
