@@ -47,7 +47,8 @@ _LONGEST_LAST = (
     "patch-memory",
 )
 FACTORS = (3, 10)
-_TINY = dict(B=2, T=12, V=40, L=3, U=3, D=8, E=12, C=8, H=4, W=4, tokens=16, seconds=1, layers=3)
+_TINY = dict(B=2, T=12, V=40, L=3, U=3, D=8, E=12, C=8, F=16, H=4, W=4)
+_TINY |= dict(tokens=16, seconds=1, layers=3)
 
 
 class Row(NamedTuple):

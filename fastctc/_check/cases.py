@@ -35,6 +35,7 @@ _EVERYWHERE = [
     Case("ctc_loss", dict(B=2, T=100, V=50_002, L=20), float16),
     Case("conv_gate", dict(B=4, T=600, C=512, K=31), float16, dropout_p=0.1),
     Case("causal_conv1d_fn", dict(B=2, T=1_024, C=512, K=4), bfloat16),  # with adjacent frames
+    Case("subsample_conv2d", dict(B=2, T=301, F=128, C=176), float16),
     Case("forced_align", dict(B=1, T=2_100, V=32, L=1_100), float32),  # tiles and segments
     Case("forced_align", dict(B=4, T=300, V=32, L=80), bfloat16),
     Case("rnnt_loss", dict(B=2, T=60, U=20, V=8_193, durations=5), float16),

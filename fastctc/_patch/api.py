@@ -55,8 +55,8 @@ def patch(model: "nn.Module | Trainer", *, heads: Iterable[str] | str = ()) -> P
 
     It knows torch's losses and depthwise convolutions, transformers' models with a language or CTC
     head, transducers' joiners and losses, the convolutions of Conformers and of hybrid language
-    models, and ESPnet's losses, gating unit and self-conditioning. What it cannot match it leaves
-    and reports, and it warns if that is everything.
+    models, FastConformers' subsampling, and ESPnet's losses, gating unit and self-conditioning.
+    What it cannot match it leaves and reports, and it warns if that is everything.
 
     Args:
         model: a module, or a trainer of transformers or TRL. Beside a trainer's models, this serves
