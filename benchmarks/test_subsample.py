@@ -1,6 +1,7 @@
 """`subsample_conv2d`, and Parakeet's whole subsampling module through `patch`."""
 
 import copy
+from collections.abc import Callable
 
 import pytest
 import torch
@@ -91,7 +92,7 @@ def test_module(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
     x, lengths = features(row)
     mask = frame_mask(lengths, time)
 
-    def stepper(module: nn.Module) -> Step:
+    def stepper(module: nn.Module) -> Callable[[], list[Tensor]]:
         def step() -> list[Tensor]:
             out = module(x, mask)
             return [out, *torch.autograd.grad(out, list(module.parameters()), out.detach())]
@@ -106,6 +107,6 @@ def test_module(benchmark: BenchmarkFixture, report: Record, row: Row) -> None:
         bounds = (1,) if row.for_gpu else (3, 5.5)
         return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], *bounds)]
 
-    steps = {"patched": stepper(patched), "stock": stepper(stock)}
+    steps: dict[str, Step] = {"patched": stepper(patched), "stock": stepper(stock)}
     _, peaks = compare(benchmark, report, row.workload, steps, row.device, verdict)
     report.judge(Target("memory / stock's", peaks["patched"] / peaks["stock"], 0.5, at_most=True))

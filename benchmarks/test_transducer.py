@@ -20,7 +20,7 @@ from benchmarks.measure import MIB, Figures, Options, compare
 from benchmarks.record import Bounds, Entry, Record, Target
 from benchmarks.workloads import Row, cpu, gpu, on_rows
 from devtools.cases.ctc import UNIT_ROUNDOFF, options_on, relative_error
-from devtools.cases.tokens import assert_all_close
+from devtools.cases.tokens import assert_all_close, assert_as_accurate
 from devtools.cases.transducer import (
     PARAKEET_DURATIONS,
     Joiner,
@@ -42,7 +42,6 @@ from fastctc._linear import plan
 
 UNTRAINED = dict(B=4, T=200, U=50, H=640, V=1_025)
 _MOST_LOGITS = 1 << 26  # of the ceiling, whose time is scaled up from there
-_HALF_TOLERANCE = 3e-2
 
 
 def torchaudio_loss(logits: Tensor, labels: Arguments) -> Tensor:
@@ -87,9 +86,11 @@ def race_joiner(
 
     def check(name: str, result: list[Tensor]) -> Entry:
         found = [result[1][:1, : first[0].shape[1]].cpu(), result[2][:1].cpu()]
-        if name == "fastctc":
-            tolerance = 1e-5 if row.dtype is torch.float32 else _HALF_TOLERANCE
-            assert_all_close(found, exact[1:3], tolerance)
+        if name == "fastctc" and row.dtype is torch.float32:
+            assert_all_close(found, exact[1:3], 1e-5)
+        elif name == "fastctc":  # rounding the logits decides the error, as it does in eager
+            eager = gradients(lambda *x: unfused(*x, **its_labels), first)
+            assert_as_accurate(found, eager[1:3], exact[1:3])
         return Entry(error=relative_error(found[0], exact[1]))
 
     steps: dict[str, Step] = {"fastctc": gradient_step(ours, inputs)}

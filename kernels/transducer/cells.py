@@ -220,6 +220,7 @@ def cell_scores(rows: CellRows, scores: Tensor) -> None:
         *_described(rows, scores),
         FROM_LOGITS=rows.from_logits,
         CONTIGUOUS=is_contiguous,
+        maxnreg=255,  # or ptxas spills, to fit one more program on an SM
         **tile,
     )
 

@@ -5,10 +5,10 @@
 A first launch gathers each sample's *small layer*. Its rows are *slots*: the durations, filled up
 to a power of two, then the columns, and then empty ones up to a whole block.
 
-A program of the second takes a rectangle of 16 frames by 8 states. For a few channels at a time, it
-makes their 128 hidden rows from 24 rows of input, and multiplies them by the columns' weights on
-the tensor cores. So a cell takes H * C multiply-adds and writes only its scores, and what it reads
-is shared with the rest of its sample through the cache. Beyond 128 slots, the hidden rows are made
+A program of the second takes up to 16 frames by 8 states. For a few channels at a time, it makes
+their 128 hidden rows from 24 rows of input, and multiplies them by the columns' weights on the
+tensor cores. So a cell takes H * C multiply-adds and writes only its scores, and what it reads is
+shared with the rest of its sample through the cache. Beyond 128 slots, the hidden rows are made
 again for each further block, and the softmax keeps a running maximum.
 
 The bound has room for rounding, but no more than the full product needs. So half-precision weights
@@ -42,7 +42,6 @@ from fastctc.kernels.transducer.places import (
 
 _LEAST_SLOTS = 32  # of a block, as is the next
 MAX_SLOTS = 128
-_FRAMES = 16
 _STATES = 8
 _WEIGHT_BYTES = 64  # of each column, in one step of the product
 _INTERPRETED = tl.constexpr(INTERPRETED)
@@ -195,6 +194,15 @@ def _store_durations(
     tl.store(fields + TOKEN_FIELDS + duration, of_durations, mask=counts & (duration < durations))
 
 
+def _frames_of_a_program() -> int:
+    """Only the tensor cores of sm_90 and sm_100 read their weights from shared memory. On other
+    GPUs those take registers too, and 16 frames would spill."""
+    if INTERPRETED:
+        return 16
+    target = triton.runtime.driver.active.get_current_target()
+    return 16 if target.backend == "cuda" and 90 <= target.arch < 120 else 8
+
+
 def joiner_scores(problem: JoinerScores) -> None:
     joiner, transcripts, columns, weight, bias, scores = problem
     batch, time, states, fields = scores.shape
@@ -228,10 +236,11 @@ def joiner_scores(problem: JoinerScores) -> None:
         num_warps=8,
     )
 
+    frames = _frames_of_a_program()
     is_split = weight.dtype is torch.float32 and not torch.version.hip
     launch(
         _joiner_scores_kernel,
-        (batch * ceil_div(time, _FRAMES) * ceil_div(states, _STATES),),
+        (batch * ceil_div(time, frames) * ceil_div(states, _STATES),),
         *as_arguments(joiner),
         tuple(transcripts),
         small_weight,
@@ -242,7 +251,7 @@ def joiner_scores(problem: JoinerScores) -> None:
         ACTIVATION=joiner.activation,
         PRECISION="tf32x3" if is_split else "ieee",
         FIRST_COLUMN=first_column,
-        FRAMES=_FRAMES,
+        FRAMES=frames,
         STATES=_STATES,
         SLOTS=block,
         CHANNELS=_WEIGHT_BYTES // weight.itemsize,

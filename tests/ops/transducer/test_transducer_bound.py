@@ -79,6 +79,13 @@ def test_a_thin_band_takes_few_cells(device, durations, options):
     assert work.backward_cells() <= work.forward_cells() < 0.6 * count_cells(labels)
 
 
+@pytest.mark.parametrize("device", ["triton"], indirect=True)
+def test_the_smaller_tiles_of_other_gpus(device, monkeypatch):
+    monkeypatch.setattr("fastctc.kernels.transducer.first_pass._frames_of_a_program", lambda: 8)
+    joiner, labels = banded_joiner(2, 24, 14, 48, 40, steepness=24)
+    assert check_the_promise(joiner, device, **labels).forward_cells() < 0.6 * count_cells(labels)
+
+
 @each_kind
 @pytest.mark.parametrize("reach", [1, 2, 4])
 def test_a_class_outside_the_transcript_takes_the_cells_that_look_best(durations, reach):
