@@ -12,6 +12,7 @@ from fastctc._ops.conv.conv_gate import ConvGate, conv_gate
 from fastctc._ops.conv.depthwise_conv1d import DepthwiseConv1d, depthwise_conv1d
 from fastctc._ops.conv.glu_conv1d import GluConv1d, glu_conv1d
 from fastctc._ops.conv.subsample_conv2d import SubsampleConv2d, subsample_conv2d
+from fastctc._ops.ctc.ctc_greedy_decode import ctc_greedy_decode
 from fastctc._ops.ctc.ctc_loss import CTCLoss, ctc_loss
 from fastctc._ops.ctc.linear_ctc_loss import LinearCTCLoss, linear_ctc_loss
 from fastctc._ops.ctc.self_conditioned_ctc import self_conditioned_ctc
@@ -57,6 +58,7 @@ __all__ = [
     "causal_conv1d_fn",
     "conv_gate",
     "cross_entropy",
+    "ctc_greedy_decode",
     "ctc_loss",
     "depthwise_conv1d",
     "distillation_loss",

@@ -60,12 +60,12 @@ class Passes:
     def backward(self, ctx: Any, upstream: tuple[Any, ...]) -> Tensors:
         """A gradient or None for each of the op's differentiable arguments."""
         op = self.op
-        if torch.is_grad_enabled():  # `once_differentiable` would not raise for a loss
-            refuse_second_derivative(op.name)
-        requested, backend, options, needs = ctx.call
-        saved = ctx.saved_tensors
         upstream = upstream[: op.results]
         is_unused = upstream[0] is None and all(gradient is None for gradient in upstream)
+        if torch.is_grad_enabled() and not is_unused:
+            refuse_second_derivative(op.name)  # `once_differentiable` would not raise for a loss
+        requested, backend, options, needs = ctx.call
+        saved = ctx.saved_tensors
         if is_unused or True not in needs:
             return (None,) * len(op.differentiable)
         if backend is None or not is_plain(upstream, saved):

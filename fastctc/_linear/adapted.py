@@ -14,6 +14,7 @@ from torch import Tensor
 from fastctc._core.checks import product_dtype
 from fastctc._core.op import TABLE
 from fastctc._linear.arguments import PartlyFrozen
+from fastctc._linear.loss_head import LossHead
 from fastctc._torch.watchers import is_plain
 
 
@@ -25,7 +26,7 @@ def adapted(name: str, input: Tensor, weights: list[Tensor], **arguments: Any) -
     dtype = product_dtype("input", input)
     frozen = list(itertools.takewhile(lambda weight: not weight.requires_grad, weights))
     trained = weights[len(frozen) :]
-    if not (frozen and trained and _forms_gradients_directly(input, arguments)):
+    if not (frozen and trained and _forms_gradients_directly(name, input, arguments)):
         return function(input, _joined(weights, dtype), **arguments)
 
     whole = input.new_empty(len(weights[0]), input.shape[-1], dtype=dtype)
@@ -44,9 +45,9 @@ def _joined(weights: list[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.cat([weight.to(dtype) for weight in weights], 1)
 
 
-def _forms_gradients_directly(input: Tensor, arguments: dict[str, Any]) -> bool:
+def _forms_gradients_directly(name: str, input: Tensor, arguments: dict[str, Any]) -> bool:
     """Only an eager forward pass sees that a layer is `PartlyFrozen`, and only that of a scalar
     loss computes gradients."""
-    is_scalar = arguments.get("reduction") != "none"
+    is_scalar = isinstance(TABLE[name], LossHead) and arguments.get("reduction") != "none"
     is_eager = is_plain((input, *arguments.values()))
     return is_scalar and is_eager and torch.is_grad_enabled()

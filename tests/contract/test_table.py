@@ -19,6 +19,7 @@ from op_cases import LABELS, example, slow
 
 NO_OPS = {
     "available_backends",
+    "ctc_greedy_decode",
     "global_normalizer",
     "merge_tokens",
     "patch",

@@ -32,7 +32,7 @@ def consistency(model):
 def metric(model):
     logits = model()
     loss(logits).backward()
-    logits[:, :-1].argmax(-1)
+    logits[:, :-1].topk(2)
 
 
 def hooked(model):
@@ -122,7 +122,7 @@ def test_keywords_still_apply():
 
     def with_accuracy(**batch):
         outputs = model(**batch)
-        outputs.logits.argmax(-1)
+        outputs.logits.topk(2)
         return outputs
 
     wanted = step(model, batch, with_accuracy)

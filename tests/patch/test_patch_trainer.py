@@ -104,6 +104,53 @@ def test_metrics_get_ordinary_logits(build):
     assert type(trainer.model.eval()(torch.tensor([[3, 4]])).logits) is torch.Tensor
 
 
+def evaluations(build, preprocess, model=language_model, rows=None, *collator):
+    """Those of a stock and a patched trainer, which must agree, and the report of the second."""
+    more = dict(compute_metrics=lambda _: {}, preprocess_logits_for_metrics=preprocess)
+    stock, trainer = (build(model(), rows or token_rows(), *collator, more=more) for _ in range(2))
+    report = fastctc.patch(trainer)
+    wanted = stock.predict(stock.eval_dataset)
+    found = trainer.predict(trainer.eval_dataset)
+    torch.testing.assert_close(found.predictions, wanted.predictions)
+    assert found.metrics["test_loss"] == pytest.approx(wanted.metrics["test_loss"], rel=1e-5)
+    return trainer, report
+
+
+def test_an_evaluation_takes_the_best_classes_without_logits(build, formed):
+    _, report = evaluations(build, lambda logits, _: logits[:, :-1].argmax(-1))
+    assert (report.calls["lm_head"].ran, formed) == (2, [])
+
+
+def test_a_ctc_model_is_decoded_without_logits(build, formed):
+    batch = other_model("wav2vec2")[1]
+    rows = [{name: values[i] for name, values in batch.items()} for i in range(2)]
+    _, report = evaluations(
+        build,
+        lambda logits, _: fastctc.ctc_greedy_decode(logits)[0],
+        lambda: other_model("wav2vec2")[0],
+        rows,
+        transformers.default_data_collator,
+    )
+    assert (report.calls["lm_head"].ran, formed) == (1, [])
+
+
+def test_an_evaluation_that_needs_the_logits_stops_putting_them_off(build, formed):
+    _, report = evaluations(build, lambda logits, _: logits.softmax(-1)[..., 0])
+    assert (report.calls["lm_head"].ran, len(formed)) == (1, 1)
+
+
+def test_logits_that_were_kept_outlast_the_weights(build):
+    kept = []
+
+    def keeping(logits, _):
+        kept.append(logits)
+        return logits.argmax(-1)
+
+    trainer, _ = evaluations(build, keeping)
+    trainer.model.lm_head.weight.data.zero_()
+    torch.testing.assert_close(kept[2:], kept[:2])
+
+
 def test_logits_of_an_evaluation_never_get_a_gradient(build):
     class Keeping(transformers.Trainer):
         def compute_loss(self, model, inputs, **options):

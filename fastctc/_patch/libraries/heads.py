@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fastctc._linear.arguments import Layer
 from fastctc._patch.libraries.torch.convolution import is_pointwise
+from fastctc._patch.logits.evaluation import Evaluation
 from fastctc._patch.logits.logits import deferred
 from fastctc._patch.logits.pausing import Pause
 from fastctc._patch.logits.projection import Projection
@@ -200,7 +201,7 @@ def why_not_for_a_loss(head: nn.Module, layer: Layer) -> str | None:
         return reason
     given = [tensor for tensor in layer if tensor is not None]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
-    if not (head.training and needs_gradient) and not _is_only_loss_wanted():
+    if not (head.training and needs_gradient) and not _may_go_unread():
         return "it was in eval mode, or needed no gradient"
     has_rows = x.dim() > 1 and x.numel() > 0
     if not (can_be_multiplied(given) and has_rows and x.shape[-1] == weight.shape[1]):
@@ -216,10 +217,12 @@ def why_logits_are_watched(module: nn.Module) -> str | None:
     return None
 
 
-def _is_only_loss_wanted() -> bool:
-    if is_dynamo_compiling():
+def _may_go_unread() -> bool:
+    """Whether a trainer evaluates only the loss, or may want only the best classes besides."""
+    if is_dynamo_compiling() or torch.is_inference_mode_enabled():
         return False
-    return bool(shared(LOSS_ONLY)) and not torch.is_inference_mode_enabled()
+    evaluation = shared(Evaluation)
+    return bool(shared(LOSS_ONLY)) or (evaluation is not None and not evaluation.needs_values)
 
 
 def can_be_multiplied(tensors: list[Tensor]) -> bool:
@@ -261,6 +264,8 @@ def logits_for(
     if not is_under_fsdp(head) and projection.shards is None:
         projection.source.pause = _pauses.get(head) or _pauses.setdefault(head, Pause())
     projection.between_graphs = between_graphs
+    if not projection.with_grad and (evaluation := shared(Evaluation)) is not None:
+        evaluation.add(projection)
     usage = usage_of(head)
     projection.usages = [usage, *_owners.get(head, {}).values()]
     if not usage.ran and not usage.declined:

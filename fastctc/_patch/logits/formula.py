@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastctc._core.op import Arguments
+from fastctc._linear.arguments import Layer
 from fastctc._patch.logits.projection import Projection, linear_in
 from fastctc._patch.logits.snapshot import Snapshot
 
@@ -92,6 +93,12 @@ class Formula(NamedTuple):
         """After a step that rearranges or picks rows, and leaves the classes in `dim`."""
         return self._replace(dim=dim, moves=(*self.moves, move))
 
+    def after_moves(self, by_row: Tensor) -> Tensor:
+        """Of a tensor that is shaped like the projections' rows, but for its last dimension."""
+        for move in self.moves:
+            by_row = move(by_row)
+        return by_row
+
     def as_layer(self, scale: float) -> JoinedLayer:
         """The sum times `scale`, with the classes cut and the rows moved. A sharded head,
         which must be one whole layer, gives DTensors."""
@@ -99,8 +106,7 @@ class Formula(NamedTuple):
         input = inputs[0]
         if len(inputs) > 1:
             input = torch.cat([part.to(self.first.dtype) for part in inputs], -1)
-        for move in self.moves:
-            input = move(input)
+        input = self.after_moves(input)
         weights, bias = self.weights_and_bias(scale)
         if (shards := self.first.shards) is not None:
             input = shards.as_replicated(input)
@@ -124,18 +130,24 @@ class Formula(NamedTuple):
 
     def evaluate(self) -> Tensor:
         """The logits in full precision. A user may since have changed those of the tensor."""
+        return self.logits_of(self.checked_layer()).movedim(-1, self.dim)
+
+    def checked_layer(self) -> Layer:
+        """With its scale, and with the classes last."""
         for snapshot in self.parameters():
             snapshot.check(wait=True)
         input, weights, bias = self.as_layer(self.curve.scale)
+        weights = [part.to(self.first.dtype) for part in weights]
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights, 1)
+        return Layer(input.movedim(self.dim, -1), weight, bias)
+
+    def logits_of(self, layer: Layer) -> Tensor:
+        """In full precision, from `checked_layer` or some of its rows."""
         dtype = self.first.dtype
-        weight = torch.cat([part.to(dtype) for part in weights], 1)
-        logits = linear_in(dtype, input.movedim(self.dim, -1), weight, bias)
-        logits = logits.to(torch.promote_types(dtype, torch.float32))
+        logits = linear_in(dtype, *layer).to(torch.promote_types(dtype, torch.float32))
         if self.curve.cap is not None:
             logits = logits.tanh() * self.curve.cap
-        if self.normalised:
-            logits = logits.log_softmax(-1)
-        return logits.movedim(-1, self.dim)
+        return logits.log_softmax(-1) if self.normalised else logits
 
 
 def times(tensor: Tensor, factor: float) -> Tensor:

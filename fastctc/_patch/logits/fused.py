@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastctc._core.op import TABLE, Arguments, Tensors
 from fastctc._core.refusals import refuse_second_derivative
-from fastctc._patch.logits import gradients
+from fastctc._patch.logits import best, gradients
 from fastctc._patch.logits.formula import Formula
-from fastctc._patch.logits.plans import Loss, Plan, plan_for
+from fastctc._patch.logits.plans import HeadPlan, Loss, Plan, plan_for
 from fastctc._patch.logits.shards import whole
 from fastctc._patch.logits.snapshot import nan_unless
 from fastctc._patch.swap.checks import why_not_plain_call
@@ -21,6 +21,7 @@ from fastctc._torch.autograd import saved_tensor_hooks
 from fastctc._torch.private import backward_may_repeat
 
 _Result = TypeVar("_Result")
+_TORCHS: dict[str, Callable[..., Tensor]] = dict(gather=torch.gather, logsumexp=torch.logsumexp)
 INSIDE_GRAPH = (
     "the gradient by these logits is not available, because their loss was fused inside a "
     "compiled graph: call the model without labels, and compute the loss from its logits"
@@ -30,20 +31,30 @@ INSIDE_GRAPH = (
 def unfused(loss: Loss, logits: Tensor) -> Any:
     if loss.classes is not None:
         logits = logits[..., loss.classes]
-    return TABLE[loss.name].function(logits, **loss.arguments)
+    function = _TORCHS.get(loss.name) or TABLE[loss.name].function
+    return function(logits, **loss.arguments)
 
 
 def try_to_plan(loss: Loss, logits: Tensor, formula: Formula) -> Plan | None:
     """If the loss cannot be fused, the head's record says why."""
     plan = plan_for(loss, formula, logits.dim())
-    reason: str | None = "its loss takes its logits in a shape, or with options, that no op fuses"
-    if plan is not None:
-        reason = _why_not_fused(logits, formula)
-    if reason is None:
-        return plan
+    if plan is None:
+        _decline(formula, "its loss takes its logits in a shape, or with options, that no op fuses")
+        return None
+    return plan if may_run(logits, formula) else None
+
+
+def may_run(logits: Tensor, formula: Formula) -> bool:
+    """Whether a plan may stand for a loss. If not, the head's record says why."""
+    reason = _why_not_fused(logits, formula)
+    if reason is not None:
+        _decline(formula, reason)
+    return reason is None
+
+
+def _decline(formula: Formula, reason: str) -> None:
     for projection in formula.projections():
         projection.decline(reason)
-    return None
 
 
 def unless_paused(
@@ -61,6 +72,12 @@ def unless_paused(
 def run(loss: Loss, plan: Plan, logits: Tensor, formula: Formula) -> Any:
     """What the loss's op would return."""
     first = formula.first
+    if first.source.was_gathered:
+        first.source.note_use(f"used by {loss.name}")
+    notes_classes = best.should_note(loss, formula)
+    if notes_classes:
+        assert isinstance(plan, HeadPlan)
+        plan = plan._replace(arguments=plan.arguments | dict(return_stats=True))
     verdicts = [snapshot.check(wait=False) for snapshot in formula.parameters()]
     is_half = first.dtype.itemsize == 2
     dtype = first.dtype if is_half else None
@@ -68,14 +85,17 @@ def run(loss: Loss, plan: Plan, logits: Tensor, formula: Formula) -> Any:
         result = plan.run(formula)
     _report_fused(formula)
 
-    stats = None
-    if loss.arguments.get("return_stats"):
+    returns_stats = loss.arguments.get("return_stats")
+    if returns_stats or notes_classes:
         result, stats = result
+    if notes_classes:
+        best.note(formula, stats)
+    if returns_stats:
         loss = Loss(loss.name, loss.arguments | dict(return_stats=False))
     result = tied(result, logits, formula, loss)
     for is_unchanged in verdicts:
         result = nan_unless(is_unchanged, result)
-    return result if stats is None else (result, stats)
+    return (result, stats) if returns_stats else result
 
 
 def tied(result: Tensor, logits: Tensor, formula: Formula, loss: Loss | None) -> Tensor:
@@ -105,7 +125,9 @@ class _Route(torch.autograd.Function):
         if not backward_may_repeat():
             ctx.fusion = None
         logits_node, _ = ctx.next_functions[1]
-        if not gradients.is_visible(formula.projections(), logits_node):
+        # Unlike a loss of ours, torch's `gather` and `logsumexp` have a second derivative.
+        needs_graph = torch.is_grad_enabled() and loss is not None and loss.name in _TORCHS
+        if not (needs_graph or gradients.is_visible(formula.projections(), logits_node)):
             return to_fused_loss
         if loss is None:
             raise RuntimeError(INSIDE_GRAPH)
@@ -115,15 +137,18 @@ class _Route(torch.autograd.Function):
 
 
 def _gradient_by_logits(loss: Loss, formula: Formula, upstream: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
+    with_graph = torch.is_grad_enabled()
+    if with_graph and loss.name not in _TORCHS:
         refuse_second_derivative(f"linear_{loss.name}")
     for projection in formula.projections():
         projection.source.note_use("differentiated")
     with no_autocast(upstream):
-        logits = whole(formula.evaluate()).detach().requires_grad_()
+        logits = whole(formula.evaluate())
+    if not with_graph:
+        logits = logits.detach().requires_grad_()
     with torch.enable_grad():
         result = _nll_loss(logits, **loss.arguments) if formula.for_nll else unfused(loss, logits)
-        (gradient,) = torch.autograd.grad(result, logits, upstream)
+        (gradient,) = torch.autograd.grad(result, logits, upstream, create_graph=with_graph)
     return gradient
 
 

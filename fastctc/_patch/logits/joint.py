@@ -101,5 +101,8 @@ class JointProjection(Projection):
     def rows(self) -> Tensor:
         return self.joining.hidden(self.input, self.predictor)
 
+    def has_plain_rows(self) -> bool:
+        return False
+
     def shape_of_rows(self) -> tuple[int, ...]:
         return (*self.input.shape[:2], self.predictor.shape[1])

@@ -18,7 +18,7 @@ from torch.autograd.function import BackwardCFunction
 
 from fastctc._core.deferred import Deferred
 from fastctc._core.op import Arguments
-from fastctc._patch.logits import fused, losses
+from fastctc._patch.logits import best, fused, gathering, losses
 from fastctc._patch.logits.formula import Formula
 from fastctc._patch.logits.history import with_history
 from fastctc._patch.logits.plans import Loss
@@ -109,6 +109,10 @@ class Logits(Deferred):
             formula = pending_formula(args[0]) if func in _OPS else None
             if formula is not None and _can_fuse(func, args[0], formula):
                 return _fuse(func, formula, args, kwargs)
+            if func in gathering.FUNCTIONS and args and pending_formula(args[0]) is not None:
+                result = gathering.run(name, args[0], args[0]._value, args[1:], kwargs)
+                if result is not None:
+                    return result
             if name in _CUT_HISTORY:
                 tree_map_only(Logits, functools.partial(_compute_for, name), args)
             elif name == "grad_fn":
@@ -145,7 +149,8 @@ class Logits(Deferred):
             if operator.overloadpacket in _NEED_NO_VALUES and args[0]._value is not None:
                 device = kwargs.get("device") or args[0].device
                 return operator(args[0]._value.like, *args[1:], **kwargs | dict(device=device))
-            return _run_on_values(operator, args, kwargs)
+            result = _best_classes(operator, args, kwargs) if operator in best.OPERATORS else None
+            return _run_on_values(operator, args, kwargs) if result is None else result
 
     def _projections(self) -> list[Projection]:
         return [] if self._value is None else self._value.projections()
@@ -324,6 +329,9 @@ def _fuse(func: Callable[..., Tensor], formula: Formula, args: Any, kwargs: Argu
 
 
 def _compute_for(name: str, logits: Logits) -> None:
+    projections = logits._projections()
+    if name == "detach" and projections and all(each.may_be_detached for each in projections):
+        return
     _note_use(name, logits)
     with_values(logits)
 
@@ -364,6 +372,13 @@ def _as_step(operator: Operator, args: Sequence[object], kwargs: Arguments) -> V
         return None
     values = [each._value if isinstance(each, Logits) else each for each in args]
     return value_after(operator, values, kwargs)
+
+
+def _best_classes(operator: Operator, args: Any, kwargs: Arguments) -> object | None:
+    value = args[0]._value
+    if value is None or value.formula is None:
+        return None
+    return best.answer(operator, value.formula, value.like, *args[1:], **kwargs)
 
 
 def _run_on_values(operator: Operator, args: Any, kwargs: Arguments) -> Any:

@@ -12,6 +12,7 @@ class Pause:
     includes what is read after that pass. Threads that share the head share its steps."""
 
     def __init__(self) -> None:
+        self.expects_argmax = False  # whether that has been asked for after a loss
         self._lock = threading.Lock()
         self._streak = 0
         self._use: str | None = None  # the first in this step that needed the logits after a loss

@@ -4,7 +4,7 @@ A formula's `dim` is where the logits have their classes, and its `curve` has th
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,13 +25,17 @@ _TAKE_DTENSORS = ("cross_entropy", "distillation_loss")
 
 
 class Loss(NamedTuple):
-    """An op of the table, and its arguments other than the logits."""
+    """An op of the table, or `gather` or `logsumexp`, and its arguments other than the logits."""
 
     name: str
     arguments: Arguments
     # The only classes that it is given, if it takes their softmax itself. A slice of the logits
     # could not be followed after a log-softmax over them all.
     classes: slice | None = None
+
+
+class Plan(Protocol):
+    def run(self, formula: Formula) -> Any: ...
 
 
 class HeadPlan(NamedTuple):
@@ -65,9 +69,6 @@ class JointPlan(NamedTuple):
             weight = times(weight, scale)
         arguments = self.arguments | dict(linear_bias=bias)
         return self.projection.joining.fused_loss(encoder, predictor, weight, arguments)
-
-
-Plan: TypeAlias = HeadPlan | JointPlan
 
 
 def plan_for(loss: Loss, formula: Formula, dimensions: int) -> Plan | None:

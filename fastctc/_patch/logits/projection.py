@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -33,10 +33,18 @@ class Source:
     pause: Pause | None = None  # None for a head that never stops fusing
     had_loss: bool = False  # one that was fused, or would have been but for the pause
     paused: bool = False  # whether it was not
+    was_gathered: bool = False  # whether that loss was a `gather`
 
     def note_use(self, use: str) -> None:
         if self.had_loss and self.pause is not None:
             self.pause.note_use(use)
+
+
+class NotedClasses(NamedTuple):
+    """The best classes that a fused loss has seen."""
+
+    curve: object  # of its formula
+    by_row: Tensor  # shaped like the rows, with a last dimension of 1; -1 where it is not known
 
 
 class Derived(Protocol):
@@ -73,11 +81,14 @@ class Projection:
         self._hooks = saved_tensor_hooks()
         self.between_graphs = False  # whether torch.compile has stopped for it
         self.logits_type: type[Tensor] | None = None  # if it is not the usual one
+        self.may_be_detached = False  # its logits have no history, and stay put off if they are
+        self.on_compute: Callable[[], None] = lambda: None
 
         # What has become of it.
         self.logits: Tensor | None = None
         self.source = Source(weakref.ref(self))
         self.fused = False
+        self.noted_classes: NotedClasses | None = None
         self._had_backward = False
         self.values: weakref.WeakSet[Derived] = weakref.WeakSet()
         # The tensors of those values that a user may have, by their ids.
@@ -103,6 +114,10 @@ class Projection:
         """Without their last dimension."""
         return self.input.shape[:-1]
 
+    def has_plain_rows(self) -> bool:
+        """Whether its rows are at hand, and this process has all classes."""
+        return self.shards is None
+
     def is_pending(self) -> bool:
         return self.logits is None and not self._had_backward
 
@@ -119,6 +134,7 @@ class Projection:
     def compute(self, wait: bool = True) -> Tensor:
         """`wait` is as in `Snapshot.check`."""
         if self.logits is None:
+            self.on_compute()
             input = nan_unless(self.weight.check(wait), self.rows().detach())
             bias = None if self.bias is None else self.bias.values
             self.logits = linear_in(self.dtype, input, self.weight.values, bias)
@@ -132,9 +148,14 @@ class Projection:
         self._had_backward = True
         if self.shards is not None:  # all ranks would have to agree to it
             return
-        held = list(self.held.values())
         weight_bytes = self.weight.original.nbytes
-        if self.logits is None and any(logits.nbytes <= weight_bytes for logits in held):
+        if any(logits.nbytes <= weight_bytes for logits in list(self.held.values())):
+            self.give_values()
+
+    def give_values(self) -> None:
+        """To the logits that somebody still has."""
+        held = list(self.held.values())
+        if self.logits is None and held:
             with torch.no_grad():
                 self.compute(wait=False)
                 for logits in held:

@@ -44,7 +44,8 @@ def _rule_for(*operators: Operator) -> Callable[[_Rule], _Rule]:
 
 @_rule_for(aten.detach.default, aten.clone.default)
 def _copy(operator: Operator, formula: Formula, like: Tensor, **options: object) -> Pending:
-    detached = formula.detached or operator is aten.detach.default
+    is_cut = operator is aten.detach.default and not formula.first.may_be_detached
+    detached = formula.detached or is_cut
     return Pending(formula._replace(detached=detached), operator(like, **options))
 
 

@@ -25,6 +25,7 @@ class Value:
     def __init__(self, pending: Pending, step: _Step) -> None:
         self.formula: Formula | None = pending.formula
         self.like = pending.like
+        self.logsumexp: Tensor | None = None  # over the classes, if a fused `gather` has found it
         self._content: _Step | Tensor = step
         for projection in self.projections():
             projection.values.add(self)
@@ -48,6 +49,7 @@ class Value:
             result = torch.empty_like(self.like, device=result.device).copy_(result)
         self._content = result
         self.formula = None
+        self.logsumexp = None
         return result
 
     def settle(self) -> None:
@@ -85,7 +87,7 @@ def value_after(operator: Operator, args: Sequence[object], kwargs: Arguments) -
     # Autograd saves tensors detached. DDP copies them without their gradient, and then restores it.
     # Those two are the only steps that are followed across a cut in the history.
     with_grad = torch.is_grad_enabled()
-    is_same_mode = all(projection.with_grad == with_grad for projection in projections)
+    is_same_mode = all(each.with_grad == with_grad or each.may_be_detached for each in projections)
     is_cut = first.formula.detached or not (is_same_mode or operator is aten.clone.default)
     if is_cut and operator is not aten.detach.default:
         return None

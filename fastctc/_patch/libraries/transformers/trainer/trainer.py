@@ -1,5 +1,6 @@
 """The methods that a patched trainer gets. Like a module, it has a subclass of its own class."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping
@@ -24,6 +25,7 @@ from fastctc._patch.libraries.transformers.weights.weights import (
     weights_in,
 )
 from fastctc._patch.libraries.trl import distillation
+from fastctc._patch.logits.evaluation import evaluating
 from fastctc._patch.swap.sharing import shared, sharing
 from fastctc._patch.swap.swapped import Swapped
 from fastctc._patch.swap.usage import Usage, count_with, usage_of
@@ -154,7 +156,10 @@ class Served(Trainer):  # type: ignore[misc]
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         mean = WeightedMean()
-        with sharing([WeightedMean], mean):
+        reduces_logits = self.preprocess_logits_for_metrics is not None
+        generates = getattr(self.args, "predict_with_generate", False)
+        putting_off = evaluating if reduces_logits and not generates else contextlib.nullcontext
+        with sharing([WeightedMean], mean), putting_off():
             output = super().evaluation_loop(*args, **kwargs)
         loss = mean.over_ranks(self)
         if loss is not None:
