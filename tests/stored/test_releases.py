@@ -132,7 +132,8 @@ def test_every_swap_has_a_key_and_every_key_a_class():
     # Those that `patch` can choose have a line for the report.
     swaps = [cls for cls in subclasses(Swap) if hasattr(cls, "description")]
     swaps = [cls for cls in swaps if cls.__module__.startswith("fastctc.")]
-    bases = ("JoinerSwap", "LossSwap", "_TdtLoss", "TransducerModel")  # which no module gets
+    # No module gets these.
+    bases = ("JoinerSwap", "LossSwap", "Subsampling", "_TdtLoss", "TransducerModel")
     swaps = [cls for cls in swaps if cls.__name__ not in bases]
     assert len(swaps) >= 24
     assert all(_pickles.key_of(swap) for swap in swaps)

@@ -192,6 +192,7 @@ class SubsampleConv2dOp(AutogradOp[Inputs, Options, Inputs]):
     options_type = Options
     saved_type = Inputs
     differentiable = Inputs._fields[:5]
+    rounds_inside = True
     sizes = (dict(B=2, T=9, F=5, C=6), dict(B=4, T=200, F=80, C=256))
 
     def example(self, make: Maker, *sizes: int) -> Arguments:

@@ -1,5 +1,6 @@
 """`subsample_conv2d` beside torch's convolutions in float64."""
 
+import os
 import pickle
 
 import pytest
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastctc
+from devtools import simulated_gpu
 from devtools.cases.tokens import assert_all_close, differentiate
 from fastctc._ops.conv.subsample_conv2d import plain_subsample_conv2d
 
@@ -77,7 +79,13 @@ def test_nan_in_a_frame_that_counts_is_not_hidden(device, activation):
     assert found[0, 0, 0].isnan().all()
 
 
-@pytest.mark.parametrize("device", ["triton", "reference"], indirect=True)
+# The simulated GPU's values come from the CPU's kernel, whose lengths the host always checks.
+WITH_UNCHECKED_LENGTHS = (
+    ["reference"] if os.getenv(simulated_gpu.VARIABLE) else ["reference", "triton"]
+)
+
+
+@pytest.mark.parametrize("device", WITH_UNCHECKED_LENGTHS, indirect=True)
 @pytest.mark.parametrize("length", [-1, 10, 1 << 32])
 def test_a_bad_length_that_the_host_cannot_see_gives_nan(device, monkeypatch, length):
     monkeypatch.setattr("fastctc._ops.conv.subsample_conv2d.check_lengths", lambda *_: None)
