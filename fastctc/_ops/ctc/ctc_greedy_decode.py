@@ -1,14 +1,12 @@
-"""`ctc_greedy_decode`: each frame's best class, from cross-entropy's kernels, and CTC's rule."""
+"""`ctc_greedy_decode`: each frame's best class, and CTC's rule for repeats and blanks."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastctc._core import checks
-from fastctc._core.deferred import Deferred
 from fastctc._linear.arguments import Layer, check_layer
 from fastctc._ops.ctc.labels import Lengths
-from fastctc._ops.tokens.cross_entropy import cross_entropy
 from fastctc._ops.tokens.linear_log_probs import linear_log_probs
 from fastctc._primitives import frame_mask
 from fastctc._torch.devices import check_lengths, debugging, to_device
@@ -78,18 +76,13 @@ def _frames_that_count(input_lengths: Lengths, input: Tensor) -> Tensor:
 
 
 def _best_classes(input: Tensor, layer: Layer | None, counts: Tensor | None) -> Tensor:
-    if layer is None and isinstance(input, Deferred):  # a patched head's logits know their own
+    if layer is None:
         best = input.argmax(-1)
         return best if counts is None else best.where(counts, _PADDING)
     any_target = torch.zeros(input.shape[:2], dtype=torch.int64, device=input.device)
-    if layer is None:
-        _, stats = cross_entropy(
-            input, any_target, dim=-1, mask=counts, reduction="none", return_stats=True
-        )
-    else:
-        stats = linear_log_probs(
-            input, layer.linear_weight, any_target, linear_bias=layer.linear_bias, mask=counts
-        )
+    stats = linear_log_probs(
+        input, layer.linear_weight, any_target, linear_bias=layer.linear_bias, mask=counts
+    )
     return stats.argmax
 
 
