@@ -18,9 +18,9 @@ function(add_instruction_set name lanes)
   add_library(${name} OBJECT instruction_set.cpp
               align/viterbi.cpp
               common/rescale.cpp common/rows.cpp
-              conv/arithmetic.cpp conv/launchers.cpp conv/norm.cpp conv/short.cpp
-              conv/subsample.cpp conv/tiles.cpp
-              ctc/chunk.cpp ctc/lattice.cpp
+              conv/arithmetic.cpp conv/launchers.cpp conv/narrow.cpp conv/norm.cpp
+              conv/short.cpp conv/subsample.cpp conv/tiles.cpp
+              ctc/chunk.cpp ctc/lattice.cpp ctc/sample_per_lane.cpp
               tokens/cross_entropy.cpp tokens/divergence.cpp
               transducer/cells.cpp transducer/first_pass.cpp transducer/joiner.cpp
               transducer/lattice.cpp)

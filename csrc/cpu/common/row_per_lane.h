@@ -12,7 +12,7 @@ constexpr int kTile = 128, kTileVectors = kTile / kLanes;
 // all in one cache set.
 constexpr int kStaged = 32;
 // From this width on, a row's own vectors repay its scalar work.
-constexpr int64_t kWideRow = 192;
+constexpr int64_t kWideRow = 384;
 
 FASTCTC_INLINE bool takes_row_per_lane(const Rows& x) {
   const int64_t next_row = x.time > 1 ? x.stride_t : x.stride_b;
@@ -57,6 +57,9 @@ struct Tile {
     solid =
         steps && count == kTile && first % rows.time + kTile <= (rows.time > 1 ? rows.time : kTile);
   }
+
+  // Of a tile whose classes are adjacent.
+  FASTCTC_INLINE Row<Format> row(int i) const { return {data + offsets[i], width}; }
 
   // Of a solid tile: class v.
   FASTCTC_INLINE Element* run(int64_t v) const { return data + v * stride + offsets[0]; }

@@ -12,7 +12,7 @@
 namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
 
-constexpr int64_t kShortRow = 64;
+constexpr int64_t kShortRow = 64, kShortFrames = 16;
 
 // Writes g * exp(x), which is right if the row is normalised, and returns whether it is.
 template <class Format>
@@ -55,13 +55,6 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
   const int32_t* columns = p.columns + b * p.max_columns;
   const float* posterior = p.posterior + row * p.max_columns;
   const int64_t count = count_columns(columns, p.max_columns);
-  if (x.width <= kShortRow && dense) {  // the posterior is spread out, and the row written once
-    alignas(64) float spread[kShortRow];
-    for (int64_t v = 0; v < x.width; v += kLanes) store(spread + v, Floats{});
-    for (int64_t u = 0; u < count; ++u) spread[columns[u]] = posterior[u];
-    const auto value = [=](Floats v, Floats q) { return (exp(v - top) * share - q) * g; };
-    return map_row(grad, value, x, Row<Float32>(spread, x.width));
-  }
   for (int64_t u = 0; u < count; u += 64 / sizeof(float)) __builtin_prefetch(posterior + u);
   const auto softmax = [top, share](Floats v) { return exp(v - top) * share; };
   if (!dense) {
@@ -87,6 +80,39 @@ FASTCTC_INLINE void gradient_row(const RowGradientParams& p, int64_t b, int64_t 
       grad.place(n - u, [&](int i) { return at[u + i]; }, load<Floats>(values + u));
     }
   }
+}
+
+// Up to kShortFrames short rows of a sample. Their posteriors are spread out first, so that each
+// row is written once, and does not wait for those stores.
+template <class Format>
+void short_rows(const RowGradientParams& p, int64_t b, int64_t begin, int64_t end) {
+  const float upstream = p.upstream.data[b * p.upstream.stride], g = upstream * p.scale[b];
+  const bool is_usual = upstream != 0 && p.scale[b] != 0 && g == g;
+  const int64_t frames = is_usual ? max<int64_t>(min<int64_t>(end, p.frames[b]) - begin, 0) : 0;
+  const int64_t width = p.x.width, first_row = b * p.x.time + begin;
+  const int32_t* columns = p.columns + b * p.max_columns;
+  const int64_t count = count_columns(columns, p.max_columns);
+
+  float spread[kShortFrames * kShortRow];
+  __builtin_memset(spread, 0, frames * width * sizeof(float));
+  for (int64_t i = 0; i < frames; ++i) {
+    const float* posterior = p.posterior + (first_row + i) * p.max_columns;
+    for (int64_t u = 0; u < count; ++u) spread[i * width + columns[u]] = posterior[u];
+  }
+  for (int64_t i = 0; i < frames; ++i) {
+    const Row<Format> x(p.x, b, begin + i), grad(p.grad, b, begin + i);
+    const Row<Float32> posterior(spread + i * width, width);
+    if (p.dense == DenseFrames::normalised ? write_as_normalised(grad, x, g)
+                                           : p.dense == DenseFrames::all) {
+      const float top = p.stats ? p.stats[2 * (first_row + i)] : 0.0f;
+      const float share = p.stats ? __builtin_expf(-p.stats[2 * (first_row + i) + 1]) : 1.0f;
+      map_row(
+          grad, [=](Floats v, Floats q) { return (exp(v - top) * share - q) * g; }, x, posterior);
+    } else {
+      map_row(grad, [=](Floats q) { return q == 0 ? Floats{} : -q * g; }, posterior);
+    }
+  }
+  for (int64_t t = begin + frames; t < end; ++t) gradient_row<Format>(p, b, t);
 }
 
 // The stats of up to kTile frames of one sample.
@@ -136,8 +162,16 @@ void row_stats(const RowStatsParams& p, int threads) {
 void row_gradient(const RowGradientParams& p, int threads) {
   ask_for_huge_pages(p.grad);
   with_format(p.x.dtype, [&](auto format) {
-    for_each_row(p.grad, threads,
-                 [&](int64_t b, int64_t t) { gradient_row<decltype(format)>(p, b, t); });
+    using Format = decltype(format);
+    if (p.x.width > kShortRow) {
+      return for_each_row(p.grad, threads,
+                          [&](int64_t b, int64_t t) { gradient_row<Format>(p, b, t); });
+    }
+    Rows runs = p.grad;
+    runs.time = ceil_div(runs.time, kShortFrames), runs.width *= kShortFrames;
+    for_each_row(runs, threads, [&](int64_t b, int64_t run) {
+      short_rows<Format>(p, b, run * kShortFrames, min((run + 1) * kShortFrames, p.x.time));
+    });
   });
 }
 

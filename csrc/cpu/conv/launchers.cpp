@@ -93,7 +93,9 @@ void conv_forward(const ConvForwardParams& params, void* memory, int threads) {
   parallel_for(plan.strips * plan.groups, threads, [&](int64_t i, int thread) {
     const Task task(p, i / plan.groups, nullptr,
                     workspace_of(scratch.workspaces, scratch.stride, thread));
-    const auto forward = is_short(p) ? short_forward : tiles_forward;
+    const auto forward = is_narrow(p)  ? narrow_forward
+                         : is_short(p) ? short_forward
+                                       : tiles_forward;
     task.for_each_piece(
         plan, i % plan.groups, [&](const Piece& piece) { forward(task, params.out, piece); },
         [&](int64_t b, int64_t t) { task.strip.clear(params.out, b, t); });
@@ -117,6 +119,9 @@ void conv_backward(const ConvBackwardParams& p, void* memory, int threads) {
   const BackwardScratch scratch(p, plan, threads, arena);
   ask_for_span(p.grad_x), ask_for_span(p.grad_gate), ask_for_span(scratch.dn);
   ask_for_span(p.grad_input_gate);
+  const auto backward = is_narrow(p.conv)  ? narrow_backward
+                        : is_short(p.conv) ? short_backward
+                                           : tiles_backward;
 
   parallel_for(plan.strips * plan.groups, threads, [&](int64_t i, int thread) {
     const Task task(p.conv, i / plan.groups, &p.upstream,
@@ -129,7 +134,7 @@ void conv_backward(const ConvBackwardParams& p, void* memory, int threads) {
       task.strip.clear(p.grad_input_gate, b, t);
     };
     const auto visit = [&](const Piece& piece) {
-      (is_short(p.conv) ? short_backward : tiles_backward)(task, p, scratch.dn, sums, piece);
+      backward(task, p, scratch.dn, sums, piece);
       for (int64_t t = max(piece.first, piece.stop); t < piece.end; ++t) clear(piece.b, t);
     };
     task.for_each_piece(plan, i % plan.groups, visit, clear);
@@ -137,7 +142,7 @@ void conv_backward(const ConvBackwardParams& p, void* memory, int threads) {
   if (scratch.through_norm) norm_backward(p, scratch.dn, scratch.norm, threads);
   if (!p.grad_weight.data && !p.grad_bias.data) return;
 
-  const bool reversed = !is_short(p.conv) && tiles_reverse_taps(p);
+  const bool reversed = backward == tiles_backward && tiles_reverse_taps(p);
   parallel_for(plan.strips, threads, [&](int64_t i, int) {
     const Channels strip{i * kStrip, min<int64_t>(kStrip, x.width - i * kStrip)};
     const Line* sums = scratch.sums + i * plan.groups * scratch.lines;

@@ -1,5 +1,5 @@
 // A task of the convolution: a strip of channels, over a range of the batch's frames. This is what
-// the two ways through those frames share, which are in tiles.cpp and short.cpp.
+// the ways through those frames share, which are in tiles.cpp, short.cpp and narrow.cpp.
 #pragma once
 
 #include "cpu/conv/arithmetic.h"
@@ -12,6 +12,16 @@ constexpr int kRun = 8;        // sums in registers
 constexpr int kShortTaps = 4;  // the most that short.cpp takes
 constexpr int64_t kTasksPerThread = 8;
 static_assert(kTile % kRun == 0);
+
+// What narrow.cpp takes, and in how many frames at a time.
+constexpr int kNarrowChannels = 48;
+constexpr int64_t kNarrowRun = kRun * kLanes, kNarrowSegment = 512;
+static_assert(kNarrowSegment % kNarrowRun == 0);
+
+FASTCTC_INLINE bool is_narrow(const ConvParams& p) {
+  const bool is_plain = !p.norm_weight.data && !p.input_gate.data && !p.initial_state.data;
+  return is_plain && !p.seq_idx && p.x.width <= kNarrowChannels && p.x.time >= kNarrowRun;
+}
 
 // Tasks are strips times groups. A group is a range of the batch's tiles.
 struct Plan {
@@ -43,6 +53,7 @@ struct Workspace {
   Line *weights, *n, *dy, *gate_factor, *results;
   float *bias, *norm_weight, *norm_bias, *keys, *zeros, *first_buffer, *second_buffer,
       *third_buffer;
+  float* flat[4] = {};  // for narrow.cpp: a segment with two halos, and the rest of a run
 
   // `d` is the upstream gradient, or null in forward.
   FASTCTC_INLINE Workspace(const ConvParams& p, const Rows* d, Arena& arena)
@@ -58,6 +69,9 @@ struct Workspace {
     bias = lines[0], norm_weight = lines[1], norm_bias = lines[2], keys = lines[3],
     zeros = lines[4];
     first_buffer = lines[5], second_buffer = lines[6], third_buffer = lines[7];
+    for (int i = 0; is_narrow(p) && i < (backward ? 4 : 2); ++i) {
+      flat[i] = arena.take<float>((kNarrowSegment + 2 * p.taps + kNarrowRun) * p.x.width + kLanes);
+    }
   }
 
   static int64_t bytes(const ConvParams& p, const Rows* d) {
@@ -193,6 +207,10 @@ void tiles_forward(const Task&, const Rows& out, const Piece&);
 void tiles_backward(const Task&, const ConvBackwardParams&, const Rows& dn, Line* sums,
                     const Piece&);
 bool tiles_reverse_taps(const ConvBackwardParams&);  // in `sums`
+
+void narrow_forward(const Task&, const Rows& out, const Piece&);
+void narrow_backward(const Task&, const ConvBackwardParams&, const Rows& dn, Line* sums,
+                     const Piece&);
 
 void short_forward(const Task&, const Rows& out, const Piece&);
 void short_backward(const Task&, const ConvBackwardParams&, const Rows& dn, Line* sums,

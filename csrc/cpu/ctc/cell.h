@@ -46,15 +46,16 @@ FASTCTC_INLINE Cells multiply(Cells a, Cells b) {
 }
 
 // a / 2^unit as float32, for a normal a; zero where that is below 2^-120.
-FASTCTC_INLINE Floats to_float(Cells a, int32_t unit) {
+template <class Unit>  // one for all lanes, or one for each
+FASTCTC_INLINE Floats to_float(Cells a, Unit unit) {
   const Ints shift = a.exponent - unit;
   return (Floats)(((Bits)a.mantissa + ((Bits)shift << 23)) & (Bits)(shift > -121));
 }
 
 // e^(x - top) for x <= top, with mantissas in [0.7, 1.5). The exponent is split off in float64,
 // which keeps the mantissa accurate when x is far below top. NaN becomes zero.
-FASTCTC_INLINE Cells exp_cells(Floats x, float top) {
-  const Doubles gap = __builtin_convertvector(x, Doubles) - double(top);
+FASTCTC_INLINE Cells exp_cells(Floats x, Floats top) {
+  const Doubles gap = __builtin_convertvector(x, Doubles) - __builtin_convertvector(top, Doubles);
   constexpr double kRound = 0x1.8p52;
   const Doubles whole = (gap * kLog2E + kRound) - kRound;
   const Floats rest = __builtin_convertvector(gap - whole * kLn2, Floats);
@@ -62,6 +63,12 @@ FASTCTC_INLINE Cells exp_cells(Floats x, float top) {
   // Converting `whole` where it is out of range gives some integer, which is not used.
   return select(in_range, {exp_near_zero(rest), __builtin_convertvector(whole, Ints)},
                 zero_cells());
+}
+
+// That of a logit, from its row's stats. Without any, it is one already.
+FASTCTC_INLINE double log_probability(float logit, const float* stats) {
+  if (!stats) return logit;
+  return stats[1] == -kInf ? -kInf : (double(logit) - stats[0]) - stats[1];
 }
 
 template <int From>

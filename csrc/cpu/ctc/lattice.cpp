@@ -23,6 +23,7 @@
 #include "cpu/common/parallel.h"
 #include "cpu/common/rows.h"
 #include "cpu/ctc/cell.h"
+#include "cpu/ctc/sample_per_lane.h"
 #include "cpu/instruction_set.h"
 #include "shared/common/arena.h"
 
@@ -278,13 +279,11 @@ class Lattice {
     }
     const float top = fold_max(tops);
     for (int64_t u = 0; u < count; u += kLanes) {
-      store_cells(y + u, exp_cells(load<Floats>(logits + u), top));
+      store_cells(y + u, exp_cells(load<Floats>(logits + u), splat(top)));
     }
     y[count] = {1.0f, kZero};
     if (any(invalid)) return kNan;
-    if (!p_.stats) return top;
-    const float* stats = p_.stats + 2 * (b_ * p_.x.time + t);
-    return stats[1] == -kInf ? -kInf : (double(top) - stats[0]) - stats[1];
+    return log_probability(top, p_.stats ? p_.stats + 2 * (b_ * p_.x.time + t) : nullptr);
   }
 
   // Sweeps segment j from its checkpoint, within `reach`, and returns the last state. Only with
@@ -403,11 +402,13 @@ int64_t workspace_bytes(const CtcLatticeParams& p, const Layout& layout) {
 }  // namespace
 
 int64_t ctc_lattice_scratch(const CtcLatticeParams& p, int threads) {
+  if (takes_sample_per_lane(p)) return sample_per_lane_scratch(p, threads);
   const Layout layout(p, threads);
   return min<int64_t>(p.x.batch, layout.threads) * workspace_bytes(p, layout) + Arena::kAlignment;
 }
 
 void ctc_lattice(const CtcLatticeParams& p, void* scratch, int threads) {
+  if (takes_sample_per_lane(p)) return sample_per_lane(p, scratch, threads);
   const Layout layout(p, threads);
   // Narrow rows cost little beside their sample's sweeps, which then find them in the cache.
   const bool by_sample = p.stats && stats_take_row_per_lane(p.x) && p.x.batch >= threads &&

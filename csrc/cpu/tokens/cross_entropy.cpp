@@ -156,10 +156,16 @@ struct OneRow {
   static FASTCTC_INLINE void gradient(const Rows& from, const Rows& to, const Factors& f, int64_t i,
                                       int, const int32_t* label, const TokenTerms* terms) {
     const Row<Format> x(from, i / from.time, i % from.time), grad(to, i / to.time, i % to.time);
-    const float g = token_factor(f.upstream, f.divisor, *label, i);
+    write_gradient(x, grad, f, token_factor(f.upstream, f.divisor, *label, i), *label, *terms);
+  }
+
+  // `g` is the token's factor.
+  static FASTCTC_INLINE void write_gradient(const Row<Format> x, const Row<Format> grad,
+                                            const Factors& f, float g, int32_t label,
+                                            const TokenTerms terms) {
     if (g == 0) return clear_row(grad);
     const TokenOptions options = f.options;
-    const float top = terms->top, dense = g * terms->dense, smooth = g * terms->smooth;
+    const float top = terms.top, dense = g * terms.dense, smooth = g * terms.smooth;
     const auto general = [=](Floats v, Floats w) {
       const Logit logit = transform(options, v);
       return (exp(logit.z - top) * dense - smooth * w) * logit.slope;
@@ -178,7 +184,7 @@ struct OneRow {
     } else {
       map_row(grad, [=](Floats v) { return general(v, splat(1.0f)); }, x);
     }
-    grad.place(1, [&](int) { return *label; }, splat(g * terms->label));
+    grad.place(1, [&](int) { return label; }, splat(g * terms.label));
   }
 };
 
@@ -246,11 +252,6 @@ struct RowPerLane {
   static void gradient(const Rows& from, const Rows& to, const Factors& given, int64_t first,
                        int count, const int32_t* labels, const TokenTerms* terms) {
     const Factors f = given;
-    if (has_whole_vectors(from) && to.stride_v == 1) {  // and a map has no scalar work to spare
-      for (int i = 0; i < count; ++i)
-        OneRow<Format>::gradient(from, to, f, first + i, 1, labels + i, terms + i);
-      return;
-    }
     const Tile<Format> x(from, first, count), grad(to, first, count);
     alignas(64) int32_t label[kTile];
     alignas(64) float g[kTile], top[kTile], dense[kTile], smooth[kTile], at_label[kTile];
@@ -259,6 +260,13 @@ struct RowPerLane {
     } else {
       const float shared = token_factor(f.upstream, f.divisor, 0, 0);
       for (int i = 0; i < count; ++i) g[i] = shared;
+    }
+    if (has_whole_vectors(from) && to.stride_v == 1) {  // and a map has no scalar work to spare
+      for (int i = 0; i < count; ++i) {
+        OneRow<Format>::write_gradient(x.row(i), grad.row(i), f, labels[i] < 0 ? 0 : g[i],
+                                       labels[i], terms[i]);
+      }
+      return;
     }
     for (int i = 0; i < count; ++i) {
       const TokenTerms t = terms[i];
