@@ -36,11 +36,15 @@ _EVERYWHERE = [
     Case("conv_gate", dict(B=4, T=600, C=512, K=31), float16, dropout_p=0.1),
     Case("causal_conv1d_fn", dict(B=2, T=1_024, C=512, K=4), bfloat16),  # with adjacent frames
     Case("subsample_conv2d", dict(B=2, T=301, F=128, C=176), float16),
+    Case("linear_ctc_loss", dict(B=4, T=200, D=256, V=32, L=50), float32),  # which forms its logits
     Case("forced_align", dict(B=1, T=2_100, V=32, L=1_100), float32),  # tiles and segments
     Case("forced_align", dict(B=4, T=300, V=32, L=80), bfloat16),
     Case("rnnt_loss", dict(B=2, T=60, U=20, V=8_193, durations=5), float16),
 ]
-_ON_A_CPU = [  # these take a second chunk
+_ON_A_CPU = [
+    Case("ctc_loss", dict(B=32, T=64, V=37, L=31), float32),  # a sample in each lane
+    Case("depthwise_conv1d", dict(B=4, T=1_100, C=12, K=15), float32),  # frames end to end
+    # These take a second chunk.
     Case("linear_cross_entropy", dict(N=1_200, D=32, V=20_011), float32),
     Case("linear_ctc_loss", dict(B=4, T=300, D=32, V=20_011, L=50), float32),
     Case("linear_rnnt_loss", dict(B=2, T=100, U=25, H=64, V=4_099, durations=0), float32, 0.1),

@@ -32,6 +32,7 @@ class FlatForward(Generic[InputsT, OptionsT, SavedT]):
         backend = resolve(self._op.name, requested, flat[0])
         inputs, options = self._rebuild(flat)
         results, saved = self._op.forward(backend, inputs, options, needs)
+        saved = self._op.without_shortcuts(saved)
         return schema.pack((*results, *saved), flat, like=flat[0])
 
     def shapes(self, requested: str, needs: Needs, *flat: Any) -> tuple[Tensor, ...]:

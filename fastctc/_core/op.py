@@ -60,6 +60,9 @@ class AutogradOp(Op, Generic[InputsT, OptionsT, SavedT]):
     options_type: type[OptionsT]
     # The tensors that forward keeps for backward.
     saved_type: type[SavedT]
+    # Those among them that only save backward some work, and that it overwrites. Their shapes may
+    # depend on values, so a traced call leaves them out.
+    shortcuts: ClassVar[tuple[str, ...]] = ()
 
     function_name: ClassVar[str]  # of its class in `fastctc.autograd`
     results: ClassVar[int] = 1  # how many results have a gradient
@@ -98,6 +101,13 @@ class AutogradOp(Op, Generic[InputsT, OptionsT, SavedT]):
     def differentiable_tensors(self, inputs: InputsT) -> Tensors:
         """Those that `differentiable` names. An op overrides this if its inputs nest them."""
         return inputs[: len(self.differentiable)]
+
+    def without_shortcuts(self, saved: SavedT) -> SavedT:
+        if not self.shortcuts:
+            return saved
+        named: Any = saved
+        shorter: SavedT = named._replace(**dict.fromkeys(self.shortcuts))
+        return shorter
 
     def public_results(self, results: Tensors, options: OptionsT) -> object:
         """What the function returns, if forward gives several tensors."""

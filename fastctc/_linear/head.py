@@ -12,13 +12,14 @@ from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer
 from fastctc._linear.products import Products
 from fastctc._torch.autocast import no_autocast
 from fastctc._torch.flops import ProductCounter
+from fastctc._torch.private import backward_may_repeat
 from fastctc.backends.base import Backend
 
 
 class Head(AutogradOp[InputsT, OptionsT, SavedT]):
     """An op that goes through the logits of its output layers a chunk at a time.
 
-    It keeps no logits for backward, but its inputs, and computes the logits again. A subclass
+    It keeps its inputs for backward, and computes the logits again. A subclass
     writes the methods that raise NotImplementedError here, and `forward_shapes`. What it saves
     starts with its differentiable tensors.
     """
@@ -67,6 +68,8 @@ class Head(AutogradOp[InputsT, OptionsT, SavedT]):
         may_overwrite: bool,
     ) -> Tensors:
         copies.end_autocast_regions()
+        if not may_overwrite or backward_may_repeat():
+            saved = self.without_shortcuts(saved)
         first: Any = saved[0]
         products = self.products_for(backend, first, options, needs)
         with no_autocast(first):

@@ -86,6 +86,10 @@ class OutputLayer:
             for span in self.plan.spans():
                 yield self._project(span, room[: span.stop - span.start])
 
+    def lone_chunk(self, logits: Tensor) -> Chunk:
+        """In place of `chunks`, for all rows, whose logits or their gradient are at hand."""
+        return Chunk(WHOLE, self.source.produce(WHOLE), logits)
+
     def backpropagate(self, chunk: Chunk) -> None:
         """Takes a chunk whose logits have become the gradient by them."""
         span, rows, by_logits = chunk

@@ -32,7 +32,7 @@ def model_and_batch(kind):
 def test_the_head_is_fused(kind, calls, formed):
     report = assert_patch_changes_nothing(*other_model(kind), 1e-4)
     assert [(used.ran, used.declined) for used in report.calls.values()] == [(1, None)] * 2
-    assert ("ctc_chunk" if kind == "wav2vec2" else "token_chunk") in ran(calls)
+    assert ("ctc_forward" if kind == "wav2vec2" else "token_chunk") in ran(calls)
     assert (formed, report.left) == ([], {})
 
 

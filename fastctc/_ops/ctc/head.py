@@ -35,7 +35,7 @@ from fastctc._primitives.lattice import (
 
 NAMES = Names("hidden", "linear_weight", "B comes first")
 _LAYER_NAMES = LayerNames(input="hidden")
-EXAMPLE_SIZES = (dict(B=2, T=7, D=4, V=29, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
+EXAMPLE_SIZES = (dict(B=2, T=7, D=4, V=53, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
 
 
 class Options(NamedTuple):

@@ -17,7 +17,7 @@ from fastctc._linear.head import TrainsOneLayer, gradient_dtypes
 from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for, largest_size
 from fastctc._linear.products import Products
 from fastctc._linear.selection import is_worth_a_wait
-from fastctc._ops.ctc import head
+from fastctc._ops.ctc import few_classes, head
 from fastctc._ops.ctc.ctc_loss import ctc_loss, plain_ctc_loss
 from fastctc._ops.ctc.frames import lengths_on_host, select_frames
 from fastctc._ops.ctc.head import FrameLayer, Options
@@ -46,7 +46,7 @@ def linear_ctc_loss(
 
     Args:
         hidden: `(B, T, D)`. Padding frames cost no vocabulary-wide products, except in a small call
-            whose lengths are on a GPU.
+            whose lengths are on a GPU, or with few classes.
         linear_weight: `(V, D)`.
         linear_bias: `(V,)`.
 
@@ -171,6 +171,8 @@ class LinearCtcLossOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
     def compute_loss_and_gradients(
         self, products: Products, inputs: Inputs, options: Options, dtypes: GradientDtypes
     ) -> LossAndGradients:
+        if few_classes.has_few_classes(products, inputs.layer, options.ctc):
+            return few_classes.loss_and_gradients(products, *inputs, options.ctc, dtypes)
         trains = any(dtypes)
         lattice, loss = head.run_lattice(products, inputs.layer, inputs.labels, options.ctc, trains)
         gradient_scale = None

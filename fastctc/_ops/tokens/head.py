@@ -11,9 +11,10 @@ from fastctc._core.op import Arguments, Needs, Tensors
 from fastctc._linear.arguments import GradientDtypes, Layer
 from fastctc._linear.head import gradient_dtypes
 from fastctc._linear.layer import output_layer
-from fastctc._linear.memory import WHOLE
+from fastctc._linear.memory import WHOLE, padded_stride
+from fastctc._linear.plan import ChunkPlan
 from fastctc._linear.products import Products
-from fastctc._linear.selection import ALL_ROWS, is_worth_a_wait, select_rows
+from fastctc._linear.selection import ALL_ROWS, Selection, is_worth_a_wait, select_rows
 from fastctc._ops.tokens.arguments import check_labels, flat_on
 from fastctc._ops.tokens.picking import at, by_token, stats_at, tokens_at
 from fastctc._ops.tokens.statistics import empty_stats
@@ -35,6 +36,13 @@ class Saved(NamedTuple):
     mask: Tensor | None = None
     token_weight: Tensor | None = None
     weight: Tensor | None = None
+    kept_logits: Tensor | None = None  # a lone chunk's, with the padding of its rows
+    kept_rows: Tensor | None = None  # its `Selection.picked`
+
+
+SHORTCUTS = ("kept_logits", "kept_rows")
+# Kept logits leave two products of all their rows. Computing some of them again takes three.
+_WORTH_KEEPING = 2 / 3
 
 
 class Upstream(NamedTuple):
@@ -51,6 +59,7 @@ class TokenLayer:
     Args:
         dtypes: those of the gradients that `run` is to form.
         tokens: flat and on the layer's device. Their mask says which count; None means all.
+        saved: what an earlier layer on the same tokens, or on more, has kept.
     """
 
     def __init__(
@@ -61,11 +70,18 @@ class TokenLayer:
         tokens: Tokens,
         ignore_index: int,
         options: TokenOptions,
+        saved: Saved | None = None,
     ) -> None:
         selection = ALL_ROWS
-        if tokens.mask is not None:
+        plan = None
+        self._kept = None
+        self._lone_logits: Tensor | None = None
+        if saved is not None and (kept := _usable_logits(saved, tokens)) is not None:
+            self._kept, selection = kept
+            plan = ChunkPlan(len(self._kept), len(self._kept), 1)
+        elif tokens.mask is not None:
             selection = select_rows(tokens.mask, is_worth_a_wait(products, layer, dtypes))
-        self._layer = output_layer(products, layer, dtypes, selection)
+        self._layer = output_layer(products, layer, dtypes, selection, plan)
         self._picked = selection.picked
         self._tokens = tokens
         self._ignore_index = ignore_index
@@ -80,7 +96,7 @@ class TokenLayer:
         losses = tokens.target.new_empty(layer.plan.rows, dtype=layer.products.sum_dtype)
         stats = empty_stats(losses, layer.plan.rows) if with_stats else None
 
-        for chunk in layer.chunks():
+        for chunk in layer.chunks() if self._kept is None else [layer.lone_chunk(self._kept)]:
             span = chunk.span
             of_losses, divisor, of_stats = _upstream_at(upstream, span)
             problem = TokenProblem(
@@ -95,11 +111,21 @@ class TokenLayer:
                 TokenChunk(problem, at(losses, span), self._trains, of_losses, divisor)
             )
             layer.backpropagate(chunk)
+            if span is WHOLE and not self._trains:
+                self._lone_logits = chunk.logits
         return losses, stats
 
     def by_token(self, by_row: Sequence[Tensor], shape: torch.Size) -> list[Tensor]:
         """Results of `run`, for all tokens."""
         return by_token(by_row, self._picked, shape)
+
+    def keep(self, saved: Saved, needs: Needs) -> Saved:
+        """After `run`: logits of one chunk are kept, so that backward need not compute them."""
+        if self._lone_logits is None or not any(needs):
+            return saved
+        logits = self._lone_logits
+        padded = logits.as_strided((len(logits), padded_stride(logits.shape[1])), logits.stride())
+        return saved._replace(kept_logits=padded, kept_rows=self._picked)
 
     def gradients(self) -> Tensors:
         """After `run`: those of the input, the weight and the bias."""
@@ -168,9 +194,27 @@ def gradients_from_inputs(
         tokens._replace(mask=counts),
         ignore_index,
         options,
+        saved,
     )
     layer.run(upstream, with_stats=False)
     return layer.gradients()
+
+
+def _usable_logits(saved: Saved, tokens: Tokens) -> tuple[Tensor, Selection] | None:
+    """The kept logits and their rows, of which those that no longer count are zeroed."""
+    if saved.kept_logits is None:
+        return None
+    assert tokens.mask is not None
+    logits = saved.kept_logits.contiguous()[:, : len(saved.linear_weight)]
+    picked = saved.kept_rows
+    counts = tokens.mask if picked is None else tokens.mask.index_select(0, picked)
+    if counts.is_cpu:
+        share = int(counts.sum()) / len(counts)
+        if share < _WORTH_KEEPING:
+            return None
+        if share == 1:
+            return logits, Selection(picked)
+    return logits, Selection(picked, zeroed=~counts[:, None])
 
 
 def _upstream_at(upstream: Upstream, rows: slice | Tensor | None) -> Upstream:

@@ -217,6 +217,7 @@ class LinearCrossEntropyOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
     inputs_type = Inputs
     options_type = Options
     saved_type = Saved
+    shortcuts = head.SHORTCUTS
     differentiable = Layer._fields
     sizes = head.EXAMPLE_SIZES
     with_stats = False
@@ -263,7 +264,7 @@ class LinearCrossEntropyOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
         )
         losses, stats = layer.run(Upstream(), self.with_stats)
         results = layer.by_token([losses, *tensors_of(stats)], inputs.tokens.target.shape)
-        return results, head.save_inputs(inputs.layer, inputs.tokens)
+        return results, layer.keep(head.save_inputs(inputs.layer, inputs.tokens), needs)
 
     def compute_gradients(
         self,

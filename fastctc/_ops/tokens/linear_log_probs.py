@@ -156,6 +156,7 @@ class LinearLogProbsOp(TrainsOneLayer, Head[Inputs, Options, Saved]):
     inputs_type = Inputs
     options_type = Options
     saved_type = Saved
+    shortcuts = head.SHORTCUTS
     differentiable = Layer._fields
     results = 3
     constants = 2
@@ -174,7 +175,7 @@ class LinearLogProbsOp(TrainsOneLayer, Head[Inputs, Options, Saved]):
         )
         _, stats = layer.run(Upstream(), with_stats=True)
         results = layer.by_token(_as_results(stats), inputs.tokens.target.shape)
-        return results, head.save_inputs(inputs.layer, inputs.tokens)
+        return results, layer.keep(head.save_inputs(inputs.layer, inputs.tokens), needs)
 
     def compute_gradients(
         self,

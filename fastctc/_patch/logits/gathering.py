@@ -48,11 +48,11 @@ def run(
 
 
 class _GatherPlan(NamedTuple):
-    index: Tensor  # with the classes' dimension last
+    tokens: Tensor  # the index, with the classes' dimension last
     value: Value  # which gets the logsumexp
 
     def run(self, formula: Formula) -> Tensor:
-        target = self.index[..., 0] if self.index.shape[-1] == 1 else self.index
+        target = self.tokens[..., 0] if self.tokens.shape[-1] == 1 else self.tokens
         head = HeadPlan(
             op="linear_log_probs",
             arrange=lambda hidden: hidden.movedim(formula.dim, -1),
@@ -60,7 +60,7 @@ class _GatherPlan(NamedTuple):
             arguments=dict(target=target, ignore_index=None) | formula.curve.options(),
         )
         stats = head.run(formula)
-        picked: Tensor = stats.log_probs.view(self.index.shape)
+        picked: Tensor = stats.log_probs.view(self.tokens.shape)
         if not formula.normalised:
             self.value.logsumexp = stats.logsumexp
             picked = picked + stats.logsumexp[..., None]

@@ -9,8 +9,15 @@ from devtools.cases.ctc import UNIT_ROUNDOFF, bfloat16_roundings
 from devtools.cases.heads import NAMES, Watcher, expected_head, fused, make_head, run_head, unfused
 from devtools.cases.tokens import assert_all_close, assert_as_accurate
 from fastctc._linear import selection
+from fastctc._ops.ctc import few_classes
 
 both_heads = pytest.mark.parametrize("out", [None, 3], ids=["linear", "conditioned"])
+
+
+@pytest.fixture(autouse=True)
+def through_chunks(monkeypatch):
+    """These heads are so small that they would form their logits, as in test_few_classes.py."""
+    monkeypatch.setattr(few_classes, "has_few_classes", lambda *_: False)
 
 
 def upstream_for(head, reduction="mean"):

@@ -165,14 +165,14 @@ def check_results(mesh):
 
 
 def check_traffic_and_products(mesh):
-    """No collective has more than the input's gradient, and a scalar loss takes three products."""
+    """No collective has more than the input's gradient, and the student takes three products."""
     x, weight, _ = make_layer((24,), 64, 1_200)
     target = torch.randint(1_200, (24,), generator=torch.Generator().manual_seed(0))
     layer = dict(input=x, linear_weight=weight)
     teacher = dict(teacher_input=x, teacher_weight=weight.flip(0), beta=0.5)
     for op, arguments, products in [
         ("linear_cross_entropy", layer | dict(target=target, label_smoothing=0.1), 3),
-        ("linear_log_probs", layer | dict(target=target, entropy=True), 4),
+        ("linear_log_probs", layer | dict(target=target, entropy=True), 3),
         ("linear_distillation_loss", layer | teacher, 4),
     ]:
         given = distributed(op, arguments, mesh)
