@@ -32,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--redraw", action="store_true", help="run nothing: redraw the folder's table and plots"
     )
+    parser.add_argument("--seed", type=int, help="of the calls in `wide` (default: a fresh one)")
     parser.add_argument("--no-plots", action="store_true", help="write only the JSON and the table")
     parser.add_argument(
         "-k", metavar="EXPRESSION", default="", help="only the rows that match, as in pytest"
@@ -61,6 +62,8 @@ def main() -> int:
     options = [f"--out={folder}", "-k", args.k]
     if args.device:
         options.append(f"--device={args.device}")
+    if args.seed is not None:
+        options.append(f"--wide-seed={args.seed}")
     if args.tiny:
         options.append(f"--tiny={args.tiny}")
     options += [f"--workload={pattern}" for pattern in args.workloads]

@@ -28,6 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--except-workload", action="append", default=[])
     parser.addoption("--out", type=Path)
     parser.addoption("--device", choices=["cpu", "cuda"])
+    parser.addoption("--wide-seed", type=int)
     parser.addoption("--tiny", choices=["cpu", "gpu"])
 
 

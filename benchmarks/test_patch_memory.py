@@ -7,11 +7,12 @@ from typing import Any
 
 import pytest
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor, nn
 
 import fastctc
 from benchmarks.contenders import Step
-from benchmarks.measure import MIB, peak_bytes
+from benchmarks.measure import MIB, Figures, compare, peak_bytes
 from benchmarks.record import Record, Target
 from devtools.cases.models import (
     StepResult,
@@ -80,6 +81,54 @@ def test_trainer(report: Record, tmp_path: Path) -> None:
     report.judge(
         *(Target(f"memory, {case} / training", ratios[case], 1.5, at_most=True) for case in cases)
     )
+
+
+def test_best_classes(benchmark: BenchmarkFixture, report: Record, tmp_path: Path) -> None:
+    """`Trainer.evaluate` on two batches of 1,504 tokens, with D 256 and V 50,002."""
+    ids = text_batch(8, 376, 50_002)["input_ids"]
+    rows = [dict(input_ids=row, labels=row) for row in ids]
+    with_argmax = dict(
+        compute_metrics=lambda _: {}, preprocess_logits_for_metrics=lambda z, _: z.argmax(-1)
+    )
+
+    def evaluation(patched: bool, **metrics: object) -> Step:
+        model = language_model(vocab_size=50_002, hidden_size=256, initializer_range=0.02)
+        settings = dict(report_to=[], use_cpu=DEVICE.type == "cpu", disable_tqdm=True)
+        arguments = transformers.TrainingArguments(
+            tmp_path, per_device_eval_batch_size=4, **settings
+        )
+        trainer = transformers.Trainer(model, arguments, **metrics)
+        if patched:
+            fastctc.patch(trainer)
+        return lambda: trainer.evaluate(rows)
+
+    def verdict(seconds: Figures) -> list[Target]:
+        return [Target("speed-up over stock", seconds["stock"] / seconds["patched"], 0.95)]
+
+    steps = {
+        "patched": evaluation(True, **with_argmax),
+        "stock": evaluation(False, **with_argmax),
+        "patched, only the loss": evaluation(True),
+    }
+    _, found = compare(benchmark, report, "patch-memory argmax", steps, DEVICE, verdict)
+    ratio = found["patched"] / found["patched, only the loss"]
+    report.judge(Target("memory / that of only the loss", ratio, 1.5, 1, at_most=True))
+
+
+def test_greedy_decoding(report: Record) -> None:
+    """OWSM-CTC's head on 4 x 376 frames."""
+    report.title = "patch-memory decoding"
+    hidden = torch.randn(4, 376, 1_024, device=DEVICE)
+    weight = torch.randn(50_002, 1_024, device=DEVICE) / 32
+    labels = (torch.randint(1, 50_002, (4, 100), device=DEVICE), [376] * 4, [100] * 4)
+    steps: dict[str, Step] = {
+        "argmax": lambda: (hidden @ weight.T).argmax(-1),
+        "ctc_greedy_decode": lambda: fastctc.ctc_greedy_decode(hidden, linear_weight=weight),
+        "linear_ctc_loss": lambda: fastctc.linear_ctc_loss(hidden, weight, *labels),
+    }
+    found = peaks(report, steps)
+    ratio = found["ctc_greedy_decode"] / found["linear_ctc_loss"]
+    report.judge(Target("memory / linear_ctc_loss's", ratio, 1.5, 1, at_most=True))
 
 
 def test_ctc_head(report: Record) -> None:

@@ -45,6 +45,8 @@ _LONGEST_LAST = (
     "conformer-module",
     "patch",
     "patch-memory",
+    "wide",
+    "steps",
 )
 FACTORS = (3, 10)
 _TINY = dict(B=2, T=12, V=40, L=3, U=3, D=8, E=12, C=8, F=16, H=4, W=4)

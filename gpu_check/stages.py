@@ -90,8 +90,8 @@ BENCHMARKS = {
     "align": ["align-*"],
     "conv": ["conv-*", "*-conv", "subsampl*"],
     "heads": ["linear-ctc", "self-conditioned"],
-    "scaling": ["memory", "scaling-*"],
-    "step": ["owsm-step", "patch", "patch-memory", "conformer-module"],
+    "scaling": ["memory", "scaling-*", "wide"],
+    "step": ["owsm-step", "patch", "patch-memory", "conformer-module", "steps"],
 }
 # Cross-entropy's stage takes every workload that no other names, and so a new op's too.
 _ELSEWHERE = [name for stage, names in BENCHMARKS.items() if stage != "headline" for name in names]
