@@ -16,10 +16,6 @@
 namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
 
-bool is_short(const ConvParams& p) {
-  return p.taps > 1 && p.taps <= kShortTaps && !p.norm_weight.data && !adds_x(p);
-}
-
 struct ForwardScratch {
   int64_t stride;
   char* workspaces;

@@ -89,19 +89,22 @@ FASTCTC_INLINE void for_each_column(int64_t frames, int width, F visit) {
   }
 }
 
-// y = bias + the sum over k of weights[k * step] * x[k frames on], in whole runs.
+// y = bias + the sum over k of weights[k * step] * x[k frames on], in whole runs. It adds in the
+// order that a short sample's kernel does, so that a clip's bits do not depend on its padding.
 void correlate(const Task& task, const float* x, const Line* weights, int step, const float* bias,
                int64_t frames, float* y) {
   const int width = task.width, taps = task.p.taps, apart = kLanes * width;
+  const float* first = is_short(task.p) ? bias : task.zeros;
+  const float* last = is_short(task.p) ? task.zeros : bias;
   for_each_column(frames, width, [&](int64_t at, int channel) {
     Floats sums[kRun];
-    each<kRun>([&](int i) { sums[i] = load<Floats>(bias + channel); });
+    each<kRun>([&](int i) { sums[i] = load<Floats>(first + channel); });
     for (int k = 0; k < taps; ++k) {
       const Floats w = load<Floats>(weights[k * step] + channel);
       const float* from = x + at + k * width;
       each<kRun>([&](int i) { sums[i] += w * load<Floats>(from + i * apart); });
     }
-    each<kRun>([&](int i) { store(y + at + i * apart, sums[i]); });
+    each<kRun>([&](int i) { store(y + at + i * apart, sums[i] + load<Floats>(last + channel)); });
   });
 }
 
@@ -183,11 +186,11 @@ struct Backward {
       multiply(1, dy, y, size, y);
       write_frames(q.grad_gate, piece.b, own, y + right * width);
     }
-    if (silu) multiply(1, dy, spare, size, dy);
     if (p.gate.data) {
-      read_frames(p.gate, piece.b, reached, counting, spare);
-      multiply(1, dy, spare, size, dy);
+      read_frames(p.gate, piece.b, reached, counting, y);
+      multiply(1, dy, y, size, dy);
     }
+    if (silu) multiply(1, dy, spare, size, dy);
     clear_around(reached, counting, width, dy);
   }
 

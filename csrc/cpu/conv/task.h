@@ -84,6 +84,10 @@ struct Workspace {
 // Whether the residual is added on its own. Otherwise it is 1 more in a tap.
 FASTCTC_INLINE bool adds_x(const ConvParams& p) { return p.residual && p.input_gate.data; }
 
+FASTCTC_INLINE bool is_short(const ConvParams& p) {
+  return p.taps > 1 && p.taps <= kShortTaps && !p.norm_weight.data && !adds_x(p);
+}
+
 struct Task : Workspace {
   const ConvParams& p;
   const Channels strip;

@@ -6,12 +6,14 @@ import torch
 from devtools.cases.conv import (
     HALVES,
     assert_matches,
+    assert_same_bits,
     check,
     check_bad_lengths,
     depthwise_case,
     expected,
     poisoned,
     run,
+    upstream_for,
 )
 from fastctc.backends import cpu
 
@@ -55,6 +57,18 @@ def test_nan_in_a_frame_reaches_what_it_does_in_torch(device, frame):
     found = run(case, device)
     for name, wanted in expected(case).items():
         assert torch.equal(found[name].isnan(), wanted.isnan()), name
+
+
+@pytest.mark.parametrize("size", [1, 3, 31])
+@pytest.mark.parametrize("gate", [False, True])
+def test_a_padded_clip_has_the_bits_that_it_has_alone(device, size, gate):
+    case = depthwise_case(1, 140, 5, size, gate=gate)
+    upstream = upstream_for(case)
+    padded = run(case, device, upstream=upstream, lengths=[20])
+    cut = {name: case[name][:, :20] for name in ("x", "gate") if name in case}
+    alone = run(case | cut, device, upstream=upstream[:, :20])
+    for name in ("out", *cut):
+        assert_same_bits(padded[name][:, :20], alone[name])
 
 
 def test_bad_lengths(device, monkeypatch):
