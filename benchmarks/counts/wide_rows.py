@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import tempfile
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from benchmarks.counts.kernels import chunk_passes
 from benchmarks.counts.targets import STARVED, Counts
 from devtools.machine_code.machine import Execution, Launch
 from devtools.machine_code.registers import WARP
+from fastctc._ops.tokens.head import TokenLayer
 
 _SIZES = dict(B=1, T=4, V=50_257, D=16, L=2)
 _ENOUGH_PROGRAMS = 2
@@ -65,7 +67,9 @@ def token_passes(backend: str) -> Counts:
         ("the chunk of linear_log_probs' backward", "linear_log_probs", 50_257),
         ("a token head's chunk, V 128,256", "linear_cross_entropy", 128_256),
     ]:
-        launches = executed(backend, _call(op, T=64, V=width))
+        # One chunk stands for the many of a large call, whose logits are not kept.
+        with mock.patch.object(TokenLayer, "keep", lambda _, saved, needs: saved):
+            launches = executed(backend, _call(op, T=64, V=width))
         if op == "linear_log_probs":
             forward = next(i for i, event in enumerate(launches) if "token_loss" in event.name)
             launches = launches[forward + 1 :]

@@ -57,7 +57,9 @@ def test_the_counts_of_a_step(backend):
 
 
 def is_slow(row, backend):
-    return backend == "cuda" or "conv" in row or row == "transducer"
+    return (
+        backend == "cuda" or "conv" in row or row in ("transducer", "sweep-barriers", "occupancy")
+    )
 
 
 @pytest.mark.parametrize(

@@ -24,12 +24,12 @@ WEIGHTS = ("weight", "token_weight", "mask")
 OPTIONS = (*WEIGHTS, "label_smoothing", "z_loss", "softcap")
 TRAINED = ("input", "linear_weight", "linear_bias")
 BY_CLASS = ("linear_weight", "linear_bias", "teacher_weight", "teacher_bias")
+LARGER_MESHES = ("tokens=2,classes=2", "classes=3", "tokens=3", "classes=2,more=2")
 
 
 @pytest.mark.parametrize(
     "mesh",
-    ["classes=2", "tokens=2,classes=2", "classes=3"]
-    + [pytest.param(each, marks=pytest.mark.release) for each in ("tokens=3", "classes=2,more=2")],
+    ["classes=2", *(pytest.param(each, marks=pytest.mark.release) for each in LARGER_MESHES)],
 )
 def test_on_a_mesh(tmp_path, mesh):
     size = math.prod(int(dim.partition("=")[2]) for dim in mesh.split(","))
