@@ -50,7 +50,8 @@ def test_transformers_wav2vec2_on_real_speech(transformers, data_folder, calls):
     text = processor.tokenizer([clip["text"] for clip in clips], padding=True, return_tensors="pt")
     batch["labels"] = text.input_ids.masked_fill(text.attention_mask == 0, -100)
     assert list(assert_patch_changes_nothing(model, batch, 2e-4).swapped) == ["", "lm_head"]
-    assert ran(calls).count("ctc_forward") == ran(calls).count("ctc_chunk") == 1
+    assert ran(calls).count("ctc_forward") == ran(calls).count("row_gradient") == 1
+    assert "rescale" in ran(calls)  # which only a fused head does
 
 
 @pytest.mark.release
@@ -79,7 +80,8 @@ def test_transformers_ctc_with_other_tools(transformers, how, calls):
 
     torch._dynamo.reset()
     assert_same_step(build(True), build(False), 3e-2 if how == "autocast" else 1e-4)
-    assert ran(calls).count("ctc_forward") == ran(calls).count("ctc_chunk") == 1
+    assert ran(calls).count("ctc_forward") == ran(calls).count("row_gradient") == 1
+    assert "rescale" in ran(calls)  # which only a fused head does
 
 
 def batch_with(na):

@@ -39,8 +39,9 @@ def test_with_fsdp_on_a_second_dimension(tmp_path):
 
 
 def test_a_llama_under_tp_plan(tmp_path):
-    pytest.importorskip("transformers")
-    language_model("llama").save_pretrained(tmp_path / "llama")
+    version = pytest.importorskip("transformers").__version__
+    classes = 98 if version.startswith("5.17.") else 97  # that release needs even shards
+    language_model("llama", vocab_size=classes).save_pretrained(tmp_path / "llama")
     ranks.launch(__file__, tmp_path, CHECKS="check_a_llama", LLAMA=str(tmp_path / "llama"))
 
 

@@ -353,6 +353,7 @@ def test_it_is_fused_under_torch_compile(kind, formed):
 @pytest.mark.release
 @some_do_not
 def test_one_graph_forms_the_logits_and_runs_rnnt_loss(calls):
+    pytest.importorskip("transformers", minversion="5.18")  # 5.17's own encoder ends the graph
     torch._dynamo.reset()
     stock, model, report = stock_and_patched()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

@@ -203,7 +203,7 @@ class SubsampleConv2dOp(AutogradOp[Inputs, Options, Inputs]):
             bias=make.normal(channels),
             depthwise_weight=make.normal(channels, 1, 3, 3, scale=1 / 3),
             depthwise_bias=make.normal(channels),
-            lengths=make.lengths(batch, time),
+            lengths=(time - 2 * torch.arange(batch)).clamp(min=0),  # one more frame may be read
             activation="silu",  # at ReLU's kink, rounding decides an entry's gradient
         )
 
