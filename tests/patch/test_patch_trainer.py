@@ -65,6 +65,7 @@ def test_smoothing_in_mixed_precision(build, formed):
 
 @pytest.mark.release
 def test_smoothing_and_weights_in_a_compiled_model(build, formed, monkeypatch):
+    torch.compiler.reset()  # how often it compiles depends on the shapes that it has seen
     plain = token_rows(6, length=7)
     smoothed = trained(build(language_model(), plain, label_smoothing_factor=0.2, **ONE_STEP))
     monkeypatch.setattr(os, "environ", os.environ.copy())  # where the arguments note the backend
