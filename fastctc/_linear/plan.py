@@ -21,6 +21,11 @@ class ChunkPlan(NamedTuple):
     rows_per_chunk: int
     chunks: int
 
+    @staticmethod
+    def lone(rows: int) -> "ChunkPlan":
+        """All rows at once, however many they are."""
+        return ChunkPlan(rows, max(rows, 1), min(rows, 1))
+
     def spans(self) -> Iterator[slice]:
         """Each chunk's rows. A lone chunk has `WHOLE`, for which no views are made."""
         if self.chunks == 1:
@@ -51,7 +56,7 @@ def plan_chunks(
     else:
         limit = max(_divide_up(GPU_ROWS, layers), GPU_BYTES // row_bytes)
     if (rows - limit) * row_bytes <= lone_chunk_saves:
-        return ChunkPlan(rows, max(rows, 1), min(rows, 1))
+        return ChunkPlan.lone(rows)
     even_share = _divide_up(rows, _divide_up(rows, limit))
     rows_per_chunk = min(round_up(even_share, 64), limit)
     return ChunkPlan(rows, rows_per_chunk, _divide_up(rows, rows_per_chunk))

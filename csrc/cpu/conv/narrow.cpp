@@ -132,14 +132,6 @@ void add_shares(const Task& task, const float* dy, const float* n, int64_t frame
   });
 }
 
-// to = factor * a, times b unless that is null.
-void multiply(float factor, const float* a, const float* b, int64_t count, float* to) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats scaled = factor * load<Floats>(a + i);
-    store(to + i, b ? scaled * load<Floats>(b + i) : scaled);
-  }
-}
-
 // So that a vector of weights can start at any channel.
 void repeat_parameters(const Task& task) {
   const auto repeat = [width = task.width](float* line) {

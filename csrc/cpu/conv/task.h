@@ -88,6 +88,15 @@ FASTCTC_INLINE bool is_short(const ConvParams& p) {
   return p.taps > 1 && p.taps <= kShortTaps && !p.norm_weight.data && !adds_x(p);
 }
 
+// to = factor * a, times b unless that is null.
+FASTCTC_INLINE void multiply(float factor, const float* a, const float* b, int64_t count,
+                             float* to) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats scaled = factor * load<Floats>(a + i);
+    store(to + i, b ? scaled * load<Floats>(b + i) : scaled);
+  }
+}
+
 struct Task : Workspace {
   const ConvParams& p;
   const Channels strip;
@@ -174,12 +183,9 @@ struct Task : Workspace {
     }
   }
 
-  // to = factor * a, times b unless that is null.
+  // For one frame of the strip.
   FASTCTC_INLINE void multiply(float factor, const float* a, const float* b, float* to) const {
-    for (int c = 0, count = width; c < count; c += kLanes) {
-      const Floats scaled = factor * load<Floats>(a + c);
-      store(to + c, b ? scaled * load<Floats>(b + c) : scaled);
-    }
+    FASTCTC_ISA::multiply(factor, a, b, width, to);
   }
 
  private:

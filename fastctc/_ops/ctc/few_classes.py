@@ -32,9 +32,8 @@ def has_few_classes(products: Products, layer: Layer, options: CtcOptions) -> bo
         return True
     if classes > _IN_ONE_CHUNK * columns:
         return False
-    return (
-        plan_chunks(batch * time, logits_bytes(products, classes), layer.input.is_cpu).chunks == 1
-    )
+    plan = plan_chunks(batch * time, logits_bytes(products, classes), layer.input.is_cpu)
+    return plan.chunks == 1
 
 
 def loss_and_gradients(
@@ -96,4 +95,4 @@ def _layer_gradients(
 
 def _one_chunk(layer: Layer) -> ChunkPlan:
     batch, time, _ = layer.input.shape
-    return ChunkPlan(batch * time, batch * time, 1)
+    return ChunkPlan.lone(batch * time)

@@ -78,7 +78,7 @@ class TokenLayer:
         self._lone_logits: Tensor | None = None
         if saved is not None and (kept := _usable_logits(saved, tokens)) is not None:
             self._kept, selection = kept
-            plan = ChunkPlan(len(self._kept), len(self._kept), 1)
+            plan = ChunkPlan.lone(len(self._kept))
         elif tokens.mask is not None:
             selection = select_rows(tokens.mask, is_worth_a_wait(products, layer, dtypes))
         self._layer = output_layer(products, layer, dtypes, selection, plan)
@@ -96,7 +96,8 @@ class TokenLayer:
         losses = tokens.target.new_empty(layer.plan.rows, dtype=layer.products.sum_dtype)
         stats = empty_stats(losses, layer.plan.rows) if with_stats else None
 
-        for chunk in layer.chunks() if self._kept is None else [layer.lone_chunk(self._kept)]:
+        chunks = layer.chunks() if self._kept is None else [layer.lone_chunk(self._kept)]
+        for chunk in chunks:
             span = chunk.span
             of_losses, divisor, of_stats = _upstream_at(upstream, span)
             problem = TokenProblem(
