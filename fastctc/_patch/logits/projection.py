@@ -146,14 +146,14 @@ class Projection:
         """Computes logits that somebody still has, if they are small. Keeping a part of the logits
         must not take more memory than its values do, as a copy of the weight would."""
         self._had_backward = True
-        if self.shards is not None:  # all ranks would have to agree to it
-            return
         weight_bytes = self.weight.original.nbytes
         if any(logits.nbytes <= weight_bytes for logits in list(self.held.values())):
             self.give_values()
 
     def give_values(self) -> None:
         """To the logits that somebody still has."""
+        if self.shards is not None:  # all ranks would have to agree to it
+            return
         held = list(self.held.values())
         if self.logits is None and held:
             with torch.no_grad():
