@@ -9,6 +9,7 @@ import math
 
 import pytest
 import torch
+from cpu_builds import on_each_cpu_build
 
 from devtools.cases.ctc import assert_matches
 from devtools.cases.tokens import (
@@ -20,11 +21,8 @@ from devtools.cases.tokens import (
     run_ce,
     run_linear,
 )
-from fastctc.backends import cpu
 
-pytestmark = pytest.mark.parametrize(
-    "device", [f"cpu-{isa}" for isa in cpu.SUPPORTED], indirect=True
-)
+pytestmark = on_each_cpu_build
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 OPTIONS = ["weight", "token_weight", "mask", "label_smoothing", "z_loss", "softcap"]
 both_layouts = pytest.mark.parametrize(
@@ -40,7 +38,7 @@ def check(x, target, tolerance=3e-6, **options):
 
 @both_layouts
 def test_every_width(device, layout):
-    for classes in range(1, 301):
+    for classes in range(1, 421):
         names = [[], OPTIONS, ["label_smoothing"], ["softcap"], []][classes % 5]
         target, options = make_tokens((19,), classes, *names, seed=classes)
         x = 2 * torch.randn(19, classes, dtype=DTYPES[classes % 3])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cpu_builds import on_each_cpu_build
 
 from devtools.cases.conv import (
     HALVES,
@@ -15,11 +16,8 @@ from devtools.cases.conv import (
     run,
     upstream_for,
 )
-from fastctc.backends import cpu
 
-pytestmark = pytest.mark.parametrize(
-    "device", [f"cpu-{isa}" for isa in cpu.SUPPORTED], indirect=True
-)
+pytestmark = on_each_cpu_build
 
 
 @pytest.mark.parametrize("channels", [1, 3, 8, 17, 48])

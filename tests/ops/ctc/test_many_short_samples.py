@@ -2,14 +2,12 @@
 
 import pytest
 import torch
+from cpu_builds import on_each_cpu_build
 
 import fastctc
 from devtools.cases.ctc import Case, assert_matches, expected, make_case, run
-from fastctc.backends import cpu
 
-pytestmark = pytest.mark.parametrize(
-    "device", [f"cpu-{isa}" for isa in cpu.SUPPORTED], indirect=True
-)
+pytestmark = on_each_cpu_build
 
 
 def ragged_case(time, classes, longest, **options):
