@@ -21,7 +21,7 @@ function(add_instruction_set name lanes)
               conv/arithmetic.cpp conv/launchers.cpp conv/narrow.cpp conv/norm.cpp
               conv/short.cpp conv/subsample.cpp conv/tiles.cpp
               ctc/chunk.cpp ctc/lattice.cpp ctc/sample_per_lane.cpp
-              tokens/cross_entropy.cpp tokens/divergence.cpp
+              tokens/cross_entropy.cpp tokens/divergence.cpp tokens/divergence_per_lane.cpp
               transducer/cells.cpp transducer/first_pass.cpp transducer/joiner.cpp
               transducer/lattice.cpp)
   target_compile_definitions(${name} PRIVATE FASTCTC_ISA=${name} FASTCTC_LANES=${lanes})

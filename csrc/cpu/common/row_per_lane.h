@@ -106,48 +106,63 @@ struct Tile {
   }
 };
 
+// Up to kStaged classes of a tile.
+using Staged = Floats[kStaged][kTileVectors];
+static_assert(kStaged % kLanes == 0);
+
+// Fills `staged` with z(x) of `count` classes, from class `first` on.
+template <class Format, class Z>
+FASTCTC_INLINE void stage(const Tile<Format>& x, int64_t first, int count, Z z, Staged& staged) {
+  const bool by_squares = x.stride == 1 && x.width >= kLanes;
+  for (int j = 0; by_squares && j < x.vectors; ++j) {
+    for (int v = 0; v < count; v += kLanes) {
+      const int repeated = int(max<int64_t>(first + v + kLanes - x.width, 0));
+      Floats square[kLanes];
+      x.read_square(j, first + v - repeated, square);
+      for (int i = repeated; i < kLanes; ++i) staged[v + i - repeated][j] = z(square[i]);
+    }
+  }
+  for (int v = 0; !by_squares && v < count; ++v) {
+    if (x.solid) {
+      const auto* run = x.run(first + v);
+      for (int j = 0; j < kTileVectors; ++j) {
+        staged[v][j] = z(Format::widen(load<typename Format::Packed>(run + j * kLanes)));
+      }
+    } else {
+      for (int j = 0; j < x.vectors; ++j) staged[v][j] = z(x.read(j, first + v));
+    }
+  }
+}
+
 // RunningSum for a vector of rows. As there, the maximum's term of 1 is kept out of the sum.
 struct LaneSums {
   Floats top, others, lost;  // `lost` is the rounding error of `others`, as in Kahan's summation
   Floats spread;             // as in RowSummary
 };
 
+struct NoFurtherSums {
+  FASTCTC_INLINE void operator()(const Staged&, int, int64_t, int, const LaneSums&, Floats) const {}
+};
+
 // Scans z(x) in each of the tile's rows. Unless `weights` is null it also fills the spreads, and
-// leaves the sum of the class weights there.
-template <class Format, class Z>
+// leaves the sum of the class weights there. further(staged, j, first, count, sums, top) sees each
+// vector's staged classes, with its sums before them and its top after them.
+template <class Format, class Z, class Further = NoFurtherSums>
 FASTCTC_INLINE void scan_tile(const Tile<Format>& x, Z z, const float* class_weight, float* weights,
-                              LaneSums* sums) {
-  Floats staged[kStaged][kTileVectors];
-  static_assert(kStaged % kLanes == 0);
-  const bool by_squares = x.stride == 1 && x.width >= kLanes;
+                              LaneSums* sums, Further further = {}) {
+  Staged staged;
   double before = 0;
   for (int j = 0; j < x.vectors; ++j)
     sums[j] = {splat(-__FLT_MAX__), splat(-1.0f), Floats{}, Floats{}};
   for (int64_t first = 0; first < x.width; first += kStaged) {
     const int count = int(min<int64_t>(kStaged, x.width - first));
     const auto weight = [&](int v) { return class_weight ? class_weight[first + v] : 1.0f; };
-    for (int j = 0; by_squares && j < x.vectors; ++j) {
-      for (int v = 0; v < count; v += kLanes) {
-        const int repeated = int(max<int64_t>(first + v + kLanes - x.width, 0));
-        Floats square[kLanes];
-        x.read_square(j, first + v - repeated, square);
-        for (int i = repeated; i < kLanes; ++i) staged[v + i - repeated][j] = z(square[i]);
-      }
-    }
-    for (int v = 0; !by_squares && v < count; ++v) {
-      if (x.solid) {
-        const auto* run = x.run(first + v);
-        for (int j = 0; j < kTileVectors; ++j) {
-          staged[v][j] = z(Format::widen(load<typename Format::Packed>(run + j * kLanes)));
-        }
-      } else {
-        for (int j = 0; j < x.vectors; ++j) staged[v][j] = z(x.read(j, first + v));
-      }
-    }
+    stage(x, first, count, z, staged);
     for (int j = 0; j < x.vectors; ++j) {
       LaneSums s = sums[j];
       Floats top = s.top, small{};
       for (int v = 0; v < count; ++v) top = max(staged[v][j], top);
+      further(staged, j, first, count, s, top);
       if (first > 0 && any(top > s.top)) {
         const Floats shrink = exp_bounded(s.top - top);
         small = top > s.top ? (s.others + 1) * shrink : Floats{};

@@ -2,7 +2,7 @@
 //
 // Each kernel reads an element from memory once, and the gradient writes it once. Plain logits cost
 // one exponential in each. A softcap adds another and a division, and smoothing two operations.
-// The statistics add an exponential too, and always take their rows one by one.
+// The statistics add an exponential too, and their gradient always takes its rows one by one.
 // Tokens are taken a group at a time: one wide row, or a tile of rows with one to each lane.
 #include "cpu/common/row_per_lane.h"
 #include "cpu/instruction_set.h"
@@ -51,6 +51,27 @@ struct RunningExtras {
       zs += (lane_index() < int(count - v) ? z : Floats{}) * (1.0f / kBlock);
     }
     depths += fold_sum(deep), total += fold_sum(zs);
+  }
+};
+
+// The same for a vector of rows.
+struct LaneExtras {
+  Floats depths, total;
+  Ints argmax;
+
+  // As scan_tile's `further`.
+  FASTCTC_INLINE void add(const Staged& staged, int j, int64_t first, int count,
+                          const LaneSums& before, Floats top) {
+    const Floats rise = min(top - before.top, splat(kDeepest));
+    Floats deep{}, zs{};
+    for (int v = count - 1; v >= 0; --v) {  // so that the first of equals is the last to be noted
+      const Floats z = staged[v][j], gap = max(splat(-kDeepest), z - top);
+      deep -= exp_bounded(gap) * gap;
+      zs += z * (1.0f / kBlock);
+      argmax = (z == top) & (top > before.top) ? splat(int32_t(first + v)) : argmax;
+    }
+    depths = (depths + (before.others + 1) * rise) * exp_bounded(-rise) + deep;
+    total += zs;
   }
 };
 
@@ -188,6 +209,20 @@ struct OneRow {
   }
 };
 
+// finish_stats for `count` tokens from number `first` on. `share` is exp(-log_sum).
+FASTCTC_INLINE void store_stats(const TokenLossParams& p, int64_t first, int count,
+                                const RowSummary<Floats>& row, Floats share,
+                                const LaneExtras& extras) {
+  const auto write = [&](float* to, Floats values) {
+    write_some(Row<Float32>(to + first, count), 0, count, values);
+  };
+  write(p.stats.log_probs, (row.label - row.top) - row.log_sum);
+  write(p.stats.entropy, row.log_sum + extras.depths * share);
+  write(p.stats.logsumexp, row.top + row.log_sum);
+  write(p.stats.mean_logit, extras.total / float(p.x.width) * float(kBlock));
+  for (int i = 0; i < count; ++i) p.stats.argmax[first + i] = extras.argmax[i];
+}
+
 // The same for a tile. Tokens that do not count are computed too, and their results left unused.
 template <class Format>
 struct RowPerLane {
@@ -216,12 +251,18 @@ struct RowPerLane {
 
     LaneSums sums[kTileVectors];
     float class_weights = 0;
-    if (is_plain(p.options) && p.options.smoothing == 0) {
+    LaneExtras extras[kTileVectors];
+    const bool with_stats = p.stats.argmax != nullptr;
+    if (is_plain(p.options) && p.options.smoothing == 0 && !with_stats) {
       scan_tile(x, [](Floats v) { return v; }, nullptr, nullptr, sums);
     } else {
+      for (LaneExtras& each : extras) each = LaneExtras{};
       const auto z = [&](Floats v) { return transform(p.options, v).z; };
+      const auto add_extras = [&](const Staged& staged, int j, const auto&... others) {
+        if (with_stats) extras[j].add(staged, j, others...);
+      };
       scan_tile(x, z, tokens.class_weight, p.options.smoothing != 0 ? &class_weights : nullptr,
-                sums);
+                sums, add_extras);
     }
     for (int j = 0, i = 0; j < x.vectors; ++j, i += kLanes) {
       const LaneSums s = sums[j];
@@ -236,6 +277,7 @@ struct RowPerLane {
       store(out.label + i, load<Ints>(labels + i));
       store(terms[0] + i, s.top), store(terms[1] + i, f.dense);
       store(terms[2] + i, f.smooth), store(terms[3] + i, f.label);
+      if (with_stats) store_stats(p, first + i, min(kLanes, count - i), row, share, extras[j]);
     }
     for (int i = 0; i < lanes; ++i)
       out.terms[i] = {terms[0][i], terms[1][i], terms[2][i], terms[3][i]};
@@ -244,6 +286,7 @@ struct RowPerLane {
       if (used[i]) continue;
       const Token token(tokens, p.x.width, first + i);
       out.set(i, token.skip());
+      skip_stats(p.stats, first + i, token);
       all_valid &= !token.counts;
     }
     return all_valid;
@@ -347,7 +390,7 @@ bool token_total(const TokenTotalParams& q, int threads) {
     copy_if_wanted(p.labels, first, r.label, count), copy_if_wanted(p.terms, first, r.terms, count);
     losses[task] += sum_of(r.loss, count), weights[task] += sum_of(r.weight, count);
   };
-  for_each_group(p.x, needs_extras(p), kMaxTasks, threads, visit);
+  for_each_group(p.x, p.stats_upstream != nullptr, kMaxTasks, threads, visit);
   if (!q.loss) return all_valid;
   double loss = 0, weight = 0;
   for (int64_t task = 0; task < tasks; ++task) loss += losses[task], weight += weights[task];
@@ -380,7 +423,7 @@ void token_chunk(const TokenChunkParams& q, int threads) {
     copy_if_wanted(p.loss, first, r.loss, count);
     if (q.with_gradient) group.gradient(p.x, p.x, factors, first, count, r.label, r.terms);
   };
-  for_each_group(p.x, needs_extras(p), kMaxTasks, threads, visit);
+  for_each_group(p.x, p.stats_upstream != nullptr, kMaxTasks, threads, visit);
 }
 
 }  // namespace fastctc::cpu::FASTCTC_ISA

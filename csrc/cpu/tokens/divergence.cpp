@@ -1,4 +1,4 @@
-// A student's rows beside a teacher's. divergence_arithmetic.h has each class's formulas.
+// A student's rows beside a teacher's. divergence_terms.h has what the classes add up to.
 //
 // Forward reads both rows from memory to scan them, and again from cache for the sums. The gradient
 // reads both and writes one. Each of these three passes takes two exponentials for a class, and
@@ -6,11 +6,10 @@
 //
 // A row is taken a block at a time, as float32. So the arithmetic is compiled once for each kind,
 // and not for each pair of dtypes.
-#include <type_traits>
-
 #include "cpu/common/rows.h"
 #include "cpu/instruction_set.h"
-#include "cpu/tokens/divergence_arithmetic.h"
+#include "cpu/tokens/divergence_per_lane.h"
+#include "cpu/tokens/divergence_terms.h"
 
 namespace fastctc::cpu::FASTCTC_ISA {
 namespace {
@@ -21,34 +20,26 @@ struct alignas(64) Block {
   float values[kBlock];
 };
 
-// A row whose logits are `scale()` times the values of its blocks. A plain scale is left to the
-// reader, who can then subtract two rows before either has been rounded.
+// A row, a block at a time.
 class Source {
  public:
-  FASTCTC_INLINE Source(const Rows& rows, int64_t b, int64_t t, float scale, float softcap)
-      : rows_(rows), b_(b), t_(t), scale_(scale), softcap_(softcap) {}
+  const LogitTransform transform;
 
-  FASTCTC_INLINE float scale() const { return is_transformed() ? 1 : scale_; }
-
-  FASTCTC_INLINE Floats slope(Floats z) const {
-    if (softcap_ == 0) return splat(scale_);
-    const Floats share = z * (1 / softcap_);
-    return (1 - share * share) * scale_;
-  }
+  FASTCTC_INLINE Source(const Rows& rows, int64_t b, int64_t t, LogitTransform given)
+      : transform(given), rows_(rows), b_(b), t_(t) {}
 
   // Whole vectors, filled up with -inf. They are in `room`, unless the row has them as they are.
   const float* read(int64_t start, int64_t count, Block& room) const {
     const bool is_ready = rows_.dtype == Dtype::float32 && rows_.stride_v == 1;
-    if (is_ready && count % kLanes == 0 && !is_transformed()) {
+    if (is_ready && count % kLanes == 0 && !transform.changes_values()) {
       return Row<Float32>(rows_, b_, t_).data + start;
     }
     with_format(rows_.dtype, [&](auto format) {
       const Row<decltype(format)> row(rows_, b_, t_);
       for (int64_t v = 0; v < count; v += kLanes) store(room.values + v, row.read_some(start + v));
     });
-    for (int64_t v = 0; is_transformed() && v < count; v += kLanes) {
-      const Floats x = load<Floats>(room.values + v);
-      const Floats z = softcap_ == 0 ? x * scale_ : tanh(x * (scale_ / softcap_)) * softcap_;
+    for (int64_t v = 0; transform.changes_values() && v < count; v += kLanes) {
+      const Floats z = transform.value(load<Floats>(room.values + v));
       store(room.values + v, lane_index() < int(count - v) ? z : splat(-kInf));
     }
     return room.values;
@@ -56,12 +47,12 @@ class Source {
 
   Normaliser scan() const {
     RunningSum sum;
-    if (scale_ == 1 && softcap_ == 0) {
+    if (transform.scale == 1 && transform.softcap == 0) {
       with_format(rows_.dtype,
                   [&](auto format) { sum = sum_exp(Row<decltype(format)>(rows_, b_, t_)); });
       return {sum.top, sum.log_sum()};
     }
-    const float factor = scale();
+    const float factor = transform.factor();
     for (int64_t start = 0; start < rows_.width; start += kBlock) {
       const int64_t count = min(kBlock, rows_.width - start);
       Block room;
@@ -76,43 +67,23 @@ class Source {
   }
 
  private:
-  // A scale that is not positive would spoil the filling.
-  FASTCTC_INLINE bool is_transformed() const { return softcap_ != 0 || scale_ <= 0; }
-
   const Rows& rows_;
   int64_t b_, t_;
-  float scale_, softcap_;
 };
 
 struct Pair {
   Source student, teacher;
 
   FASTCTC_INLINE Pair(const DivergenceRows& rows, int64_t b, int64_t t)
-      : student(rows.x, b, t, rows.options.scale, rows.options.softcap),
-        teacher(rows.teacher, b, t,
-                rows.options.kind == Kind::probabilities ? 1 : rows.options.teacher_scale,
-                rows.options.teacher_softcap) {}
-};
-
-// A vector of classes.
-struct Classes {
-  Floats z, below_top, q;  // the second is z - top
-  ClassParts parts;
+      : student(rows.x, b, t, students_transform(rows.options)),
+        teacher(rows.teacher, b, t, teachers_transform(rows.options)) {}
 };
 
 // Calls visit(start, v, classes) for each vector of a block, and then finish(start, count).
 template <Kind kKind, class Visit, class Finish>
 FASTCTC_INLINE void for_each_vector(const DivergenceRows& rows, const Pair& pair,
                                     const DivergenceSummary& summary, Visit visit, Finish finish) {
-  const DivergenceOptions options = rows.options;
-  const Normaliser student = summary.student, teacher = summary.teacher;
-  const float scale = pair.student.scale(), teacher_scale = pair.teacher.scale();
-  const float share = __builtin_expf(-student.log_sum);
-  const float teacher_share = __builtin_expf(-teacher.log_sum);
-  // The difference between two close logits is exact, which that of their depths is not.
-  const float log_sum_gap = student.log_sum - teacher.log_sum;
-  const float offset = (student.top - teacher.top) + log_sum_gap;
-  const Ints is_close = splat(-int32_t(scale == teacher_scale && __builtin_fabsf(offset) < 1));
+  const Softmaxes softmaxes(rows.options, [&](int) -> const auto& { return summary; });
   const Row<Float32> class_weight(rows.class_weight, rows.x.width);
 
   for (int64_t start = 0; start < rows.x.width; start += kBlock) {
@@ -123,26 +94,13 @@ FASTCTC_INLINE void for_each_vector(const DivergenceRows& rows, const Pair& pair
     for (int64_t v = 0; v < count; v += kLanes) {
       __builtin_prefetch(of_student + v + kBlock);
       __builtin_prefetch(of_teacher + v + kBlock);
-      const Floats own = load<Floats>(of_student + v), other = load<Floats>(of_teacher + v);
-      Classes classes;
-      // Adding zero rounds a product at once. Fused into z - top, it would miss top itself.
-      classes.z = own * scale + 0.0f;
-      classes.below_top = classes.z - student.top;
-      classes.q = exp_bounded(classes.below_top) * share;
+      Floats other = load<Floats>(of_teacher + v);
       if constexpr (kKind == Kind::probabilities) {
-        Floats target = other * options.teacher_scale + options.floor;
-        if (class_weight.data) target *= class_weight.read_some(start + v);
-        target = lane_index() < int(count - v) ? target : Floats{};
-        const Floats loss = times(target, student.log_sum - classes.below_top);
-        classes.parts = {.loss = loss, .drift = Floats{}, .pull = -target};
-      } else {
-        const Floats teacher_below_top = (other * teacher_scale + 0.0f) - teacher.top;
-        const Floats p = exp_bounded(teacher_below_top) * teacher_share;
-        const Floats ratio = is_close ? (own - other) * scale - offset
-                                      : (classes.below_top - teacher_below_top) - log_sum_gap;
-        classes.parts = parts_of<kKind>(options, classes.q, p, ratio);
+        other = as_target(softmaxes.options, other);
+        if (class_weight.data) other *= class_weight.read_some(start + v);
+        other = lane_index() < int(count - v) ? other : Floats{};
       }
-      visit(start, v, classes);
+      visit(start, v, softmaxes.template classes<kKind>(load<Floats>(of_student + v), other));
     }
     finish(start, count);
   }
@@ -150,20 +108,16 @@ FASTCTC_INLINE void for_each_vector(const DivergenceRows& rows, const Pair& pair
 
 template <Kind kKind>
 void write_sums(const DivergenceRows& rows, const Pair& pair, DivergenceSummary& summary) {
-  Floats losses{}, drifts{}, pulls_at_top{}, pulls_below{};
+  BlockSums block{};
   double loss = 0, drift = 0, pull_at_top = 0, pull_below = 0;
-  const auto add = [&](int64_t, int64_t, const Classes& classes) __attribute__((always_inline)) {
-    losses += classes.parts.loss;
-    drifts += classes.parts.drift;
-    pulls_at_top += classes.below_top == 0 ? classes.parts.pull : Floats{};
-    pulls_below += classes.below_top == 0 ? Floats{} : classes.parts.pull;
-  };
+  const auto add = [&](int64_t, int64_t, const Classes& classes)
+                       __attribute__((always_inline)) { block.add(classes); };
   const auto end_block = [&](int64_t, int64_t) __attribute__((always_inline)) {
-    loss += fold_sum(losses);
-    drift += fold_sum(drifts);
-    pull_at_top += fold_sum(pulls_at_top);
-    pull_below += fold_sum(pulls_below);
-    losses = drifts = pulls_at_top = pulls_below = Floats{};
+    loss += fold_sum(block.loss);
+    drift += fold_sum(block.drift);
+    pull_at_top += fold_sum(block.pull_at_top);
+    pull_below += fold_sum(block.pull_below);
+    block = BlockSums{};
   };
   for_each_vector<kKind>(rows, pair, summary, add, end_block);
   summary.loss = float(loss);
@@ -186,57 +140,22 @@ void write_block(const Rows& to, int64_t b, int64_t t, int64_t start, int64_t co
 template <Kind kKind>
 void write_gradient(const DivergenceGradientParams& p, int64_t b, int64_t t, int64_t token) {
   const Pair pair(p.rows, b, t);
-  const DivergenceSummary summary = p.summary[token];
-  const Normaliser student = summary.student;
-  const float factor = p.factor[token];
-  const float soft_factor = factor * (1 - p.hard.hard_weight);
-  const float penalty = p.z_loss == 0 ? 0 : 2 * p.z_loss * (student.top + student.log_sum);
-  const float level = summary.loss == summary.loss ? summary.pull - penalty : kNan;
-  // At a top that has most of the probability, pull - q * level would cancel.
-  const float sure_top = student.log_sum < 0.5f ? 0 : kNan;
-  const float at_sure_top =
-      penalty - level * __builtin_expm1f(-student.log_sum) - summary.pull_below;
-
-  const bool has_hard = p.hard.labels != nullptr;
-  const float temperature = p.hard.temperature;
-  const float hard_factor = factor * p.hard.hard_weight;
-  const TokenTerms hard = has_hard ? p.hard.terms[token] : TokenTerms{};
-  const int32_t label = has_hard ? p.hard.labels[token] : -1;
-
+  const GradientTerms terms(p, [=](int) { return token; });
   Block block;
   const auto write = [&](int64_t start, int64_t v,
                          const Classes& classes) __attribute__((always_inline)) {
-    const Floats slope = pair.student.slope(classes.z);
-    const Floats by_z =
-        classes.below_top == sure_top ? splat(at_sure_top) : classes.parts.pull - classes.q * level;
-    Floats grad = by_z * slope * soft_factor;
-    if (has_hard) {
-      const Floats softmax = exp_bounded(classes.below_top * temperature) * hard.dense;
-      const Floats of_hard = lane_index() == int32_t(label - start - v)
-                                 ? splat(hard.label)
-                                 : softmax * temperature * slope;
-      grad = (soft_factor == 0 ? Floats{} : grad) + of_hard * hard_factor;
-    }
-    store(block.values + v, grad);
+    store(block.values + v, terms.gradient(classes, lane_index() + int32_t(start + v)));
   };
-  for_each_vector<kKind>(p.rows, pair, summary, write, [&](int64_t start, int64_t count) {
+  for_each_vector<kKind>(p.rows, pair, p.summary[token], write, [&](int64_t start, int64_t count) {
     write_block(p.grad, b, t, start, count, block);
   });
-}
-
-// Calls f with a type whose `value` is the kind.
-template <class F>
-FASTCTC_INLINE void with_kind(Kind kind, F f) {
-  if (kind == Kind::forward) return f(std::integral_constant<Kind, Kind::forward>{});
-  if (kind == Kind::reverse) return f(std::integral_constant<Kind, Kind::reverse>{});
-  if (kind == Kind::mixed) return f(std::integral_constant<Kind, Kind::mixed>{});
-  return f(std::integral_constant<Kind, Kind::probabilities>{});
 }
 
 }  // namespace
 
 void divergence(const DivergenceParams& p, int threads) {
   const DivergenceRows& rows = p.rows;
+  if (divergence_takes_row_per_lane(rows.x)) return divergence_per_lane(p, threads);
   for_each_row(rows.x, threads, [&](int64_t b, int64_t t) {
     const int64_t token = b * rows.x.time + t;
     const bool is_live = !rows.live || rows.live[token];
@@ -258,6 +177,7 @@ void divergence(const DivergenceParams& p, int threads) {
 void divergence_gradient(const DivergenceGradientParams& p, int threads) {
   const DivergenceRows& rows = p.rows;
   if (p.grad.data != rows.x.data) ask_for_huge_pages(p.grad);
+  if (divergence_takes_row_per_lane(rows.x)) return divergence_gradient_per_lane(p, threads);
   for_each_row(rows.x, threads, [&](int64_t b, int64_t t) {
     const int64_t token = b * rows.x.time + t;
     if (p.factor[token] == 0 || (rows.live && !rows.live[token])) {
