@@ -28,7 +28,7 @@ from devtools.cases.ctc import INTERPRETED  # noqa: E402
 from devtools.interpreter import faster as fast_interpreter  # noqa: E402
 from devtools.interpreter import fixes as interpreter_fixes  # noqa: E402
 from fastctc import backends  # noqa: E402
-from fastctc._linear import methods, plan, products  # noqa: E402
+from fastctc._linear import methods, plan, products, selection  # noqa: E402
 from fastctc._verify import check  # noqa: E402
 from fastctc.backends import choice, cpu, cuda  # noqa: E402
 from fastctc.backends.base import COMPOSITES, KERNELS  # noqa: E402
@@ -194,6 +194,9 @@ def device(request, monkeypatch, calls, fresh_choice):
         monkeypatch.setenv("CUDA_HOST_ORDER", variant)
         monkeypatch.setattr(cuda, "why_unavailable", lambda device: None)
         monkeypatch.setattr(cuda.Cuda, "call", on_host)
+    # A CPU would compute all rows of a small head. A GPU never does that, and one build is enough.
+    if name in ("triton", "cuda") or request.param == "cpu-baseline":
+        request.getfixturevalue("skipping")
     if name == "triton":
         if not HAS_TRITON:
             pytest.skip("Triton is not installed")
@@ -210,6 +213,13 @@ def device(request, monkeypatch, calls, fresh_choice):
     torch.use_deterministic_algorithms(False)
     if request.node.stash.get(_FINISHED, False):
         assert {backend for backend, _ in calls} == {name}
+
+
+@pytest.fixture
+def skipping(monkeypatch):
+    """Even a small head leaves out the rows that do not count."""
+    monkeypatch.setattr(selection, "COPY_COST", 0)
+    monkeypatch.setattr(selection, "PICKING_COST", 0)
 
 
 @pytest.fixture

@@ -21,6 +21,26 @@ _WIDE = Method.WIDE
 _ROUNDED = Method.ROUNDED
 _UPCAST = Method.UPCAST
 
+# On AMD's AVX-512 cores (only AMD has SSE4a), MKL's float32 products run at about half the speed of
+# oneDNN's, which torch offers as convolutions of width 1.
+CONVOLUTIONS_ARE_FASTER = torch.backends.mkldnn.is_available() and all(
+    map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f"))
+)
+# A convolution rearranges its weight, and its result has to be copied. Each of a product's three
+# sizes must be this large to repay that.
+_LEAST_CONVOLVED = 256
+
+
+def convolves_faster(rows: Tensor) -> bool:
+    """Whether `linear_by_convolution` beats `F.linear` on these rows."""
+    return CONVOLUTIONS_ARE_FASTER and rows.is_cpu and rows.dtype is torch.float32
+
+
+def linear_by_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for `(B, T, D)` input."""
+    image = x.unsqueeze(1).permute(0, 3, 1, 2)  # channels last, as the result then is
+    return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).squeeze(1)
+
 
 class Products:
     """The products of one pass of a head, and the backend of the kernels between them.
@@ -96,9 +116,12 @@ class Products:
 
     def project(self, rows: Tensor, matrix: Tensor, bias: Tensor | None, chunk: Tensor) -> None:
         """`chunk = rows @ matrix.T + bias`."""
-        for classes, tile in self._tiles(matrix):
+        convolves = _is_worth_convolving(rows, matrix)
+        for classes, tile in self._tiles(matrix, convolves):
             out = part(chunk, WHOLE, classes)
-            if bias is None:
+            if convolves:
+                out.copy_(_convolve(rows, tile, None if bias is None else bias[classes]))
+            elif bias is None:
                 torch.mm(rows, tile.t(), out=out)
             else:
                 torch.addmm(part(bias, classes), rows, tile.t(), out=out)
@@ -107,8 +130,15 @@ class Products:
         """`chunk @ matrix` in `sum_dtype`. It goes into `out` if that has this dtype."""
         if out is None or out.dtype != self.sum_dtype:
             out = chunk.new_empty(chunk.shape[0], matrix.shape[1], dtype=self.sum_dtype)
-        for index, (classes, tile) in enumerate(self._tiles(matrix)):
-            self.multiply(out, part(chunk, WHOLE, classes), tile, add=index > 0)
+        convolves = _is_worth_convolving(chunk, matrix)
+        for index, (classes, tile) in enumerate(self._tiles(matrix, convolves)):
+            columns = part(chunk, WHOLE, classes)
+            if not convolves:
+                self.multiply(out, columns, tile, add=index > 0)
+            elif index == 0:
+                out.copy_(_convolve_back(columns, tile))
+            else:
+                out.add_(_convolve_back(columns, tile))
         return out
 
     def multiply(self, total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
@@ -130,12 +160,14 @@ class Products:
             return chunk.sum(0).float()
         return chunk.sum(0, dtype=self.sum_dtype)
 
-    def _tiles(self, matrix: Tensor) -> Iterable[tuple[slice, Tensor]]:
+    def _tiles(self, matrix: Tensor, convolves: bool) -> Iterable[tuple[slice, Tensor]]:
         """Each run of classes that gets a product of its own, with its part of the matrix."""
         if self._method is _WIDE:
             return [(classes, part(matrix, classes)) for classes in _aligned_runs(matrix.shape[0])]
         if self._method is _UPCAST:
             return self._upcast_tiles(matrix)
+        if convolves:  # whose results are temporaries
+            return ((classes, matrix[classes]) for classes in _tile_runs(*matrix.shape))
         return ((WHOLE, matrix),)
 
     def _upcast_tiles(self, matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -144,6 +176,21 @@ class Products:
             tile = matrix[classes].to(self.operand_dtype)
             upcast = tile.float() if upcast is None else upcast[: len(tile)].copy_(tile)
             yield classes, upcast
+
+
+def _is_worth_convolving(left: Tensor, matrix: Tensor) -> bool:
+    return convolves_faster(left) and min(len(left), *matrix.shape) >= _LEAST_CONVOLVED
+
+
+def _convolve(rows: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:
+    """`rows @ tile.T + bias`."""
+    return linear_by_convolution(rows[None], tile, bias)[0]
+
+
+def _convolve_back(columns: Tensor, tile: Tensor) -> Tensor:
+    """`columns @ tile`, with no transposed copy of the tile."""
+    image = columns.contiguous()[None, None].permute(0, 3, 1, 2)
+    return F.conv_transpose2d(image, tile[:, :, None, None])[0, :, 0].t()
 
 
 def _tile_runs(rows: int, width: int) -> Iterator[slice]:

@@ -1,5 +1,6 @@
 """Which rows a head computes. Those that do not count are skipped, or else zeroed."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,10 @@ from fastctc._torch.devices import is_capturing
 # multiply-adds on, which an H100 makes in about 0.3 ms in half precision.
 WORTH_A_WAIT = 10**11
 _SLOWER_IN_FULL_PRECISION = 8
+# What skipping costs a CPU for each product, in multiply-adds: copying an element of the rows, and
+# the calls that pick the rows and put their results back.
+COPY_COST = 25
+PICKING_COST = 2_000_000
 
 
 class Selection(NamedTuple):
@@ -39,6 +44,37 @@ def select_rows(counts: Tensor, worth_a_wait: bool) -> Selection:
         picked = picked.new_zeros(1)
         zeroed = counts.new_ones(1, 1)
     return Selection(picked if picked.shape[0] < total else None, zeroed)
+
+
+def select_for_kernel(
+    products: Products, layer: Layer, dtypes: GradientDtypes, counts: Tensor
+) -> Selection:
+    """`select_rows` for a head whose kernel itself gives zeros where `counts` is false. A CPU then
+    computes all rows as they are, if that is cheaper than skipping some and does no harm."""
+    if counts.is_cpu:
+        count = counts.numel()
+        unused = count - int(counts.count_nonzero())
+        if unused == 0:
+            return ALL_ROWS
+        width = layer.input.shape[-1]
+        classes = products.backend.class_range(layer.linear_weight.shape[0]).widest
+        pays = unused * width * classes > COPY_COST * count * width + PICKING_COST
+        if not pays and zeros_stay_zero(products, layer, dtypes):
+            return ALL_ROWS
+    return select_rows(counts, is_worth_a_wait(products, layer, dtypes))
+
+
+def zeros_stay_zero(products: Products, layer: Layer, dtypes: GradientDtypes) -> bool:
+    """Whether all is finite that a row's zero gradient gets multiplied by. For a CPU."""
+    input_dtype, weight_dtype, _ = dtypes
+    if weight_dtype is not None and not _is_finite(products, layer.input):
+        return False
+    return input_dtype is None or _is_finite(products, layer.linear_weight)
+
+
+def _is_finite(products: Products, tensor: Tensor) -> bool:
+    may_overflow = products.operand_dtype is not tensor.dtype
+    return not may_overflow and math.isfinite(tensor.sum())
 
 
 def is_worth_a_wait(products: Products, layer: Layer, dtypes: GradientDtypes) -> bool:

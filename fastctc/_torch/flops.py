@@ -22,7 +22,7 @@ def teach_flop_counters(formulas: Mapping[Any, Callable[..., int]]) -> None:
 
 
 class ProductCounter(private.TorchDispatchMode):  # type: ignore[misc]
-    """Adds up the FLOPs of the matrix products that run under it."""
+    """Adds up the FLOPs of the matrix products, and of the convolutions of width 1, under it."""
 
     flops = 0
 
@@ -32,4 +32,7 @@ class ProductCounter(private.TorchDispatchMode):  # type: ignore[misc]
         if operator.overloadpacket.__name__ in ("mm", "addmm", "baddbmm"):
             *_, left, right = (value for value in args if isinstance(value, Tensor))
             self.flops += 2 * left.numel() * right.shape[-1]
+        if operator.overloadpacket.__name__ in ("convolution", "conv2d", "conv_transpose2d"):
+            image, weight = args[:2]
+            self.flops += 2 * image.numel() // image.shape[1] * weight.numel()
         return operator(*args, **kwargs or {})

@@ -14,7 +14,6 @@ from torch.profiler import profile
 import fastctc
 from devtools.cases.models import ran
 from devtools.cases.tokens import assert_all_close
-from fastctc._patch.libraries.conformer import parts as conformer
 
 D, T = 6, 11
 X = torch.randn(3, T, D, generator=torch.Generator().manual_seed(0))
@@ -141,7 +140,7 @@ def run(module, mask, dtype=torch.float32, call=None, **more):
 
 @pytest.fixture(params=[False, True], ids=["products", "as on AMD's AVX-512"])
 def slow_products(request, monkeypatch):
-    monkeypatch.setattr(conformer, "_PRODUCTS_ARE_SLOW", request.param)
+    monkeypatch.setattr("fastctc._linear.products.CONVOLUTIONS_ARE_FASTER", request.param)
     return request.param
 
 
@@ -170,7 +169,7 @@ def test_it_is_the_stock_module_without_torchs_depthwise_convolution(name, calls
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_pointwise_convolutions_in_onednn(monkeypatch):
-    monkeypatch.setattr(conformer, "_PRODUCTS_ARE_SLOW", True)
+    monkeypatch.setattr("fastctc._linear.products.CONVOLUTIONS_ARE_FASTER", True)
     monkeypatch.setitem(globals(), "X", torch.randn(16, T, D))  # one thread needs 16 rows for it
     module, _ = build("parakeet")
     exact = copy.deepcopy(module).double()

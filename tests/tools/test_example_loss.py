@@ -41,5 +41,5 @@ if __name__ == "__main__":
     compare(
         torch.compile(linear_logsumexp, backend="aot_eager", fullgraph=True), torch.float32, 1e-5
     )
-    selection._can_skip = lambda *_: False  # as in a small call on a GPU
+    selection.can_skip = lambda *_: False  # as in a small call on a GPU
     compare(linear_logsumexp, torch.float32, 1e-5)

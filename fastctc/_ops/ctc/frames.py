@@ -3,12 +3,19 @@
 import torch
 from torch import Tensor
 
-from fastctc._linear.selection import ALL_ROWS, Selection, select_rows
+from fastctc._linear.arguments import GradientDtypes, Layer
+from fastctc._linear.products import Products
+from fastctc._linear.selection import (
+    ALL_ROWS,
+    Selection,
+    is_worth_a_wait,
+    select_for_kernel,
+    select_rows,
+)
 from fastctc._primitives import frame_mask
 from fastctc._primitives.chunks import Lattice
 from fastctc._primitives.lattice import CtcLabels
 from fastctc._torch.devices import is_capturing, to_device
-from fastctc.backends.base import Backend
 
 
 def lengths_on_host(hidden: Tensor, labels: CtcLabels) -> Tensor | None:
@@ -19,19 +26,23 @@ def lengths_on_host(hidden: Tensor, labels: CtcLabels) -> Tensor | None:
 
 
 def select_frames(
-    backend: Backend,
+    products: Products,
+    layer: Layer,
+    dtypes: GradientDtypes,
     lattice: Lattice,
     *,
-    worth_a_wait: bool,
+    may_wait: bool = True,
     upstream: Tensor | None = None,
     other_upstream: Tensor | None = None,
     host_lengths: Tensor | None = None,
     only_padding: bool = False,
 ) -> Selection:
     """The frames that get a gradient. The others are skipped, or zeroed if the host would have to
-    wait to find them and that is not `worth_a_wait`.
+    wait to find them and that is not worth it.
 
     Args:
+        dtypes: those of the layer's gradients.
+        may_wait: if false, the host never waits.
         upstream: the gradient by the loss. A sample where it is zero gets none from the loss.
         other_upstream: `(B, T, ...)`, the gradient by a second result. A frame where it is not zero
             gets one whether it counts or not.
@@ -56,9 +67,12 @@ def select_frames(
             return Selection(picked)
 
     is_unused = frames.new_empty(batch, time, dtype=torch.bool)
-    backend.dead_frames(frames, upstream, other_upstream, is_unused)
-    if frames.is_cpu or (worth_a_wait and host_lengths is None):
-        return select_rows(~is_unused, worth_a_wait)
+    products.backend.dead_frames(frames, upstream, other_upstream, is_unused)
+    if frames.is_cpu and other_upstream is None:
+        return select_for_kernel(products, layer, dtypes, ~is_unused)
+    waits = may_wait and host_lengths is None and is_worth_a_wait(products, layer, dtypes)
+    if frames.is_cpu or waits:
+        return select_rows(~is_unused, waits)
     zeroed = is_unused.view(-1, 1)
     if picked is not None:
         zeroed = zeroed.index_select(0, picked)

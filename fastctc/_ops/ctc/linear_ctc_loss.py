@@ -16,7 +16,6 @@ from fastctc._linear.arguments import NO_GRADIENTS, GradientDtypes, Layer, is_pl
 from fastctc._linear.head import TrainsOneLayer, gradient_dtypes
 from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for, largest_size
 from fastctc._linear.products import Products
-from fastctc._linear.selection import is_worth_a_wait
 from fastctc._ops.ctc import few_classes, head
 from fastctc._ops.ctc.ctc_loss import ctc_loss, plain_ctc_loss
 from fastctc._ops.ctc.frames import lengths_on_host, select_frames
@@ -202,11 +201,7 @@ class LinearCtcLossOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
         lattice = head.saved_lattice(saved)
         dtypes = gradient_dtypes(given, needs)
         selection = select_frames(
-            products.backend,
-            lattice,
-            worth_a_wait=is_worth_a_wait(products, given, dtypes),
-            upstream=upstream[0],
-            host_lengths=saved.host_lengths,
+            products, given, dtypes, lattice, upstream=upstream[0], host_lengths=saved.host_lengths
         )
         layer = FrameLayer(products, given, dtypes, selection, lattice)
         layer.run("gradient", upstream[0])
@@ -228,9 +223,10 @@ def _forward_layer(
     layer, labels = inputs
     may_mask_samples = labels.sample_weight is not None or labels.normalizer is not None
     selection = select_frames(
-        products.backend,
+        products,
+        layer,
+        dtypes,
         lattice,
-        worth_a_wait=is_worth_a_wait(products, layer, dtypes),
         host_lengths=lengths_on_host(layer.input, labels),
         # Without gradients, a masked sample's frames can spoil nothing.
         only_padding=not (may_mask_samples and any(dtypes)),

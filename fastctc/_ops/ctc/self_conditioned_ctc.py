@@ -204,15 +204,18 @@ class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
         lattice = head.saved_lattice(saved)
         if of_loss is None:
             of_loss = lattice.scale.new_zeros(())
+        given = Layer(saved.input, saved.linear_weight, saved.linear_bias)
+        dtypes = gradient_dtypes(given, needs)
         selection = select_frames(
-            products.backend,
+            products,
+            given,
+            dtypes,
             lattice,
-            worth_a_wait=False,
+            may_wait=False,
             upstream=of_loss,
             other_upstream=of_conditioning,
         )
-        given = Layer(saved.input, saved.linear_weight, saved.linear_bias)
-        layer = FrameLayer(products, given, gradient_dtypes(given, needs), selection, lattice)
+        layer = FrameLayer(products, given, dtypes, selection, lattice)
         if of_conditioning is None:
             layer.run("gradient", of_loss)
             return *layer.output.gradients(), None, None

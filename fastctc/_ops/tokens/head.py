@@ -14,7 +14,7 @@ from fastctc._linear.layer import output_layer
 from fastctc._linear.memory import WHOLE, padded_stride
 from fastctc._linear.plan import ChunkPlan
 from fastctc._linear.products import Products
-from fastctc._linear.selection import ALL_ROWS, Selection, is_worth_a_wait, select_rows
+from fastctc._linear.selection import ALL_ROWS, Selection, select_for_kernel, zeros_stay_zero
 from fastctc._ops.tokens.arguments import check_labels, flat_on
 from fastctc._ops.tokens.picking import at, by_token, stats_at, tokens_at
 from fastctc._ops.tokens.statistics import empty_stats
@@ -54,7 +54,7 @@ class Upstream(NamedTuple):
 
 
 class TokenLayer:
-    """An output layer on the tokens that count. Its other rows are skipped or zeroed.
+    """An output layer on the tokens that count. Its other rows add nothing to any gradient.
 
     Args:
         dtypes: those of the gradients that `run` is to form.
@@ -79,8 +79,11 @@ class TokenLayer:
         if saved is not None and (kept := _usable_logits(saved, tokens)) is not None:
             self._kept, selection = kept
             plan = ChunkPlan.lone(len(self._kept))
+            zeroes_on_cpu = selection.zeroed is not None and selection.zeroed.is_cpu
+            if zeroes_on_cpu and zeros_stay_zero(products, layer, dtypes):
+                selection = Selection(selection.picked)
         elif tokens.mask is not None:
-            selection = select_rows(tokens.mask, is_worth_a_wait(products, layer, dtypes))
+            selection = select_for_kernel(products, layer, dtypes, tokens.mask)
         self._layer = output_layer(products, layer, dtypes, selection, plan)
         self._picked = selection.picked
         self._tokens = tokens

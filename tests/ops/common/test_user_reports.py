@@ -185,7 +185,7 @@ def test_ctrl_c_stops_a_long_ctc(op):
 
 @pytest.mark.parametrize(("reduction", "products"), [("mean", 3), ("none", 4)])
 @pytest.mark.parametrize("ignored", [0, 3])
-def test_flops_of_a_fused_head(device, monkeypatch, reduction, products, ignored):
+def test_flops_of_a_fused_head(device, skipping, monkeypatch, reduction, products, ignored):
     monkeypatch.setattr("fastctc._linear.selection.WORTH_A_WAIT", 0)  # so that a GPU skips rows too
     layer, target = [torch.randn(8, 4), torch.randn(10, 4)], torch.arange(8)
     target[:ignored] = -100

@@ -38,7 +38,7 @@ def exact(x, weight, upstream):
 
 @each_op
 @pytest.mark.parametrize("zeros", [0, 2, 7])
-def test_tokens_without_an_upstream_gradient_are_never_used(device, projected, op, zeros):
+def test_tokens_without_an_upstream_gradient_are_never_used(device, skipping, projected, op, zeros):
     x, weight, _ = make_layer((N,), 5, 37)
     upstream = torch.randn(N)
     upstream[:zeros] = 0

@@ -14,7 +14,7 @@ from fastctc._linear.layer import output_layer
 from fastctc._linear.loss_head import LossAndGradients, LossHead, gradient_scale_for
 from fastctc._linear.plan import logits_bytes, plan_chunks
 from fastctc._linear.products import Products
-from fastctc._linear.selection import ALL_ROWS, is_worth_a_wait, select_rows
+from fastctc._linear.selection import ALL_ROWS, select_for_kernel
 from fastctc._ops.tokens.gradient_bound import largest_gradient, largest_that_counts
 from fastctc._ops.tokens.picking import at, by_token, stats_at, tokens_at
 from fastctc._ops.tokens.soft import rows as soft
@@ -141,7 +141,7 @@ def _run(
     backend = products.backend
     selection = ALL_ROWS
     if tokens.mask is not None:
-        selection = select_rows(tokens.mask, is_worth_a_wait(products, inputs.layer, dtypes))
+        selection = select_for_kernel(products, inputs.layer, dtypes, tokens.mask)
     tokens = tokens_at(tokens, selection.picked)
     factors = at(factors, selection.picked)
     count = tokens.target.shape[0]

@@ -12,14 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from fastctc._linear.products import convolves_faster, linear_by_convolution
 from fastctc._patch.libraries.torch.convolution import is_pointwise
 from fastctc._patch.swap.checks import why_not_plain_call
 from fastctc._torch.hooks import is_unhooked
 
 _NEMOS_CONVOLUTIONS = "nemo.collections.asr.parts.submodules.causal_convs"
-# On AMD's AVX-512 cores (only AMD has SSE4a), torch's float32 matrix products can be half as fast
-# as its convolutions, which the stock module uses.
-_PRODUCTS_ARE_SLOW = all(map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f")))
 
 
 def part_at(module: Any, path: str) -> Any:
@@ -64,8 +62,6 @@ def _is_product(part: nn.Conv1d) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_slow = _PRODUCTS_ARE_SLOW and x.is_cpu and x.dtype == torch.float32
-    if is_slow and not torch.is_autocast_enabled("cpu"):
-        image = x.unsqueeze(1).permute(0, 3, 1, 2)  # channels last, as the result then is
-        return F.conv2d(image, weight.unsqueeze(3), bias).permute(0, 2, 3, 1).squeeze(1)
+    if convolves_faster(x) and not torch.is_autocast_enabled("cpu"):
+        return linear_by_convolution(x, weight.squeeze(2), bias)
     return F.linear(x, weight.squeeze(2), bias)
