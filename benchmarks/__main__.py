@@ -1,4 +1,5 @@
 """Runs the benchmarks on this machine's best device, and writes JSON, a table and plots.
+It fails only on an error or a wrong result.
 `python -m benchmarks counts` is a command of its own, for what can be counted without a GPU."""
 
 import argparse
@@ -25,6 +26,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--out", type=Path, help="the folder that results are added to (default: build/benchmarks)"
     )
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument("--quick", action="store_true", help="a short headline table, in minutes")
+    depth.add_argument("--strict", action="store_true", help="also fail if a must is missed")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
     parser.add_argument(
         "--tiny", choices=["cpu", "gpu"], help="only try the code of that device's rows, shrunk"
@@ -49,6 +53,9 @@ def _draw(folder: Path, with_plots: bool) -> None:
         from benchmarks import plots
 
         plots.write(folder, saved)
+    if not saved["tiny"]:
+        for lines in filter(None, table.headlines(saved)):
+            print("\n".join(lines), end="\n\n")
     print(f"The report is {folder / table.FILE}")
 
 
@@ -58,8 +65,14 @@ def main() -> int:
     parser = _parser()
     args = parser.parse_args()
     default = "benchmarks" + (f"-tiny-{args.tiny}" if args.tiny else "")
+    if args.quick:
+        default += "-quick"
     folder = args.out or HERE.parent / "build" / default
     options = [f"--out={folder}", "-k", args.k]
+    if args.quick:
+        options.append("--quick")
+    if args.strict:
+        options.append("--strict-musts")
     if args.device:
         options.append(f"--device={args.device}")
     if args.seed is not None:

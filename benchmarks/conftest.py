@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import graphs, machine, results, table
+from benchmarks import graphs, headline, machine, results, table
 from benchmarks.record import Record, Result
 from benchmarks.workloads import Row, turn_of
 
@@ -30,6 +30,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", choices=["cpu", "cuda"])
     parser.addoption("--wide-seed", type=int)
     parser.addoption("--tiny", choices=["cpu", "gpu"])
+    parser.addoption("--strict-musts", action="store_true")
+    parser.addoption("--quick", action="store_true")
 
 
 def _device(config: pytest.Config) -> torch.device:
@@ -68,8 +70,21 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         return not option.tiny and for_gpu == torch.cuda.is_available()
 
     items.sort(key=lambda item: turn_of(_workload(item)))
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    kept = list(filter(wanted, items))
+    if option.quick:
+        kept = _quick_ones(kept)
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
+
+
+def _quick_ones(items: list[pytest.Item]) -> list[pytest.Item]:
+    first_rows: dict[str, pytest.Item] = {}
+    for item in items:
+        if _workload(item) in headline.QUICK_OPS:
+            first_rows.setdefault(_workload(item), item)
+    names = [f"test_step[{name}]" for name in headline.QUICK_STEPS]
+    steps = [item for item in items if _workload(item) == "steps" and item.name in names]
+    return [*first_rows.values(), *steps]
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -80,6 +95,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         torch.set_num_threads(1)  # on a busy machine, tiny steps would mostly wait for the others
     if config.option.out:
         facts = machine.describe(_device(config))
+        if config.option.quick:
+            facts["run"] = "quick"
         try:
             config.stash[_SAVED] = results.resume(config.option.out, facts, config.option.tiny)
         except ValueError as error:
@@ -97,9 +114,11 @@ def report(request: pytest.FixtureRequest) -> Iterator[Record]:
     item = request.node
     torch.manual_seed(0)
     row = request.getfixturevalue("row") if _row(item) else None
-    item.stash[_RECORD] = Record(_workload(item), row)
+    option = request.config.option
+    strict = option.strict_musts
+    item.stash[_RECORD] = Record(_workload(item), row, strict=strict, quick=option.quick)
     yield item.stash[_RECORD]
-    if not request.config.option.tiny:
+    if not option.tiny:
         torch.compiler.reset()
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # they hold tensors
             setattr(sys, name, None)
@@ -138,6 +157,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, config: pytest.Config
 ) -> None:
-    if found := config.stash.get(_FOUND, []):
+    found = config.stash.get(_FOUND, [])
+    if found and not config.option.quick:
         terminalreporter.section(table.TINY if config.option.tiny else "targets")
         terminalreporter.line("\n".join(table.targets(found)))

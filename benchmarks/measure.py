@@ -25,6 +25,8 @@ _SECONDS = {"cpu": 3, "cuda": 0.5}  # quick steps get as many rounds as fit in t
 _SLOW_ROUND = 2  # seconds; a shorter round is run at least `_MIN_ROUNDS` times
 _MIN_ROUNDS = 7
 _MAX_ROUNDS = 3000
+_QUICK = ("fastctc", "eager", "patched", "stock")
+_QUICK_SECONDS = 0.5
 _BURST_SECONDS = 0.02
 _MAX_BURST = 100
 
@@ -258,14 +260,18 @@ def compare(
         graph: on a GPU, whether to time and judge the steps as replayed graphs too.
     """
     report.title = title
+    if report.quick:
+        contenders = {name: step for name, step in contenders.items() if name in _QUICK}
     warm_up = _warm_up(report, contenders, device, check)
     limits = {REFERENCE: 3}
     if few_rounds and device.type == "cpu":
         limits |= few_rounds
     steps = {name: contenders[name] for name in warm_up if limits.get(name) != ONCE}
-    budget = None
+    budget: float | None = None
     if report.tiny:
         budget = 0
+    elif report.quick:
+        budget = _QUICK_SECONDS
     elif report.scaled and device.type == "cpu":
         budget = 1
     times = race(steps, device, benchmark=benchmark, rounds=rounds, limits=limits, budget=budget)
@@ -279,7 +285,7 @@ def compare(
     benchmark.extra_info["contenders"] = entries
 
     report.judge(*verdict(seconds))
-    if graph and device.type == "cuda":
+    if graph and device.type == "cuda" and not report.quick:
         replayed = Figures(seconds | _race_graphs(report, steps, device))
         for target in verdict(replayed):
             if target.in_graphs:

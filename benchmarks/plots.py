@@ -1,4 +1,4 @@
-"""The plots of a run: a headline, every contender of every workload, and the scaling curves."""
+"""The plots of a run: two headlines, every contender of every workload, and scaling curves."""
 
 import itertools
 from pathlib import Path
@@ -9,28 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from benchmarks import results
+from benchmarks import headline, results
 from benchmarks.contenders import REFERENCE
 from benchmarks.record import Entry, Result
 from benchmarks.results import Saved
 from benchmarks.table import TINY, number
 
 _COLOURS = {"ours": "#0b6fb8", "peer": "#d9822b", "ceiling": "#8a8f98", REFERENCE: "#c3dcef"}
-_HEADLINE = {
-    "ctc-char": "ctc_loss, characters",
-    "ctc-owsm": "ctc_loss, 50,002 classes",
-    "ce-gpt": "cross_entropy",
-    "ce-llama": "cross_entropy",
-    "conv-merge": "depthwise_conv1d",
-    "conv-gate": "conv_gate",
-    "glu-conv": "glu_conv1d",
-    "causal-conv": "depthwise_conv1d, causal with SiLU",
-    "linear-ce": "linear_cross_entropy",
-    "log-probs": "linear_log_probs",
-    "linear-ctc": "linear_ctc_loss",
-    "self-conditioned": "self_conditioned_ctc",
-    "owsm-step": "OWSM-CTC training step",
-}
 _Measure: TypeAlias = Literal["seconds", "peak_bytes"]
 _MEASURES: dict[_Measure, tuple[str, float]] = {
     "seconds": ("ms", 1e3),
@@ -46,28 +31,28 @@ def _bars(axes: Axes, values: list[float], colours: str | list[str], labels: lis
     axes.tick_params(left=False)
 
 
-def headline(saved: Saved) -> Figure | None:
-    """The first row of each op, beside eager PyTorch."""
-    first: dict[str, Result] = {}
-    for record in results.races(saved):
-        if record["workload"] in _HEADLINE and {"fastctc", "eager"} <= results.timed(record).keys():
-            first.setdefault(record["workload"], record)
-    if not first:
+def _gains(gains: list[headline.Gain], peer: str) -> Figure | None:
+    if not gains:
         return None
-    rows = [first[name] for name in _HEADLINE if name in first]
-    figure = Figure((7.6, 0.9 + 0.25 * len(rows)), layout="constrained")
+    figure = Figure((7.6, 0.9 + 0.25 * len(gains)), layout="constrained")
     speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    pairs = [(row["contenders"]["fastctc"], row["contenders"]["eager"]) for row in rows]
-    ratios = [eager["seconds"] / ours["seconds"] for ours, eager in pairs]
-    shares = [ours["peak_bytes"] / eager["peak_bytes"] for ours, eager in pairs]
-    _bars(
-        speed, ratios, _COLOURS["ours"], [f"{ratio:.1f}\N{MULTIPLICATION SIGN}" for ratio in ratios]
-    )
+    ratios = [gain.speed_up for gain in gains]
+    shares = [gain.peak_bytes / gain.peers_peak_bytes for gain in gains]
+    times = [f"{number(ratio)}\N{MULTIPLICATION SIGN}" for ratio in ratios]
+    _bars(speed, ratios, _COLOURS["ours"], times)
     _bars(memory, shares, _COLOURS["ours"], [f"{share:.0%}" for share in shares])
-    speed.set_yticks(range(len(rows)), [_HEADLINE[record["workload"]] for record in rows])
-    speed.set_title("Speed-up over eager PyTorch", loc="left", weight="bold", size=10)
-    memory.set_title("Peak memory, of eager's", loc="left", weight="bold", size=10)
+    speed.set_yticks(range(len(gains)), [gain.label for gain in gains])
+    speed.set_title(f"Speed-up over {peer}", loc="left", weight="bold", size=10)
+    memory.set_title("Share of its peak memory", loc="left", weight="bold", size=10)
     return figure
+
+
+def steps(saved: Saved) -> Figure | None:
+    return _gains(headline.of_steps(saved), "the unpatched model")
+
+
+def ops(saved: Saved) -> Figure | None:
+    return _gains(headline.of_ops(saved), "eager PyTorch")
 
 
 def _bar_label(entry: Entry, key: _Measure) -> str:
@@ -145,7 +130,9 @@ def write(folder: Path, saved: Saved) -> None:
     threads = "" if "host" in facts else f", {facts['threads']} threads"
     caption = f"Forward and backward on {facts['device']}{threads}, torch {facts['torch']}"
     with rc_context({"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}):
-        for draw in (headline, workloads, scaling):
+        for draw in (steps, ops, workloads, scaling):
             if figure := draw(saved):
                 figure.supxlabel(TINY if saved["tiny"] else caption, size=8, color="#555555")
-                figure.savefig(folder / f"{draw.__name__}.png", dpi=120 if draw is headline else 90)
+                figure.savefig(
+                    folder / f"{draw.__name__}.png", dpi=120 if draw in (steps, ops) else 90
+                )

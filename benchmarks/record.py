@@ -77,7 +77,11 @@ class Result(TypedDict, total=False):
 class Record:
     """The fixture `report`. Calling it adds a line of text."""
 
-    def __init__(self, workload: str, row: "Row | None" = None) -> None:
+    def __init__(
+        self, workload: str, row: "Row | None" = None, *, strict: bool = False, quick: bool = False
+    ) -> None:
+        self.strict = strict  # whether a missed must is a failure
+        self.quick = quick  # whether only eager is timed beside us, and briefly
         self.workload = workload
         self.title = workload
         self.row = row
@@ -96,9 +100,9 @@ class Record:
         self.failures.append(reason)
 
     def judge(self, *targets: Target) -> None:
-        """Targets are for the real shapes, so a tiny run cannot miss them."""
+        """Targets are for the real shapes and all peers, so only a full run can miss them."""
         for target in targets:
-            status = "not judged" if self.tiny else target.status()
+            status = "not judged" if self.tiny or self.quick else target.status()
             value = None if math.isnan(target.value) else target.value
             judged = Judged(
                 label=target.label,
@@ -110,7 +114,7 @@ class Record:
                 status=status,
             )
             self.targets.append(judged)
-            if status == "MISSED":
+            if status == "MISSED" and self.strict:
                 bound = f"at {'most' if target.at_most else 'least'} {target.must:.4g}"
                 self.fail(f"{target.label} is {target.value:.4g}, and must be {bound}")
 

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from benchmarks import results
+from benchmarks import headline, results
 from benchmarks.record import Entry, Result
 from benchmarks.results import Saved
 
@@ -52,6 +52,23 @@ def targets(records: list[Result]) -> list[str]:
         head = [f"`{record['title']}`", record.get("shape", "")]
         rows += [(head if i == 0 else ["", ""]) + line for i, line in enumerate(lines)]
     return _table(["workload", "shape", "measure", "result:", "must:", "aim:", "status"], rows)
+
+
+def headlines(saved: Saved) -> list[list[str]]:
+    """A table for the whole steps and one for the ops. Either may be empty."""
+    groups = {
+        "a whole step, after `patch`": headline.of_steps(saved),
+        "an op alone": headline.of_ops(saved),
+    }
+    return [
+        _table([title, "speed-up:", "peak MiB:", "without fastctc:"], list(map(_gain, gains)))
+        for title, gains in groups.items()
+    ]
+
+
+def _gain(gain: headline.Gain) -> list[str]:
+    peaks = [number(round(peak / 2**20)) for peak in (gain.peak_bytes, gain.peers_peak_bytes)]
+    return [gain.label, number(gain.speed_up), *peaks]
 
 
 def _milliseconds(entry: Entry | None) -> str:
@@ -144,10 +161,13 @@ def write(folder: Path, saved: Saved) -> None:
     minutes = sum(record["took"] for record in records) / 60
     facts = saved["machine"] | {"commit": commits, "duration": f"{minutes:.1f} minutes"}
     failed = sum(bool(record["failures"]) for record in records)
+    missed = sum(any(t["status"] == "MISSED" for t in record["targets"]) for record in records)
+    counts = f"Of {len(records)} benchmarks, {failed} failed and {missed} missed a must."
     parts = [
         [f"# {TINY}" if saved["tiny"] else f"# Benchmark results on {facts['device']}"],
-        [f"Written by `python -m benchmarks`. Of {len(records)} benchmarks, {failed} failed."],
+        [f"Written by `python -m benchmarks`. {counts}"],
         _table(["setting", "value"], [[name, str(fact)] for name, fact in facts.items() if fact]),
+        *headlines(saved),
         ["## Targets"],
         targets(records),
     ]

@@ -58,7 +58,7 @@ def race_model(
     title = f"{report.workload} {build.__name__}"
     seconds, peaks = compare(benchmark, report, title, steps, DEVICE, verdict)
     report.judge(Target("memory / stock's", peaks["patched"] / peaks["stock"], 1, at_most=True))
-    if DEVICE.type == "cpu":
+    if DEVICE.type == "cpu" and not report.quick:
         report(f"Shares of the patched step: {_shares(patched.step)}.")
     return seconds, peaks
 

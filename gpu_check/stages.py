@@ -182,7 +182,7 @@ def train(session: Session) -> str:
 
 
 def bench(name: str, session: Session) -> str:
-    options = ["--device=cuda", f"--out={session.folder}"]
+    options = ["--device=cuda", "--strict", f"--out={session.folder}"]
     if session.dry:
         options.append("--tiny=gpu")
         if name != "ctc":

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import measure, results
+from benchmarks import headline, measure, results
 from benchmarks.contenders import rotating
 from benchmarks.record import Record, Target
 from benchmarks.workloads import turn_of
@@ -103,13 +103,17 @@ def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, cap
     assert (tiny_run / "results.md").read_text() == table
     pytest.importorskip("matplotlib")
     assert command.main() == 0
-    assert {path.stem for path in tiny_run.glob("*.png")} == {"headline", "scaling", "workloads"}
+    assert {path.stem for path in tiny_run.glob("*.png")} == {"ops", "scaling", "workloads"}
 
 
 @pytest.mark.release
 def test_a_failure_is_shown_and_loses_nothing(tmp_path):
     (tmp_path / "test_suite.py").write_text(SUITE)
-    done = python("pytest", "-p", "benchmarks.conftest", tmp_path, f"--out={tmp_path}")
+    suite = ("pytest", "-p", "benchmarks.conftest", tmp_path, f"--out={tmp_path}")
+    done = python(*suite)
+    assert (done.returncode, "2 failed, 2 passed" in done.stdout) == (1, True), done.stdout
+    assert "2 failed and 1 missed a must" in (tmp_path / "results.md").read_text()
+    done = python(*suite, "--strict-musts")
     assert (done.returncode, "3 failed, 1 passed" in done.stdout) == (1, True), done.stdout
     missed, broken, wrong, met = json.loads((tmp_path / "results.json").read_text())["records"]
     assert missed["failures"] == ["speed-up is 1.5, and must be at least 2"]
@@ -120,6 +124,24 @@ def test_a_failure_is_shown_and_loses_nothing(tmp_path):
     table = (tmp_path / "results.md").read_text()
     for text in ("**MISSED**", "a kernel failed", "missing: ModuleNotFoundError: No module named"):
         assert text in table
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_missed_must_fails_only_a_strict_run(strict):
+    report = Record("ctc-char", strict=strict)
+    report.judge(Target("speed-up", 1.5, must=2))
+    assert (report.targets[0]["status"], bool(report.failures)) == ("MISSED", strict)
+
+
+@pytest.mark.release
+def test_a_quick_run_times_the_first_row_of_some_ops_beside_eager_alone(tmp_path):
+    done = python("benchmarks", "--quick", "--tiny=cpu", "--no-plots", f"--out={tmp_path}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    saved = results.load(tmp_path)
+    ran = [record["workload"] for record in saved["records"]]
+    assert sorted(ran) == sorted(set(headline.QUICK_OPS) - {"ce-llama"})
+    assert all([*record["contenders"]] == ["fastctc", "eager"] for record in saved["records"])
+    assert len(headline.of_ops(saved)) == len(ran)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("optax"), reason="needs optax")
