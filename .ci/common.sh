@@ -28,6 +28,6 @@ new_environment() {
 # The checkout, and the releases that it is developed with.
 install_for_tests() {
   install --refresh-package fastctc -e ".[test,lint]" torch==2.13.0 triton==3.7.1 \
-    librosa torch_complex typeguard
-  install --no-deps espnet==202511 # with those three, enough to build its models
+    torch_complex typeguard
+  install --no-deps espnet==202511 # with those two, enough to build its models
 }

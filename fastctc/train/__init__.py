@@ -1,6 +1,7 @@
 """A thin training loop that shows how to use the ops: `python -m fastctc.train --help`.
 
-It is no framework. Its flags and the files that it writes are public; its Python names are not.
+It is no framework. Its flags, the files that it writes and `speech.Transcriber` are public. Its
+other Python names are not.
 
 Start with `loop.py`, and with `task.py`, which says what the loop needs of a task. `speech/` and
 `text/` are the two tasks, and both read their data through `files/`. `parallel/` divides the model

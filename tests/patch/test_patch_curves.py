@@ -116,6 +116,34 @@ def test_parakeet_tdt_has_stocks_loss_and_gradients(clips, calls, formed):
     assert "joiner_scores" in ran(calls)  # the bound by which it skips cells
 
 
+def test_parakeet_ctc_has_stocks_loss_gradients_and_transcripts(clips, calls):
+    name = "nvidia/parakeet-ctc-0.6b"
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.encoder_config.update(NO_DROPOUT)
+    model = transformers.ParakeetForCTC.from_pretrained(name, config=config, dtype=torch.float32)
+    audio, texts = clips[0]
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    lower = [text.lower() for text in texts]
+    batch = processor(audio, lower, sampling_rate=16_000, return_tensors="pt")
+    frames = model.encoder._get_subsampling_output_length(batch["attention_mask"].sum(-1))
+    assert len(set(frames.tolist())) == len(audio)
+    decoded = []
+
+    def decode(module, inputs, outputs):
+        tokens, _ = fastctc.ctc_greedy_decode(outputs.logits, frames, blank=config.pad_token_id)
+        decoded.append(tokens)
+
+    model.train().register_forward_hook(decode)
+    stock = step(model, batch)
+    model.zero_grad()
+    fastctc.patch(model)
+    assert_same_step(step(model, batch), stock, 1e-3)
+    assert torch.equal(*decoded)
+    shortest = decoded[1][1]
+    assert processor.tokenizer.decode(shortest[shortest >= 0], group_tokens=False) == lower[1]
+    assert {"subsample_backward", "conv_backward", "ctc_forward"} <= set(ran(calls))
+
+
 def test_a_small_transducer_learns_and_needs_fewer_cells(clips, formed):
     """Its tokens are the words of the clips, among many that never come."""
     extractor, tokens = transformers.SeamlessM4TFeatureExtractor(), 512

@@ -1,6 +1,5 @@
 """Puts the `speech` task together, and says what it measures."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -83,15 +82,11 @@ class CtcObjective(Objective[SpeechBatch]):
         characters = 0
         for path, text in zip(outputs.paths, batch.texts, strict=True):
             if text is not None:
-                errors += Levenshtein.distance(self._read(path), text)
+                errors += Levenshtein.distance(self.vocabulary.read_path(path), text)
                 characters += len(text)
         measured["errors"] = torch.tensor(errors, device=outputs.losses.device)
         measured["characters"] = torch.tensor(characters, device=outputs.losses.device)
         return measured
-
-    def _read(self, path: list[int]) -> str:
-        without_repeats = (number for number, _ in itertools.groupby(path))
-        return self.vocabulary.decode(without_repeats).strip()
 
     def summarize(self, sums: dict[str, float]) -> dict[str, float]:
         error_rate = sums["errors"] / sums["characters"] if sums["characters"] else math.nan

@@ -1,5 +1,6 @@
 """The speech model's classes: characters or SentencePiece's pieces, in ESPnet's order."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -85,6 +86,11 @@ class Vocabulary:
         """Leaves out blanks, tags, and the classes that a preset has beyond the tokens."""
         known = [number for number in numbers if UNKNOWN < number < len(self.tokens)]
         return self.spelling.join([self.tokens[number] for number in known])
+
+    def read_path(self, path: Iterable[int]) -> str:
+        """The text of each frame's best class."""
+        without_repeats = (number for number, _ in itertools.groupby(path))
+        return self.decode(without_repeats).strip()
 
     def save(self, path: Path) -> None:
         path.write_text("".join(f"{token}\n" for token in self.tokens), "utf-8")
