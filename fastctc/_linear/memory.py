@@ -29,6 +29,11 @@ def padded_stride(classes: int) -> int:
     return stride if stride % 512 else stride + 32
 
 
+def with_padding(chunk: Tensor) -> Tensor:
+    """A chunk's whole memory, to be saved. `[:, :classes]` of it is the chunk again."""
+    return chunk.as_strided((len(chunk), padded_stride(chunk.shape[1])), chunk.stride())
+
+
 def large_empty(like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
     """`like.new_empty`, in huge pages. In 4 KiB pages, its first touch would cost more than
     computing what goes there does."""

@@ -27,8 +27,9 @@ CONVOLUTIONS_ARE_FASTER = torch.backends.mkldnn.is_available() and all(
     map(torch.cpu.get_capabilities().get, ("sse4a", "avx512_f"))
 )
 # A convolution rearranges its weight, and its result has to be copied. Each of a product's three
-# sizes must be this large to repay that.
+# sizes must be this large to repay that, and their product must repay a fixed cost.
 _LEAST_CONVOLVED = 256
+_LEAST_MULTIPLY_ADDS = 1 << 28
 
 
 def convolves_faster(rows: Tensor) -> bool:
@@ -88,6 +89,8 @@ class Products:
 
     def left_operand(self, rows: Tensor) -> Tensor:
         """`(n, D)` rows from `operand`, laid out for a product."""
+        if rows.is_cpu and rows.stride(0) == 1 and not self.reads_past_rows:
+            return rows  # the BLAS takes a transpose as it is
         padded = self.zero_padded(rows).contiguous()
         return padded[:, : rows.shape[1]] if self.reads_past_rows else padded
 
@@ -179,7 +182,9 @@ class Products:
 
 
 def _is_worth_convolving(left: Tensor, matrix: Tensor) -> bool:
-    return convolves_faster(left) and min(len(left), *matrix.shape) >= _LEAST_CONVOLVED
+    if not convolves_faster(left) or min(len(left), *matrix.shape) < _LEAST_CONVOLVED:
+        return False
+    return len(left) * matrix.numel() >= _LEAST_MULTIPLY_ADDS
 
 
 def _convolve(rows: Tensor, tile: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ namespace {
 using Kind = DivergenceKind;
 
 // From this width on, adjacent classes are faster in a row's own vectors.
-constexpr int64_t kWideDivergence = 128;
+constexpr int64_t kWideDivergence = 96;
 
 // Up to kTile tokens. Lanes past the last repeat it.
 struct Group {

@@ -7,6 +7,7 @@ loss lacks only each frame's "excess": how much the other classes add to its log
 part is negative, so a confident model's small loss is no difference of large numbers.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from fastctc._core.examples import Maker
 from fastctc._core.op import Arguments
 from fastctc._linear.arguments import Dtypes, GradientDtypes, Layer, LayerNames, check_layer
 from fastctc._linear.layer import Chunk, output_layer
-from fastctc._linear.memory import part
+from fastctc._linear.memory import WHOLE, part, with_padding
 from fastctc._linear.products import Products
 from fastctc._linear.selection import Selection
 from fastctc._ops.ctc.label_values import check_values, labels_on, load_for_capture
@@ -35,6 +36,8 @@ from fastctc._primitives.lattice import (
 
 NAMES = Names("hidden", "linear_weight", "B comes first")
 _LAYER_NAMES = LayerNames(input="hidden")
+# A model has several such heads, and each keeps its own logits.
+_MOST_KEPT_BYTES = 16 << 20
 EXAMPLE_SIZES = (dict(B=2, T=7, D=4, V=53, L=2), dict(B=4, T=200, D=128, V=5002, L=50))
 
 
@@ -49,6 +52,7 @@ class FrameLayer:
     Args:
         dtypes: those of the gradients that it is to form.
         loss: what `run_lattice` found, if `complete_loss` is to add the excess to it.
+        kept: what `copy_to_keep` gave in the forward pass. It is overwritten.
     """
 
     def __init__(
@@ -59,9 +63,14 @@ class FrameLayer:
         selection: Selection,
         lattice: Lattice,
         loss: Tensor | None = None,
+        kept: Tensor | None = None,
     ) -> None:
         self.output = output_layer(products, layer, dtypes, selection, defer_bias=True)
         self._picked = selection.picked
+        self._has_all_frames = selection.picked is None and selection.zeroed is None
+        self._kept = None
+        if kept is not None and self._has_all_frames and self.output.plan.chunks == 1:
+            self._kept = kept.contiguous()[:, : len(layer.linear_weight)]
         self._lattice = lattice
         self._loss = loss
         self._excess = None
@@ -69,9 +78,21 @@ class FrameLayer:
             new = lattice.scale.new_empty if self._picked is None else lattice.scale.new_zeros
             self._excess = new(lattice.stats.shape[:2])
 
+    def chunks(self) -> Iterable[Chunk]:
+        if self._kept is None:
+            return self.output.chunks()
+        return [self.output.lone_chunk(self._kept)]
+
+    def copy_to_keep(self, chunk: Chunk) -> Tensor | None:
+        """Before `rewrite`: the logits of all frames, if they are small and on a CPU."""
+        is_whole = chunk.span is WHOLE and self._has_all_frames
+        if not (is_whole and chunk.logits.is_cpu and chunk.logits.nbytes <= _MOST_KEPT_BYTES):
+            return None
+        return with_padding(chunk.logits).clone()
+
     def run(self, mode: str, upstream: Tensor | None = None) -> None:
         """The chunk loop. `mode` and `upstream` are as in `CtcChunk`."""
-        for chunk in self.output.chunks():
+        for chunk in self.chunks():
             self.rewrite(chunk, mode, upstream)
             self.output.backpropagate(chunk)
         self.complete_loss()

@@ -151,6 +151,7 @@ class Saved(NamedTuple):
     stats: Tensor | None = None
     posterior: Tensor | None = None
     host_lengths: Tensor | None = None
+    kept_logits: Tensor | None = None
 
 
 class LinearCtcLossOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
@@ -158,6 +159,7 @@ class LinearCtcLossOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
     inputs_type = Inputs
     options_type = Options
     saved_type = Saved
+    shortcuts = ("kept_logits",)
     differentiable = ("hidden", "linear_weight", "linear_bias")
     sizes = head.EXAMPLE_SIZES
 
@@ -186,8 +188,13 @@ class LinearCtcLossOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
     ) -> tuple[Tensors, Saved]:
         trains = any(needs)
         lattice, loss = head.run_lattice(products, inputs.layer, inputs.labels, options.ctc, trains)
-        _forward_layer(products, inputs, NO_GRADIENTS, lattice, loss).run("loss")
-        return (loss,), _save(inputs, lattice)
+        layer = _forward_layer(products, inputs, NO_GRADIENTS, lattice, loss)
+        kept = None
+        for chunk in layer.chunks():
+            kept = layer.copy_to_keep(chunk) if trains else None
+            layer.rewrite(chunk, "loss")
+        layer.complete_loss()
+        return (loss,), _save(inputs, lattice)._replace(kept_logits=kept)
 
     def compute_gradients(
         self,
@@ -203,7 +210,7 @@ class LinearCtcLossOp(TrainsOneLayer, LossHead[Inputs, Options, Saved]):
         selection = select_frames(
             products, given, dtypes, lattice, upstream=upstream[0], host_lengths=saved.host_lengths
         )
-        layer = FrameLayer(products, given, dtypes, selection, lattice)
+        layer = FrameLayer(products, given, dtypes, selection, lattice, kept=saved.kept_logits)
         layer.run("gradient", upstream[0])
         return layer.output.gradients()
 

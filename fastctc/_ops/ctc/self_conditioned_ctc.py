@@ -128,6 +128,7 @@ class Saved(NamedTuple):
     label_logits: Tensor
     stats: Tensor
     posterior: Tensor | None
+    kept_logits: Tensor | None
 
 
 class _Needs(NamedTuple):
@@ -148,6 +149,7 @@ class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
     inputs_type = Inputs
     options_type = Options
     saved_type = Saved
+    shortcuts = ("kept_logits",)
     differentiable = _Needs._fields
     results = 2
     repeats = True
@@ -178,12 +180,14 @@ class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
         matrix = products.matrix(cond_weight, transposed=True)
 
         layer = FrameLayer(products, given, NO_GRADIENTS, ALL_ROWS, lattice, loss)
-        for chunk in layer.output.chunks():
+        kept = None
+        for chunk in layer.chunks():
+            kept = layer.copy_to_keep(chunk) if any(needs) else None
             layer.rewrite(chunk, "softmax")
             out = part(conditioning.flatten(0, 1), chunk.span)
             _condition(products, chunk.logits, matrix, cond_bias, out)
         layer.complete_loss()
-        return (loss, conditioning), Saved._make([*given, cond_weight, cond_bias, *lattice])
+        return (loss, conditioning), Saved._make([*given, cond_weight, cond_bias, *lattice, kept])
 
     def compute_gradients(
         self,
@@ -215,7 +219,7 @@ class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
             upstream=of_loss,
             other_upstream=of_conditioning,
         )
-        layer = FrameLayer(products, given, dtypes, selection, lattice)
+        layer = FrameLayer(products, given, dtypes, selection, lattice, kept=saved.kept_logits)
         if of_conditioning is None:
             layer.run("gradient", of_loss)
             return *layer.output.gradients(), None, None
@@ -237,7 +241,7 @@ class SelfConditionedCtcOp(Head[Inputs, Options, Saved]):
         else:
             lattice = _no_lattice(given.input)
         conditioning = _empty_conditioning(inputs, options)
-        return (loss, conditioning), Saved._make([*given, cond_weight, cond_bias, *lattice])
+        return (loss, conditioning), Saved._make([*given, cond_weight, cond_bias, *lattice, None])
 
     def backward_shapes(
         self, saved: Saved, options: Options, needs: Needs, upstream: Sequence[Tensor]
@@ -277,7 +281,7 @@ def _through_conditioning(
     matrix = products.matrix(cond_weight, transposed=True)
     room = output.empty_chunk() if needs.of_layer() else None
 
-    for chunk in output.chunks():
+    for chunk in layer.chunks():
         upstream = of_conditioning.produce(chunk.span)
         if room is None:
             layer.rewrite(chunk, "softmax", of_loss)

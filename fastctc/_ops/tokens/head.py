@@ -11,7 +11,7 @@ from fastctc._core.op import Arguments, Needs, Tensors
 from fastctc._linear.arguments import GradientDtypes, Layer
 from fastctc._linear.head import gradient_dtypes
 from fastctc._linear.layer import output_layer
-from fastctc._linear.memory import WHOLE, padded_stride
+from fastctc._linear.memory import WHOLE, with_padding
 from fastctc._linear.plan import ChunkPlan
 from fastctc._linear.products import Products
 from fastctc._linear.selection import ALL_ROWS, Selection, select_for_kernel, zeros_stay_zero
@@ -127,9 +127,7 @@ class TokenLayer:
         """After `run`: logits of one chunk are kept, so that backward need not compute them."""
         if self._lone_logits is None or not any(needs):
             return saved
-        logits = self._lone_logits
-        padded = logits.as_strided((len(logits), padded_stride(logits.shape[1])), logits.stride())
-        return saved._replace(kept_logits=padded, kept_rows=self._picked)
+        return saved._replace(kept_logits=with_padding(self._lone_logits), kept_rows=self._picked)
 
     def gradients(self) -> Tensors:
         """After `run`: those of the input, the weight and the bias."""

@@ -45,6 +45,7 @@ def convolving(monkeypatch):
     """As on AMD's AVX-512 cores, from 16 rows on and with several tiles of classes."""
     monkeypatch.setattr(products, "CONVOLUTIONS_ARE_FASTER", True)
     monkeypatch.setattr(products, "_LEAST_CONVOLVED", 16)
+    monkeypatch.setattr(products, "_LEAST_MULTIPLY_ADDS", 0)
     monkeypatch.setattr(products, "_TILE_ELEMENTS", 1)
 
 

@@ -242,7 +242,7 @@ def test_heads_that_share_their_weights_in_one_graph(device, chunk_rows):
     ],
 )
 def test_the_number_of_vocabulary_wide_products(
-    chunk_rows, out, options, frozen, results, products
+    skipping, chunk_rows, out, options, frozen, results, products
 ):
     """In rows, of which 70 of the 100 are no padding."""
     chunk_rows(16)
@@ -278,8 +278,8 @@ def test_a_lone_chunk_makes_room_for_the_weight_gradients():
     assert_all_close(grads, wanted[2:], 1e-5)
 
 
-def test_nothing_vocabulary_wide_is_kept_for_backward():
-    head, labels = make_head(2, 30, 4, 5_000, 3, 4)
+def test_logits_of_over_16_mib_are_not_kept_for_backward():
+    head, labels = make_head(2, 30, 4, 71_000, 3, 4)
     _, conditioning = fused(*(tensor.requires_grad_() for tensor in head), **labels)
     given = {tensor.data_ptr() for tensor in head}
     saved = [t for t in conditioning.grad_fn.saved_tensors if t is not None]

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fastctc
+from devtools.cases.heads import expected_head, fused, make_head, run_head
 from devtools.cases.tokens import assert_all_close, make_layer
 from fastctc._linear.products import Products
 
@@ -52,7 +53,7 @@ def test_tokens_without_an_upstream_gradient_are_never_used(device, skipping, pr
 
 
 @each_op
-def test_only_the_last_backward_pass_overwrites_them(projected, op):
+def test_only_the_last_backward_pass_overwrites_them(skipping, projected, op):
     x, weight, _ = make_layer((N,), 5, 37)
     upstream = torch.randn(N)
     wanted = exact(x, weight, upstream)
@@ -64,8 +65,21 @@ def test_only_the_last_backward_pass_overwrites_them(projected, op):
 
 
 @each_op
-def test_several_chunks_are_computed_again(projected, chunk_rows, op):
+def test_several_chunks_are_computed_again(skipping, projected, chunk_rows, op):
     chunk_rows(5)
     x, weight, _ = make_layer((N,), 5, 37)
     op(x.requires_grad_(), weight, TARGET).sum().backward()
     assert projected == [5, 5] * 2
+
+
+@pytest.mark.parametrize("out", [None, 5], ids=["linear_ctc_loss", "self_conditioned_ctc"])
+def test_a_small_ctc_head_keeps_them_too(projected, out):
+    head, labels = make_head(2, 9, 5, 37, 3, out, reduction="none")
+    assert_all_close(run_head(head, **labels), expected_head(head, **labels))
+    assert projected == [18] * (2 if out else 1)  # the second gives the conditioning's gradient
+
+    leaves = [tensor.requires_grad_() for tensor in head]
+    results = fused(*leaves, **labels)
+    total = sum(result.sum() for result in results)
+    first = torch.autograd.grad(total, leaves, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(total, leaves), first)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize(
     "device", [f"cpu-{isa}" for isa in cpu.SUPPORTED], indirect=True
 )
 counts = st.sampled_from([16, 21, 128, 139, 300])
-widths = st.sampled_from([2, 7, 8, 17, 32, 45, 127, 128, 200])
+widths = st.sampled_from([2, 7, 8, 17, 32, 45, 95, 96, 200])
 
 
 def transposed(x):
