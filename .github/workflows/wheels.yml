@@ -38,28 +38,33 @@ jobs:
 
   # cibuildwheel tests each wheel on the newest torch.
   wheel:
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.arch == 'aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
     timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
         python: [cp310, cp311, cp312, cp313, cp314]
+        arch: [x86_64, aarch64]
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - run: pipx run cibuildwheel==4.4.0 --only ${{ matrix.python }}-manylinux_x86_64
+      - run: pipx run cibuildwheel==4.4.0 --only ${{ matrix.python }}-manylinux_${{ matrix.arch }}
       - uses: actions/upload-artifact@v5
         with:
-          name: wheel-${{ matrix.python }}
+          name: wheel-${{ matrix.python }}-${{ matrix.arch }}
           path: wheelhouse/*.whl
           if-no-files-found: error
 
   # The artifact as a user gets it, outside the container that built it.
   oldest-torch:
     needs: wheel
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.arch == 'aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-24.04' }}
     timeout-minutes: 20
+    strategy:
+      fail-fast: false
+      matrix:
+        arch: [x86_64, aarch64]
     steps:
       - uses: actions/checkout@v5
         with:
@@ -69,7 +74,7 @@ jobs:
           python-version: "3.10"
       - uses: actions/download-artifact@v6
         with:
-          name: wheel-cp310
+          name: wheel-cp310-${{ matrix.arch }}
           path: wheelhouse
       - run: |
           python -m venv .venv
