@@ -35,7 +35,7 @@ from fastctc import autograd  # once the ops above are in the table
 if TYPE_CHECKING:
     from fastctc._patch.api import PatchReport, patch, unpatch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CTCLoss",
     "ConvGate",
