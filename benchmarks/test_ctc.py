@@ -133,7 +133,7 @@ def run(
     few["fastctc reference"] = 1
     options = Options(check=check, few_rounds=few, graph=not row.scaled)
     figures = compare(benchmark, report, row.workload, steps, row.device, verdict, **options)
-    if "optax" in steps:
+    if "optax" in report.contenders:
         report.contenders["optax"].pop("peak_bytes", None)  # it is not in torch's allocator
     return figures
 

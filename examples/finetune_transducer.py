@@ -24,8 +24,8 @@ def transcribe(
 ) -> str:
     model.eval()
     inputs = processor([clip.audio], sampling_rate=RATE, return_tensors="pt").to(DEVICE)
-    tokens = model.generate(**inputs, return_dict_in_generate=True).sequences[0]
-    text: str = processor.decode(tokens, skip_special_tokens=True)
+    generated = model.generate(**inputs, max_new_tokens=500, return_dict_in_generate=True)
+    text: str = processor.decode(generated.sequences[0], skip_special_tokens=True)
     return text
 
 
@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--model", default="nvidia/parakeet-tdt-0.6b-v3")
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--out", default="runs/transducer")
     options = parser.parse_args()
 
@@ -46,7 +46,7 @@ def main() -> None:
     clips = read_manifest(options.manifest)
     print("before:", transcribe(model, processor, clips[0]))
 
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     model.train()
     model.encoder.eval()  # so that its batch norms stay as they are too
     for step in range(1, options.steps + 1):
