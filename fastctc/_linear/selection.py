@@ -51,13 +51,14 @@ def select_for_kernel(
 ) -> Selection:
     """`select_rows` for a head whose kernel itself gives zeros where `counts` is false. A CPU then
     computes all rows as they are, if that is cheaper than skipping some and does no harm."""
-    if counts.is_cpu:
+    classes = layer.linear_weight.shape[0]
+    # Ranks that share the classes must pick the same rows, whatever their own weights hold.
+    if counts.is_cpu and products.backend.class_range(classes).total == classes:
         count = counts.numel()
         unused = count - int(counts.count_nonzero())
         if unused == 0:
             return ALL_ROWS
         width = layer.input.shape[-1]
-        classes = products.backend.class_range(layer.linear_weight.shape[0]).widest
         pays = unused * width * classes > COPY_COST * count * width + PICKING_COST
         if not pays and zeros_stay_zero(products, layer, dtypes):
             return ALL_ROWS

@@ -69,7 +69,7 @@ class FrameLayer:
         self._picked = selection.picked
         self._has_all_frames = selection.picked is None and selection.zeroed is None
         self._kept = None
-        if kept is not None and self._has_all_frames and self.output.plan.chunks == 1:
+        if kept is not None and selection.zeroed is None and self.output.plan.chunks == 1:
             self._kept = kept.contiguous()[:, : len(layer.linear_weight)]
         self._lattice = lattice
         self._loss = loss
@@ -81,7 +81,10 @@ class FrameLayer:
     def chunks(self) -> Iterable[Chunk]:
         if self._kept is None:
             return self.output.chunks()
-        return [self.output.lone_chunk(self._kept)]
+        logits = self._kept
+        if self._picked is not None:
+            logits = self.output.empty_chunk().copy_(logits.index_select(0, self._picked))
+        return [self.output.lone_chunk(logits)]
 
     def copy_to_keep(self, chunk: Chunk) -> Tensor | None:
         """Before `rewrite`: the logits of all frames, if they are small and on a CPU."""

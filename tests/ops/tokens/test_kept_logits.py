@@ -83,3 +83,10 @@ def test_a_small_ctc_head_keeps_them_too(projected, out):
     total = sum(result.sum() for result in results)
     first = torch.autograd.grad(total, leaves, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(total, leaves), first)
+
+
+def test_frames_that_backward_skips_leave_the_kept_logits_usable(skipping, projected):
+    upstream = torch.tensor([0.0, 2.0])
+    head, labels = make_head(2, 9, 5, 37, 3, ragged=False, reduction="none", upstream=upstream)
+    assert_all_close(run_head(head, **labels), expected_head(head, **labels))
+    assert projected == [18]

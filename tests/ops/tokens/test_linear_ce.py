@@ -100,7 +100,7 @@ def test_a_zero_divisor_gives_zeros(device, nothing, dtype):
     [("mean", [], 3), ("none", [], 4), ("sum", [1], 2), ("sum", [0], 2), ("none", [0, 1], 2)],
 )
 def test_products_are_made_only_for_rows_that_count_and_gradients_that_are_needed(
-    chunk_rows, reduction, frozen, products
+    skipping, chunk_rows, reduction, frozen, products
 ):
     chunk_rows(16)
     x, weight, bias = (

@@ -78,7 +78,7 @@ def test_a_teacher_in_another_dtype_and_autocast():
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
 @pytest.mark.parametrize(("reduction", "products"), [("mean", (3, 1)), ("none", (4, 2))])
-def test_its_products(beta, reduction, products):
+def test_its_products(skipping, beta, reduction, products):
     mask = torch.arange(33).view(SHAPE) < 20
     options = teachers_layer() | dict(beta=beta, reduction=reduction, mask=mask)
     with FlopCounterMode(display=False) as counter:

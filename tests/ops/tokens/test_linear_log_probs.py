@@ -208,7 +208,7 @@ def test_only_what_is_documented_has_a_gradient_and_entropy_is_asked_for():
     assert pickle.loads(pickle.dumps(type(stats))) is fastctc.TokenStats
 
 
-def test_masked_tokens_and_statistics_cost_no_products():
+def test_masked_tokens_and_statistics_cost_no_products(skipping):
     x, weight, _ = make_layer((8,), 4, 10)
     target, product = torch.arange(8).where(torch.arange(8) < 5, -100), 2 * 4 * 10
     x, weight = x.requires_grad_(), weight.requires_grad_()

@@ -238,6 +238,17 @@ def check_checkpoints_compile_and_float16(mesh):
     assert_all_close(whole(found), wanted, 5e-3)
 
 
+def check_nan_on_one_rank(mesh):
+    """All ranks must still compute the same rows."""
+    x, weight, _ = make_layer((8,), WIDTH, CLASSES)
+    weight[-1, 0] = torch.nan
+    target = torch.tensor([-100, -100, -100, 1, 2, 3, 4, 5])
+    given = distributed("linear_cross_entropy", dict(input=x, linear_weight=weight), mesh)
+    loss, of_input, _ = whole(step("linear_cross_entropy", given | dict(target=target)))
+    assert loss.isnan()
+    assert not of_input[:3].any()
+
+
 def check_errors(mesh):
     x, weight, _ = make_layer((6,), WIDTH, CLASSES)
     given = distributed("linear_cross_entropy", dict(input=x, linear_weight=weight), mesh)
@@ -266,6 +277,7 @@ def main():
     check_results(mesh)
     check_other_placements(mesh)
     check_checkpoints_compile_and_float16(mesh)
+    check_nan_on_one_rank(mesh)
     check_errors(mesh)
 
 
