@@ -9,16 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 RATE = 16_000
+Audio = NDArray[np.float32]
 
 
 class Clip(NamedTuple):
-    audio: NDArray[np.float32]
+    audio: Audio
     text: str
 
 
-def read_audio(path: Path) -> NDArray[np.float32]:
+def read_audio(path: Path) -> Audio:
     """One channel at 16 kHz, whatever the file has."""
-    audio: NDArray[np.float32] = librosa.load(path, sr=RATE)[0]
+    audio: Audio = librosa.load(path, sr=RATE)[0]
     return audio
 
 

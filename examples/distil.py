@@ -6,6 +6,7 @@ The student starts as the teacher's first two layers. Neither model's full logit
 """
 
 import argparse
+from collections.abc import Iterator
 
 import torch
 import transformers
@@ -15,6 +16,11 @@ import fastctc
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BATCH = 4
+
+
+def write_batches(teacher: transformers.PreTrainedModel) -> Iterator[Tensor]:
+    while True:
+        yield from write_texts(teacher, 16 * BATCH).split(BATCH)
 
 
 def write_texts(teacher: transformers.PreTrainedModel, count: int) -> Tensor:
@@ -53,14 +59,15 @@ def main() -> None:
     load = transformers.AutoModelForCausalLM.from_pretrained
     teacher = load(options.model).to(DEVICE).eval()
     student = load(options.model, num_hidden_layers=2).to(DEVICE).eval()
-    held_out, *batches = write_texts(teacher, BATCH * (options.steps + 1)).split(BATCH)
+    batches = write_batches(teacher)
+    held_out = next(batches)
     with torch.no_grad():
         print(f"divergence before: {divergence(student, teacher, held_out):.4f}")
 
     optimizer = torch.optim.AdamW(student.parameters(), lr=2e-4)
     student.train()
-    for step, tokens in enumerate(batches, 1):
-        loss = divergence(student, teacher, tokens)
+    for step in range(1, options.steps + 1):
+        loss = divergence(student, teacher, next(batches))
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()

@@ -22,7 +22,8 @@ def label(processor: transformers.ProcessorMixin, clip: Clip) -> list[int]:
     tokenizer = processor.tokenizer
     tokens: list[int] = tokenizer(clip.text.upper()).input_ids
     if tokenizer.unk_token_id in tokens:
-        raise SystemExit(f"the model cannot spell {clip.text!r}: leave out digits and punctuation")
+        known = " ".join(sorted(tokenizer.get_vocab()))
+        raise SystemExit(f"the model cannot spell {clip.text.upper()!r} with its tokens: {known}")
     return [*tokens, tokenizer.word_delimiter_token_id]
 
 

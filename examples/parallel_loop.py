@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import fastctc
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.device_count() >= int(os.getenv("LOCAL_WORLD_SIZE", "1")) else "cpu"
 BYTES = 256
 WIDTH = 64
 LINES_IN_A_STEP = 24

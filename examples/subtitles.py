@@ -19,7 +19,7 @@ import transformers
 from torch import Tensor
 
 import fastctc
-from clips import RATE, read_audio
+from clips import RATE, Audio, read_audio
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WINDOW = 750  # frames that the model gives at a time: 15 s
@@ -42,11 +42,10 @@ class Word(NamedTuple):
 
 @torch.no_grad()
 def listen(
-    model: transformers.PreTrainedModel, processor: transformers.ProcessorMixin, path: Path
+    model: transformers.PreTrainedModel, processor: transformers.ProcessorMixin, audio: Audio
 ) -> Tensor:
     """`(1, frames, classes)` logits. Each window starts on a frame and gives exactly WINDOW of
     them, so frame t starts at sample t * hop, and the times cannot drift."""
-    audio = read_audio(path)
     hop = model.config.inputs_to_logits_ratio
     pieces = []
     for first in range(0, len(audio) // hop, WINDOW):
@@ -141,9 +140,11 @@ def main() -> None:
 
     processor = transformers.AutoProcessor.from_pretrained(options.model)
     model = transformers.AutoModelForCTC.from_pretrained(options.model).to(DEVICE)
-    logits = listen(model, processor, options.recording)
-    frame_seconds = model.config.inputs_to_logits_ratio / RATE
     classes = processor.tokenizer.get_vocab()
+    if not {"A", "|"} <= classes.keys():
+        parser.error('--model must spell as wav2vec2 does, in capitals with "|" after each word')
+    logits = listen(model, processor, read_audio(options.recording))
+    frame_seconds = model.config.inputs_to_logits_ratio / RATE
     words = list(align(logits, texts, classes, model.config.pad_token_id, frame_seconds))
 
     Path(f"{options.out}.tsv").write_text(as_table(words), encoding="utf-8")

@@ -86,8 +86,9 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        tier = "release" if item.get_closest_marker("release") else "quick"
         backend = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        is_slow = item.get_closest_marker("release") or (backend == "cuda-reverse" and not only)
+        tier = "release" if is_slow else "quick"
         if str(backend).startswith("cuda-") and any(word in item.nodeid for word in _NOT_IN_CUDA):
             return False
         return config.option.tier in (tier, "all") and backend in (only or [backend])

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import runpy
 from types import SimpleNamespace
 
 import pytest
@@ -41,11 +42,15 @@ def speech(data_folder):
     return (model, processor), clips
 
 
-def in_windows(audio, model, processor):
-    """The logits from the manual's recipe for long recordings."""
-    variables = dict(torch=torch, audio=audio, rate=16_000, model=model, processor=processor)
-    exec(examples()[1], variables)
-    return variables["logits"][0]
+@pytest.fixture
+def in_windows(monkeypatch):
+    """The logits from the example for long recordings."""
+    pytest.importorskip("librosa")
+    pytest.importorskip("transformers")
+    folder = DOCS.parent / "examples"
+    monkeypatch.syspath_prepend(folder)
+    listen = runpy.run_path(str(folder / "subtitles.py"))["listen"]
+    return lambda audio, model, processor: listen(model, processor, audio)[0]
 
 
 def word_frames(x, target, **options):
@@ -75,7 +80,7 @@ def test_the_same_paths_as_ctc_forced_aligner(speech, calls):
 
 
 @pytest.mark.release
-def test_words_keep_their_times_in_one_recording(speech):
+def test_words_keep_their_times_in_one_recording(speech, in_windows):
     """The model hears the joined audio in windows that ignore where the clips end."""
     listener, clips = speech
     audios, xs, targets = zip(*clips, strict=True)
@@ -96,14 +101,18 @@ def test_words_keep_their_times_in_one_recording(speech):
 
 
 @pytest.mark.parametrize("samples", [400, 750 * HOP, 751 * HOP + 79, 3_600 * 16_000 + 123])
-def test_the_recipe_for_long_recordings_does_not_drift(samples):
+def test_the_recipe_for_long_recordings_does_not_drift(samples, in_windows):
     """This model has wav2vec2's frames, and says at which sample each one starts."""
 
     def model(heard):
         return SimpleNamespace(logits=heard.unfold(0, 400, HOP)[None, :, 0])
 
+    def processor(heard, **_):
+        return SimpleNamespace(to=lambda device: dict(heard=heard))
+
+    model.config = SimpleNamespace(inputs_to_logits_ratio=HOP)
     audio = torch.arange(samples, dtype=torch.int32)
-    starts = in_windows(audio, model, lambda heard, **_: dict(heard=heard))
+    starts = in_windows(audio, model, processor)
     assert torch.equal(starts, model(audio).logits[0])
 
 
