@@ -171,7 +171,9 @@ def row_gradient(problem: RowGradient) -> None:
         stride_b, stride_t, stride_v = x.stride()
         grad_b, grad_t, _ = grad.stride()
     grid, tile = tiling(batch, time, width)
-    registers = 255 if problem.stats is None and width <= 2048 else None  # as in `row_stats`
+    registers = None
+    if problem.stats is None:  # as in `row_stats`
+        registers = 255 if width <= 2048 or stride_v != 1 else 128
     launch(
         _gradient_kernel,
         grid,

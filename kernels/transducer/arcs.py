@@ -168,7 +168,9 @@ def terms_kernel(
     """Writes the `shares` and the `terms`, of which either may be None."""
     offset, places = locate_in_plane(transcripts, time, states, CELLS)
     frames, _ = extent_of(transcripts, places.sample)
-    is_written = places.counts & (tl.abs(tl.load(nll + places.sample)) < INF)
+    # Triton's interpreter cannot combine a mask with a comparison of scalar floats.
+    loss = tl.where(places.counts, tl.load(nll + places.sample), INF)
+    is_written = tl.abs(loss) < INF
     alpha = plane_at(scratch, places.sample, ALPHA, durations, time, states)
     beta = plane_at(scratch, places.sample, BETA, durations, time, states)
     before = tl.load(alpha + offset, mask=is_written, other=-INF)

@@ -219,4 +219,5 @@ def joiner_gradient(problem: JoinerGradient) -> None:
         STEPS=_STEPS,
         CHANNELS=_CHANNELS,
         num_warps=_LINES,
+        maxnreg=128,  # or Triton 3.6's ptxas spills, to fit one more program on an SM
     )
