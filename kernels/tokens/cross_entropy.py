@@ -177,7 +177,8 @@ def _loss_registers(problem: TokenProblem) -> int | None:
     if problem.x.stride(2) != 1:  # each element then needs an address
         return 255
     has_stats = problem.stats is not None or problem.stats_upstream is not None
-    if has_stats or (problem.options.softcap and problem.options.smoothing):
+    options = problem.options
+    if has_stats or (options.smoothing and (options.softcap or options.scale != 1)):
         return 128
     return None
 

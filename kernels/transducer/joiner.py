@@ -180,6 +180,7 @@ def joiner_rows(rows: JoinerCells, out: Tensor) -> None:
         ROWS=_ROWS,
         CHANNELS=_CHANNELS,
         num_warps=8,
+        maxnreg=128,  # or ptxas spills, to fit one more program on an SM
     )
 
 
@@ -219,5 +220,5 @@ def joiner_gradient(problem: JoinerGradient) -> None:
         STEPS=_STEPS,
         CHANNELS=_CHANNELS,
         num_warps=_LINES,
-        maxnreg=128,  # or Triton 3.6's ptxas spills, to fit one more program on an SM
+        maxnreg=128,  # as above
     )

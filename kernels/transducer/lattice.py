@@ -123,4 +123,6 @@ def transducer_lattice(problem: TransducerProblem, out: TransducerResults) -> No
 
     if needs_alpha:
         fastemit = float(options.fastemit_lambda)
-        launch(terms_kernel, grid, scores, scratch, *lattice, options.blank, fastemit, *out, **tile)
+        arguments = (scores, scratch, *lattice, options.blank, fastemit, *out)
+        # Without a limit, ptxas spills to fit one more program on an SM.
+        launch(terms_kernel, grid, *arguments, maxnreg=255, **tile)

@@ -1,6 +1,7 @@
 """What is particular to Triton: long targets' tiles, and compiling for real GPUs."""
 
 import contextlib
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -45,6 +46,14 @@ def test_targets_that_take_several_tiles(device, monkeypatch):
     assert torch.equal(fastctc.ctc_loss(*case.to(device), **options).cpu(), loss)
 
 
+# The bytes that docs/kernels.md admits, by Triton's release, target and kernel.
+KNOWN_SPILLS = {
+    ("3.8", "cuda:80", "_joiner_scores_kernel"): 160,
+    ("3.8", "cuda:90", "_gradient_kernel"): 8,
+    ("3.8", "cuda:100", "_gradient_kernel"): 8,
+}
+
+
 @pytest.mark.release
 @pytest.mark.parametrize("target", ["cuda:80", "cuda:90", "cuda:100", "hip:gfx942"])
 def test_every_launch_compiles_for_a_real_gpu(target):
@@ -52,8 +61,9 @@ def test_every_launch_compiles_for_a_real_gpu(target):
     output = subprocess.check_output(command, env=environment(TRITON_INTERPRET=None), text=True)
     records = json.loads(output.splitlines()[-1])
     assert {record["kernel"].strip("_").removesuffix("_kernel") for record in records} == KERNELS
+    release = importlib.metadata.version("triton").rpartition(".")[0]
     for record in records:
-        assert record["spilled"] == 0, record
+        assert record["spilled"] <= KNOWN_SPILLS.get((release, target, record["kernel"]), 0), record
         assert not record["atomics"], record
         assert record["threads"] <= 1024, record
         assert record["shared"] <= 48 << 10, record
