@@ -239,6 +239,6 @@ def cell_gradient(problem: CellGradient) -> None:
         grad.shape[-1] if rows.cells is None else grad.stride(0),
         *_described(rows, terms),
         ALIGNED=_is_in_step(rows.x, grad),
-        maxnreg=168,  # or ptxas spills, to fit one more program on an SM
+        maxnreg=255,  # or ptxas spills, to fit one more program on an SM
         **tile,
     )
