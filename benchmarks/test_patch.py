@@ -29,4 +29,7 @@ def owsm() -> Subject:
 
 @pytest.mark.parametrize("build", [causal_lm, owsm])
 def test_step(benchmark: BenchmarkFixture, report: Record, build: Callable[[], Subject]) -> None:
-    race_model(benchmark, report, build, (1, None))
+    seconds, peaks = race_model(benchmark, report, build, (1, None))
+    if report.strict:  # a tie would meet those targets
+        assert seconds["patched"] < seconds["stock"]
+        assert peaks["patched"] < peaks["stock"]
