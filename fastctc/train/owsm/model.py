@@ -28,6 +28,11 @@ class Labels:
     lengths: Tensor  # (clips,)
     weight: Tensor  # (clips,), with 0 for a clip that has no such text
 
+    @staticmethod
+    def absent() -> "Labels":
+        """Those of one clip that has no text."""
+        return Labels(torch.tensor([[1]]), torch.tensor([0]), torch.zeros(1))
+
 
 @dataclass
 class Batch:

@@ -58,13 +58,12 @@ class SpeechData(Data[Clip, SpeechBatch]):
 
     def _empty_batch(self) -> SpeechBatch:
         """One clip without sound, text or weight."""
-        no_labels = Labels(torch.tensor([[UNKNOWN]]), torch.tensor([0]), torch.zeros(1))
         inputs = Batch(
             audio=[torch.zeros(0)],
             prefix=torch.tensor([self.vocabulary.numbers([NO_LANGUAGE, NO_LANGUAGE])]),
             prompts=[torch.tensor(self.vocabulary.numbers([NA]))],
-            text=no_labels,
-            text_ctc=no_labels,
+            text=Labels.absent(),
+            text_ctc=Labels.absent(),
         )
         return SpeechBatch(inputs, [None])
 

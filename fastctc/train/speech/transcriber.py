@@ -9,7 +9,7 @@ from torch import Tensor
 from fastctc.train.errors import UserError
 from fastctc.train.owsm import PRESETS, Batch, Config, Labels, OwsmCTC
 from fastctc.train.speech.transcripts import NA, NO_LANGUAGE, TRANSCRIBE
-from fastctc.train.speech.vocabulary import UNKNOWN, Vocabulary
+from fastctc.train.speech.vocabulary import Vocabulary
 
 
 class Transcriber:
@@ -53,13 +53,12 @@ class Transcriber:
         for tag in (language, task):
             if tag not in self._vocabulary.number_of:
                 raise ValueError(f"the model was not trained with the tag {tag!r}")
-        no_labels = Labels(torch.tensor([[UNKNOWN]]), torch.tensor([0]), torch.zeros(1))
         batch = Batch(
             audio=[audio.float()],
             prefix=torch.tensor([self._vocabulary.numbers([language, task])]),
             prompts=[torch.tensor(self._vocabulary.numbers([NA]))],
-            text=no_labels,
-            text_ctc=no_labels,
+            text=Labels.absent(),
+            text_ctc=Labels.absent(),
         )
         (path,) = self._model(batch, normalizers=(1, 1), decode=True).paths
         return self._vocabulary.read_path(path)

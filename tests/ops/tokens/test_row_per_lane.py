@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cpu_builds import on_each_cpu_build
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,11 +15,8 @@ from devtools.cases.distillation import (
     run_head,
 )
 from devtools.cases.tokens import assert_all_close, expected_ce, make_layer, run_ce
-from fastctc.backends import cpu
 
-pytestmark = pytest.mark.parametrize(
-    "device", [f"cpu-{isa}" for isa in cpu.SUPPORTED], indirect=True
-)
+pytestmark = on_each_cpu_build
 counts = st.sampled_from([16, 21, 128, 139, 300])
 widths = st.sampled_from([2, 7, 8, 17, 32, 45, 95, 96, 200])
 
