@@ -8,10 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from fastctc._core.refusals import refuse_second_derivative, refuse_tangents
+from fastctc._sources import source_digest
 from fastctc._torch.flops import teach_flop_counters
 
 LIBRARY = torch.library.Library("fastctc", "DEF")
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+
+# torch.compile's cache on disk knows an op by its name alone, but what it stores depends on the
+# op's saved tensors and on its results' shapes. So overloads are named after the code that decides
+# those, and nothing that was compiled with another version of it is used.
+_LAYERS = ("_ops", "_linear", "_core", "backends", "_primitives")
+OVERLOAD = "v" + source_digest(*(f"{layer}/**/*.py" for layer in _LAYERS))[:8]
 
 _Kernel: TypeAlias = Callable[..., tuple[Tensor, ...]]
 # The formula of each op, for torch's FLOP counters.
@@ -55,18 +62,19 @@ class OpaqueOp:
     ) -> None:
         real_kernel = functools.partial(_run, public_name, values)
         fake_kernel = functools.partial(_run, public_name, shapes)
-        overloads = {name: TAGS, f"{name}.from_host": (*TAGS, torch.Tag.cudagraph_unsafe)}
+        from_host = f"{OVERLOAD}_from_host"
+        overloads = {OVERLOAD: TAGS, from_host: (*TAGS, torch.Tag.cudagraph_unsafe)}
         for overload, tags in overloads.items():
-            qualified = f"fastctc::{overload}"
-            LIBRARY.define(overload + signature, tags=tags)
-            LIBRARY.impl(overload, real_kernel, "CompositeExplicitAutograd")
+            qualified = f"fastctc::{name}.{overload}"
+            LIBRARY.define(qualified + signature, tags=tags)
+            LIBRARY.impl(qualified, real_kernel, "CompositeExplicitAutograd")
             torch.library.register_fake(qualified, fake_kernel, lib=LIBRARY)
             torch.library.register_autograd(
                 qualified, derivative, setup_context=setup_context, lib=LIBRARY
             )
         packet = getattr(torch.ops.fastctc, name)
-        self.default = packet.default
-        self.from_host = packet.from_host
+        self.usual = getattr(packet, OVERLOAD)
+        self.from_host = getattr(packet, from_host)
         _FLOPS[packet] = lambda *arguments, out_val: flops(*arguments)
         teach_flop_counters(_FLOPS)
 
@@ -74,7 +82,7 @@ class OpaqueOp:
         if not torch.compiler.is_compiling():
             teach_flop_counters(_FLOPS)
         devices = [value.device.type for value in arguments if isinstance(value, Tensor)]
-        overload = self.from_host if "cpu" in devices and "cuda" in devices else self.default
+        overload = self.from_host if "cpu" in devices and "cuda" in devices else self.usual
         return as_tuple(overload(*arguments))
 
 

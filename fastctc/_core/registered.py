@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastctc._core import schema
 from fastctc._core.flat_passes import FlatBackward, FlatForward
-from fastctc._core.library import LIBRARY, TAGS, OpaqueOp, as_tuple, bare_if_single
+from fastctc._core.library import LIBRARY, OVERLOAD, TAGS, OpaqueOp, as_tuple, bare_if_single
 from fastctc._core.op import AutogradOp, Needs, Tensors
 from fastctc._core.refusals import refuse_second_derivative, refuse_tangents
 from fastctc._core.transforms import Transformed
@@ -66,12 +66,13 @@ class Registered:
         )
 
         arguments = schema.fields(op.inputs_type) + schema.fields(op.options_type)
-        LIBRARY.define(name + schema.signature(arguments, self._result_count), tags=TAGS)
-        LIBRARY.impl(name, self._composite, "CompositeImplicitAutograd")
-        self._whole_op = getattr(torch.ops.fastctc, name).default
+        signature = schema.signature(arguments, self._result_count)
+        LIBRARY.define(f"{name}.{OVERLOAD}{signature}", tags=TAGS)
+        self._whole_op = getattr(getattr(torch.ops.fastctc, name), OVERLOAD)
+        LIBRARY.impl(self._whole_op, self._composite, "CompositeImplicitAutograd")
 
         # This key comes before torch.func's own, so a Function can be applied as in a user's code.
-        for overload in (self._whole_op, self._forward_op.default, self._forward_op.from_host):
+        for overload in (self._whole_op, self._forward_op.usual, self._forward_op.from_host):
             transformed = functools.partial(self._transformed, overload)
             LIBRARY.impl(overload, transformed, "FuncTorchDynamicLayerFrontMode")
 

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import torch
 
-_PACKAGE = Path(__file__).parents[1]
+from fastctc._sources import source_digest
+
 # For each backend, the files that its kernels and their launchers come from.
 _SOURCES = {"triton": "kernels/**/*.py", "cuda": "_cuda.*"}
 
@@ -36,7 +37,7 @@ def store(device: int, backend: str, variant: str) -> None:
 
 
 def _path(device: int, backend: str, variant: str) -> Path:
-    subject = (setup(device), backend, _source_digest(backend), variant)
+    subject = (setup(device), backend, source_digest(_SOURCES[backend]), variant)
     return _folder() / "checked" / hashlib.sha256(repr(subject).encode()).hexdigest()
 
 
@@ -64,11 +65,3 @@ def _driver_version() -> str:
             library.nvmlSystemGetDriverVersion(version, len(version))
             library.nvmlShutdown()
     return version.value.decode() or platform.release()
-
-
-@functools.cache
-def _source_digest(backend: str) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(_PACKAGE.glob(_SOURCES[backend])):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

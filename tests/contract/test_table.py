@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 import fastctc
 from devtools.cases.ops import AUTOGRAD_OPS
 from devtools.cases.tokens import differentiate
+from fastctc._core.library import OVERLOAD
 from fastctc._core.op import TABLE
 from fastctc._core.routes import ROUTES
 from fastctc._core.schema import pack, unpack
@@ -28,7 +29,7 @@ NO_OPS = {
     "use_backend",
 }
 REGISTERED = sorted(
-    name.removeprefix("fastctc::")
+    name.removeprefix("fastctc::").replace(f".{OVERLOAD}", "").replace("_from_host", ".from_host")
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("fastctc::")
 )
@@ -99,7 +100,7 @@ def opcheck(overload, label, checks):
     arguments = registered_calls(label)[packet]
     if packet.endswith("_backward"):  # autograd runs it with gradients off
         arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
-    op = getattr(getattr(torch.ops.fastctc, packet), name or "default")
+    op = getattr(getattr(torch.ops.fastctc, packet), f"{OVERLOAD}_{name}" if name else OVERLOAD)
     assert set(torch.library.opcheck(op, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 

@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # From the bottom. Each part of fastctc may import its own layer and those before it.
 LAYERS = [
-    ["_torch"],
+    ["_torch", "_sources"],
     ["_primitives"],
     ["backends", "kernels", "_verify", "_cpu", "_cuda"],
     ["_core"],

@@ -235,7 +235,7 @@ def test_a_pass_holds_only_for_its_setup(gpu, trials, monkeypatch, checking, cha
         "driver": (passes, "_driver_version", lambda: "another"),
         "torch": (torch, "__version__", "another"),
         "triton": (sys.modules["triton"], "__version__", "3.99"),
-        "source": (passes, "_source_digest", lambda backend: "another"),
+        "source": (passes, "source_digest", lambda pattern: "another"),
     }
     if change == "damage":
         for path in checking.glob("*/*"):
