@@ -14,6 +14,7 @@ def launch(script, folder, size=2, **variables):
     if sys.platform != "linux" or not dist.is_available():
         pytest.skip("needs gloo on Linux's loopback interface")
     env = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **variables)
+    env["PYTHONFAULTHANDLER"] = "1"  # or a rank that crashes says nothing
     logs = [folder / f"{rank}.log" for rank in range(size)]
     processes = []
     for rank, log in enumerate(logs):
@@ -26,7 +27,7 @@ def launch(script, folder, size=2, **variables):
         for process in processes:
             process.kill()
     output = "".join(log.read_text() for log in logs)
-    assert (codes, output.count("done\n")) == ([0] * size, size), output
+    assert (codes, output.count("done\n")) == ([0] * size, size), f"{output}\nexit codes: {codes}"
 
 
 def join(main):

@@ -85,6 +85,9 @@ def test_every_row_runs_and_the_report_can_be_redrawn(tiny_run, monkeypatch, cap
         # torch has no aligner, and the statistics race the same op without them.
         if record["workload"].startswith(("align-", "linear-ce-stats")):
             continue
+        if record["workload"] == "subsampling":  # a whole module, which has no ceiling
+            assert results.timed(record).keys() == {"patched", "stock"}
+            continue
         # Eager cannot hold a long recording's cells, or draw the same dropout.
         has_eager = record["workload"] not in ("transducer-long", "sharded-head")
         has_eager &= not record["sizes"].get("dropout_percent")

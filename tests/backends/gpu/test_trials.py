@@ -175,7 +175,8 @@ def test_a_step(gpu, monkeypatch, backend, op, sizes, dtype, view, more, options
         results = differentiable(results[0] if options.get("return_stats") else results)
         torch.autograd.grad(sum(result.sum() for result in results), leaves)
     checked = {variant.backend for variant in gate.trusted}
-    assert "triton" in checked if "rnnt" in op or "distillation" in op else checked == {backend}
+    is_only_in_triton = any(word in op for word in ("rnnt", "distillation", "subsample"))
+    assert "triton" in checked if is_only_in_triton else checked == {backend}
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
