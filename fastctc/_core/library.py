@@ -66,7 +66,7 @@ class OpaqueOp:
         overloads = {OVERLOAD: TAGS, from_host: (*TAGS, torch.Tag.cudagraph_unsafe)}
         for overload, tags in overloads.items():
             qualified = f"fastctc::{name}.{overload}"
-            LIBRARY.define(qualified + signature, tags=tags)
+            LIBRARY.define(f"{name}.{overload}{signature}", tags=tags)
             LIBRARY.impl(qualified, real_kernel, "CompositeExplicitAutograd")
             torch.library.register_fake(qualified, fake_kernel, lib=LIBRARY)
             torch.library.register_autograd(

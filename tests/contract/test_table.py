@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -38,6 +40,12 @@ REGISTERED = sorted(
 def test_every_public_op_is_in_the_table():
     functions = {name for name in fastctc.__all__ if inspect.isfunction(getattr(fastctc, name))}
     assert functions - NO_OPS == set(TABLE)
+
+
+def test_the_ops_are_registered_and_removed_in_silence():
+    """torch takes the library apart as Python exits, where an error is only printed."""
+    done = subprocess.run([sys.executable, "-c", "import fastctc"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 @pytest.mark.parametrize("name", AUTOGRAD_OPS)
