@@ -22,6 +22,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the processes that tests start
     torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
 
+from triton_only import is_only_in_triton  # noqa: E402
+
 import fastctc  # noqa: E402
 from devtools import cuda_host  # noqa: E402
 from devtools.cases.ctc import INTERPRETED  # noqa: E402
@@ -61,15 +63,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# In the names of tests whose kernels CUDA C++ leaves to Triton, so that they need not run on both.
-_NOT_IN_CUDA = (
-    "rnnt",
-    "transducer",
-    "distillation",
-    "subsampl",
-    "probability_targets",
-    "-probabilities",
-)
 _LONGEST = ("test_simulated_gpu.py", "test_gpu_check.py", "test_train_parallel.py")
 
 
@@ -89,7 +82,7 @@ def pytest_collection_modifyitems(config, items):
         backend = item.callspec.params.get("device") if hasattr(item, "callspec") else None
         is_slow = item.get_closest_marker("release") or (backend == "cuda-reverse" and not only)
         tier = "release" if is_slow else "quick"
-        if str(backend).startswith("cuda-") and any(word in item.nodeid for word in _NOT_IN_CUDA):
+        if str(backend).startswith("cuda-") and is_only_in_triton(item.nodeid):
             return False
         return config.option.tier in (tier, "all") and backend in (only or [backend])
 

@@ -31,7 +31,7 @@ NO_OPS = {
     "use_backend",
 }
 REGISTERED = sorted(
-    name.removeprefix("fastctc::").replace(f".{OVERLOAD}", "").replace("_from_host", ".from_host")
+    name.removeprefix("fastctc::")
     for name in torch._C._dispatch_get_all_op_names()
     if name.startswith("fastctc::")
 )
@@ -92,14 +92,18 @@ def registered_name(label):
     return name + suffixes.get(variant, "")
 
 
+def is_usual(overload):
+    return overload.endswith(f".{OVERLOAD}")
+
+
 def overloads_with_examples():
     """An op that belongs to no entry of the table gets the first example, and fails."""
     for overload in REGISTERED:
-        stem = overload.partition(".")[0].removeprefix("_")
-        name = stem.removesuffix("_forward").removesuffix("_backward")
+        packet = overload.partition(".")[0]
+        name = packet.removeprefix("_").removesuffix("_forward").removesuffix("_backward")
         labels = [label for label in LABELS if registered_name(label) == name]
-        if overload != "_refuse":
-            for label in labels[: 1 if "." in overload else None] or LABELS[:1]:
+        if packet != "_refuse":
+            for label in labels[: None if is_usual(overload) else 1] or LABELS[:1]:
                 yield overload, label
 
 
@@ -108,16 +112,13 @@ def opcheck(overload, label, checks):
     arguments = registered_calls(label)[packet]
     if packet.endswith("_backward"):  # autograd runs it with gradients off
         arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
-    op = getattr(getattr(torch.ops.fastctc, packet), f"{OVERLOAD}_{name}" if name else OVERLOAD)
+    op = getattr(getattr(torch.ops.fastctc, packet), name)
     assert set(torch.library.opcheck(op, arguments, test_utils=checks).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
     ("overload", "label"),
-    [
-        p if p[1] in AUTOGRAD_OPS and "." not in p[0] else slow(*p)
-        for p in overloads_with_examples()
-    ],
+    [p if p[1] in AUTOGRAD_OPS and is_usual(p[0]) else slow(*p) for p in overloads_with_examples()],
 )
 def test_opcheck(overload, label):
     opcheck(overload, label, ["test_schema", "test_autograd_registration", "test_faketensor"])
@@ -125,7 +126,10 @@ def test_opcheck(overload, label):
 
 @pytest.mark.parametrize(
     ("overload", "label"),
-    [p if p == ("cross_entropy",) * 2 else slow(*p) for p in overloads_with_examples()],
+    [
+        p if p == (f"cross_entropy.{OVERLOAD}", "cross_entropy") else slow(*p)
+        for p in overloads_with_examples()
+    ],
 )
 def test_opcheck_under_aot_autograd(overload, label, monkeypatch, request):
     """This compares the saved tensors, whose entries for padding are neither written nor read. So

@@ -31,7 +31,8 @@ class Labels:
     @staticmethod
     def absent() -> "Labels":
         """Those of one clip that has no text."""
-        return Labels(torch.tensor([[1]]), torch.tensor([0]), torch.zeros(1))
+        padding = torch.tensor([[1]])  # Any class but the blank, since no length reaches it.
+        return Labels(padding, torch.tensor([0]), torch.zeros(1))
 
 
 @dataclass

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from triton_only import is_only_in_triton
 
 import fastctc
 from devtools import simulated_gpu
@@ -175,8 +176,7 @@ def test_a_step(gpu, monkeypatch, backend, op, sizes, dtype, view, more, options
         results = differentiable(results[0] if options.get("return_stats") else results)
         torch.autograd.grad(sum(result.sum() for result in results), leaves)
     checked = {variant.backend for variant in gate.trusted}
-    is_only_in_triton = any(word in op for word in ("rnnt", "distillation", "subsample"))
-    assert "triton" in checked if is_only_in_triton else checked == {backend}
+    assert "triton" in checked if is_only_in_triton(op) else checked == {backend}
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
