@@ -22,8 +22,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the processes that tests start
     torch.set_num_threads(1)  # the workers fill the cores; tests of threading set their own count
 
-from triton_only import is_only_in_triton  # noqa: E402
-
 import fastctc  # noqa: E402
 from devtools import cuda_host  # noqa: E402
 from devtools.cases.ctc import INTERPRETED  # noqa: E402
@@ -36,6 +34,7 @@ from fastctc.backends import choice, cpu, cuda  # noqa: E402
 from fastctc.backends.base import COMPOSITES, KERNELS  # noqa: E402
 from gpu_cases import forget_checks  # noqa: E402
 from train_cases import make_inputs  # noqa: E402
+from triton_only import is_only_in_triton  # noqa: E402
 
 _FUSED = {"cpu": ["token_total", "token_chunk", "label_columns"], "triton": COMPOSITES}
 HAS_TRITON = importlib.util.find_spec("triton") is not None

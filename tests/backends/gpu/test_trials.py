@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-from triton_only import is_only_in_triton
 
 import fastctc
 from devtools import simulated_gpu
@@ -16,6 +15,7 @@ from fastctc._check import differentiable
 from fastctc._core.examples import Maker
 from fastctc._linear import selection
 from fastctc._verify import check, gate
+from triton_only import is_only_in_triton
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 release = pytest.mark.release
